@@ -1,0 +1,1 @@
+"""Run unmodified PyTorch models on compiled runtimes."""

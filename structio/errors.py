@@ -1,0 +1,64 @@
+"""The exceptions that structio raises."""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType
+
+
+class Error(Exception):
+    """Base of every error that structio raises."""
+
+    __module__ = "structio"
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """One difference between a call and a compiled signature."""
+
+    path: str
+    expected: object
+    actual: object
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class SignatureError(Error):
+    """The arguments cannot be taken, or differ from those compiled for."""
+
+    __module__ = "structio"
+
+    def __init__(self, message: str, mismatches: Sequence[Mismatch] = ()) -> None:
+        super().__init__(message)
+        self.mismatches = list(mismatches)
+
+
+class TraceError(Error):
+    """The model does something that a program cannot reproduce."""
+
+    __module__ = "structio"
+
+
+class DeviceError(Error):
+    """An executor cannot compile or run a program."""
+
+    __module__ = "structio"
+
+
+class ArchiveError(Error):
+    """A model cannot be saved, or a file cannot be loaded."""
+
+    __module__ = "structio"
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise Error(
+            f"{error.name} is not installed. It comes with structio's {extra!r} extra: "
+            f'run `pip install ".[{extra}]"` in your clone of structio.'
+        ) from error

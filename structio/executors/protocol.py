@@ -1,0 +1,44 @@
+"""What an executor implements, and what the wrapper lends it."""
+
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from structio.executors.weights import Weights
+from structio.options import Options
+from structio.program import Program
+
+#: Takes a program's inputs and returns its outputs. Threads may call it at the same time.
+#:
+#: Outputs are contiguous, share no memory with anything else, and are never touched again. The
+#: exception: once no check can fail, a run may apply one of `Program.writes` to its input in place
+#: and return that very input. A failed check raises `CheckFailed`.
+Run = Callable[..., Sequence[torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Context:
+    """The wrapper on whose behalf an executor compiles."""
+
+    options: Options
+    #: For what all of one wrapper's executables share, such as a device or a pool of workers.
+    #: It is emptied by `destroy()`, so its values should release their resources when dropped.
+    shared: MutableMapping[object, Any] = field(default_factory=dict)
+
+
+@runtime_checkable
+class Executable(Protocol):
+    """A compiled program, independent of the weights' values."""
+
+    def bind(self, weights: Weights) -> Run:
+        """Load weights. Called before the first run, and again whenever one has changed."""
+
+
+@runtime_checkable
+class Executor(Protocol):
+    """A back end."""
+
+    def compile(self, program: Program, context: Context) -> Executable:
+        """Compile `program`, or raise `DeviceError`."""

@@ -1,0 +1,66 @@
+"""Executors by name."""
+
+import difflib
+import pkgutil
+from collections.abc import Callable
+from importlib import metadata
+
+from structio.errors import Error
+from structio.executors.protocol import Executor
+
+ENTRY_POINT_GROUP = "structio.executors"
+
+_SHIPPED = {
+    "host": "structio.executors.host:Host",
+    "simulator": "structio.executors.simulator:Simulator",
+    "onnxruntime": "structio.executors.onnx_runtime:OnnxRuntime",
+    "inductor": "structio.executors.torch_compile:TorchCompile",
+    "ray": "structio.executors.ray_pool:Ray",
+}
+_registered: dict[str, Callable[[], Executor]] = {}
+
+
+def register_executor(name: str, factory: Callable[[], Executor] | Executor | None) -> None:
+    """Make `Options(executor=name)` use an executor, or what a class or function returns.
+
+    Registering a name again replaces it, and `None` removes it.
+    """
+    if factory is None:
+        _registered.pop(name, None)
+    elif _is_executor(factory):
+        _registered[name] = lambda: factory  # type: ignore[assignment,return-value]
+    elif callable(factory):
+        _registered[name] = factory
+    else:
+        raise Error(f"register_executor takes an executor or its class, not {factory!r}.")
+
+
+def _is_executor(value: object) -> bool:
+    return isinstance(value, Executor) and not isinstance(value, type)
+
+
+def _factory(name: str) -> Callable[[], object]:
+    factory: Callable[[], object]
+    if name in _registered:
+        factory = _registered[name]
+    elif name in _SHIPPED:
+        factory = pkgutil.resolve_name(_SHIPPED[name])
+    elif name in (installed := metadata.entry_points(group=ENTRY_POINT_GROUP)).names:
+        factory = installed[name].load()
+    else:
+        known = sorted({*_registered, *_SHIPPED, *installed.names})
+        close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise Error(f"Unknown executor {name!r}.{hint} Available: {', '.join(known)}.")
+    return factory
+
+
+def resolve_executor(choice: object) -> Executor:
+    """Return the executor that `Options.executor` names or holds."""
+    executor = _factory(choice)() if isinstance(choice, str) else choice
+    if isinstance(executor, type) or not isinstance(executor, Executor):
+        raise Error(
+            f"{executor!r} is not an executor. Pass a name, such as 'host', or an instance of a "
+            "class with compile(program, context)."
+        )
+    return executor

@@ -1,0 +1,156 @@
+"""How a model is compiled and run."""
+
+import copy
+import enum
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NoReturn
+
+from typing_extensions import Self
+
+from structio.errors import Error
+from structio.poptorch_names import OMITTED_OPTIONS, refuse_name
+
+
+class OutputMode(enum.IntEnum):
+    """Which device iterations' outputs a call returns."""
+
+    Final = 0
+    EveryN = 1
+    All = 2
+    Sum = 3
+    Default = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Int8:
+    """Quantize to 8 bits, calibrating on `samples`.
+
+    A sample is one call: a tuple of positional arguments, a mapping of keyword arguments, or any
+    other object as the only argument.
+    """
+
+    samples: Iterable[Any] = field(repr=False)
+    per_channel: bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.samples, Mapping) or hasattr(self.samples, "shape"):
+            raise Error("Int8 takes several calls to calibrate on. Put a single one in a list.")
+        object.__setattr__(self, "samples", tuple(self.samples))
+        if not self.samples:
+            raise Error("Int8 needs at least one sample call to calibrate on.")
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """A size that varies between calls, and the sizes that it is padded to.
+
+    `dims` gives the dimension that has this size in each argument, by path. `pad` is the value
+    to pad with, for all of them or by path.
+    """
+
+    dims: Mapping[str, int]
+    sizes: Sequence[int]
+    pad: float | Mapping[str, float] = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dims, Mapping) or not self.dims:
+            raise Error(f"Bucket dims must map paths to dimensions, as {{'x': 0}}: {self.dims!r}.")
+        sizes = sorted({_positive("A bucket size", size) for size in self.sizes})
+        if not sizes:
+            raise Error("A Bucket needs at least one size.")
+        if isinstance(self.pad, Mapping) and (unknown := self.pad.keys() - self.dims.keys()):
+            raise Error(f"Bucket pad names {sorted(unknown)}, which dims does not list.")
+        object.__setattr__(self, "dims", dict(self.dims))
+        object.__setattr__(self, "sizes", tuple(sizes))
+        object.__setattr__(self, "pad", copy.copy(self.pad))
+
+
+@dataclass(slots=True)
+class Options:
+    """Settings for `inferenceModel`. The wrapper keeps its own copy."""
+
+    #: A registered name or an `Executor`.
+    executor: Any = "host"
+    #: How many signatures compile before a further one raises. `None` takes any number.
+    max_signatures: int | None = 1
+    #: A folder in which executors keep their compiles between processes.
+    cache_dir: str | os.PathLike[str] | None = None
+    _: KW_ONLY
+    #: The size to which `cache_dir` is held.
+    cache_max_bytes: int = 4 << 30
+    #: "bfloat16", "float16" or an `Int8`.
+    precision: str | Int8 | None = None
+    buckets: Sequence[Bucket] = ()
+    device_iterations: int = 1
+    replication_factor: int = 1
+    output_mode: OutputMode = OutputMode.Default
+    output_return_period: int = 1
+    random_seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_signatures is not None:
+            _positive("max_signatures", self.max_signatures)
+        _positive("cache_max_bytes", self.cache_max_bytes)
+        _positive("deviceIterations", self.device_iterations)
+        _positive("replicationFactor", self.replication_factor)
+        _positive("output_return_period", self.output_return_period)
+        if not isinstance(self.output_mode, OutputMode):
+            raise Error(f"outputMode takes a structio.OutputMode, not {self.output_mode!r}.")
+        if not isinstance(self.random_seed, int | None):
+            raise Error(f"randomSeed takes an integer, not {self.random_seed!r}.")
+        if not isinstance(self.cache_dir, str | os.PathLike | None):
+            raise Error(f"cache_dir takes the path of a folder, not {self.cache_dir!r}.")
+        if self.precision not in (None, "bfloat16", "float16") and type(self.precision) is not Int8:
+            raise Error(
+                f"precision takes 'bfloat16', 'float16' or Int8(samples), not {self.precision!r}."
+            )
+        buckets = self.buckets
+        if not isinstance(buckets, list | tuple) or any(type(b) is not Bucket for b in buckets):
+            raise Error(f"buckets takes a list of structio.Bucket, not {buckets!r}.")
+        self.buckets = tuple(buckets)
+
+    def _set(self, **values: object) -> Self:
+        trial = copy.copy(self)
+        for options in (trial, self):
+            for name, value in values.items():
+                setattr(options, name, value)
+            options.__post_init__()
+        return self
+
+    def clone(self) -> Self:
+        return copy.copy(self)._set()
+
+    def deviceIterations(self, device_iterations: int) -> Self:
+        """Split each call's batch into this many steps, run one after another."""
+        return self._set(device_iterations=device_iterations)
+
+    def replicationFactor(self, replication_factor: int) -> Self:
+        """Split each call's batch between this many replicas, run side by side."""
+        return self._set(replication_factor=replication_factor)
+
+    def outputMode(self, output_mode: OutputMode, output_return_period: int | None = None) -> Self:
+        if output_mode is not OutputMode.EveryN:
+            output_return_period = 1
+        return self._set(output_mode=output_mode, output_return_period=output_return_period)
+
+    def randomSeed(self, random_seed: int) -> Self:
+        """Give the wrapper a random stream of its own, which starts from this seed."""
+        return self._set(random_seed=random_seed)
+
+    def enableExecutableCaching(self, path: str | os.PathLike[str] | None) -> Self:
+        return self._set(cache_dir=path)
+
+    def logCycleCount(self, log_cycle_count: bool) -> Self:
+        """Accepted for PopTorch programs: the simulator always counts cycles."""
+        return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        refuse_name("Options", name, OMITTED_OPTIONS)
+
+
+def _positive(name: str, value: object) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise Error(f"{name} must be a positive integer, not {value!r}.")
+    return value

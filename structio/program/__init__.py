@@ -1,0 +1,26 @@
+"""`Program`: a flat graph of ATen operations, and what executors need to read one."""
+
+from structio.program.checks import CHECKS, CheckFailed, check_shape, check_value
+from structio.program.graph import (
+    Origin,
+    Program,
+    TensorSpec,
+    has_side_effect,
+    is_random,
+    origin_of,
+    spec_of,
+)
+
+__all__ = [
+    "CHECKS",
+    "CheckFailed",
+    "Origin",
+    "Program",
+    "TensorSpec",
+    "check_shape",
+    "check_value",
+    "has_side_effect",
+    "is_random",
+    "origin_of",
+    "spec_of",
+]

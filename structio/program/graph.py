@@ -1,0 +1,152 @@
+"""A program and the facts attached to its nodes."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from structio.torch_private.operators import Operator, argument_named, returns_nothing
+
+
+class TensorSpec(NamedTuple):
+    """A tensor without its values. `stride` is what eager had; only a hint for computed values."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "TensorSpec":
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.device)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+class Origin(NamedTuple):
+    """Where in the model an operation came from."""
+
+    module: str = ""
+    file: str = "<unknown>"
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" + (f" (module {self.module})" if self.module else "")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A flat, functional graph with fixed shapes.
+
+    The graph's placeholders are the weights, then the inputs; `meta["name"]` names each. Every
+    other node calls an operator overload, or `operator.getitem` on one with several results.
+    `meta["spec"]` describes a node's result and `meta["origin"]` gives its source. No node writes
+    to a tensor or depends on strides, so passes may choose layouts. Nodes for which
+    `has_side_effect` holds must run, in order.
+
+    Weights are the model's tensors and the trace's constants. A tensor of the model that a call
+    changes is an input instead.
+    """
+
+    graph: fx.Graph
+    #: How many of the placeholders are weights.
+    weight_count: int
+    #: Effects: output `i` is the new value of input `writes[i]`. The wrapper copies it there.
+    writes: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    #: Set when a check depends on eager's very rounding: skip rewrites that would change it.
+    exact: bool = False
+
+    @property
+    def weights(self) -> list[fx.Node]:
+        return self._placeholders()[: self.weight_count]
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        return self._placeholders()[self.weight_count :]
+
+    @property
+    def operations(self) -> list[fx.Node]:
+        return [node for node in self.graph.nodes if node.op == "call_function"]
+
+    @property
+    def outputs(self) -> list[fx.Node]:
+        outputs: Any = self.graph.output_node().args[0]
+        return list(outputs)
+
+    def _placeholders(self) -> list[fx.Node]:
+        return list(self.graph.find_nodes(op="placeholder"))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of all that is computed. Names, origins and weights' values are left out."""
+        number = {node: _Number(i) for i, node in enumerate(self.graph.nodes)}
+        lines = [repr((self.weight_count, sorted(self.writes.items()), self.exact))]
+        for node in self.graph.nodes:
+            target = node.target if node.op == "call_function" else node.op
+            arguments = fx.node.map_arg((node.args, node.kwargs), number.__getitem__)
+            lines.append(f"{target}{arguments}{node.meta.get('spec')}")
+        return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+    def copy(self) -> "Program":
+        """Return a program that passes may edit. Executors must leave the one they get as it is."""
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(self.graph, {}))
+        return dataclasses.replace(self, graph=graph)
+
+    def run(self, weights: Sequence[torch.Tensor], *inputs: torch.Tensor) -> list[torch.Tensor]:
+        """Interpret the graph, node by node. This defines what an executor has to compute."""
+        values: dict[fx.Node, Any] = dict(
+            zip(self._placeholders(), (*weights, *inputs), strict=True)
+        )
+        for node in self.operations:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            target: Any = node.target
+            values[node] = target(*args, **kwargs)
+        return [values[n].clone(memory_format=torch.contiguous_format) for n in self.outputs]
+
+    def __str__(self) -> str:
+        return str(self.graph)
+
+
+class _Number(int):
+    def __repr__(self) -> str:
+        return f"%{int(self)}"
+
+
+def spec_of(node: fx.Node) -> TensorSpec:
+    """Describe the result of a node that gives one tensor."""
+    spec: TensorSpec = node.meta["spec"]
+    return spec
+
+
+def origin_of(node: fx.Node) -> Origin:
+    origin: Origin = node.meta.get("origin", Origin())
+    return origin
+
+
+def draws(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether this call consumes random numbers. Attention and RNNs do so only with dropout."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    switches = (argument_named(op, args, kwargs, n) for n in ("dropout_p", "dropout", "train"))
+    return all(switch is None or switch for switch in switches)
+
+
+def is_random(node: fx.Node) -> bool:
+    return isinstance(node.target, Operator) and draws(node.target, node.args, node.kwargs)
+
+
+def has_side_effect(node: fx.Node) -> bool:
+    """Whether a node must run though nothing uses it: checks, assertions, prints and draws."""
+    return isinstance(node.target, Operator) and (returns_nothing(node.target) or is_random(node))

@@ -1,0 +1,44 @@
+"""Build Python functions from generated lines."""
+
+import itertools
+import linecache
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+_serial = itertools.count()
+
+
+class Source:
+    """The text of one function. Values reach it through `bind`, never as text."""
+
+    def __init__(self, namespace: dict[str, Any] | None = None) -> None:
+        self.namespace = {} if namespace is None else namespace
+        self.lines: list[str] = []
+        self._names: dict[int, str] = {}
+
+    def bind(self, value: object, hint: str = "c") -> str:
+        """Return the name under which the function sees `value`."""
+        name = self._names.get(id(value))
+        if name is None:
+            name = self._names[id(value)] = f"{hint}_{len(self.namespace)}"
+            self.namespace[name] = value
+        return name
+
+    def add(self, line: str) -> None:
+        self.lines.append(line)
+
+    def define(self, name: str, parameters: str) -> Callable[..., Any]:
+        """Compile the lines as the body of a function whose text shows in tracebacks."""
+        lines = [f"def {name}({parameters}):\n", *(f"    {line}\n" for line in self.lines)]
+        filename = f"<structio {name} {next(_serial)}>"
+        scope: dict[str, Callable[..., Any]] = {}
+        exec(compile("".join(lines), filename, "exec"), self.namespace, scope)
+        linecache.cache[filename] = (0, None, lines, filename)
+        weakref.finalize(scope[name], linecache.cache.pop, filename, None)
+        return scope[name]
+
+
+def tuple_text(items: "list[str]") -> str:
+    """Spell a tuple of expressions, or of assignment targets."""
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"

@@ -1,0 +1,43 @@
+"""Operator overloads and their schemas."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload as Operator
+
+__all__ = ["Operator"]
+
+
+def schema_of(op: Operator) -> torch.FunctionSchema:
+    return op._schema
+
+
+@functools.cache
+def returns_nothing(op: Operator) -> bool:
+    return not op._schema.returns
+
+
+@functools.cache
+def _parameters(op: Operator) -> dict[str, tuple[int, Any]]:
+    return {a.name: (i, a.default_value) for i, a in enumerate(op._schema.arguments)}
+
+
+def argument_named(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
+    """Return a call's argument or its default, or None if `op` has no such parameter."""
+    if name not in _parameters(op):
+        return None
+    position, default = _parameters(op)[name]
+    return args[position] if position < len(args) else kwargs.get(name, default)
+
+
+def named_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return every argument of a call by name, defaults included."""
+    return {name: argument_named(op, args, kwargs, name) for name in _parameters(op)}
+
+
+@functools.cache
+def is_view(op: Operator) -> bool:
+    """Whether the result may share memory with the first argument."""
+    return any(r.alias_info is not None and not r.alias_info.is_write for r in op._schema.returns)
