@@ -1,0 +1,85 @@
+"""Rewrite structio's operations in a program as plain ATen."""
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import fx
+from torch.overrides import TorchFunctionMode
+
+from structio.ops.library import DECOMPOSITIONS
+from structio.program import Program, TensorSpec, origin_of, spec_of
+from structio.torch_private.operators import Operator
+
+
+def decompose(program: Program, keep: Collection[object] = ()) -> Program:
+    """Return `program` with each operation in `DECOMPOSITIONS` expanded, except those in `keep`."""
+
+    def expandable(candidate: Program) -> list[fx.Node]:
+        return [
+            node
+            for node in candidate.operations
+            if node.target in DECOMPOSITIONS and node.target not in keep
+        ]
+
+    if not expandable(program):
+        return program
+    program = program.copy()
+    for node in expandable(program):
+        _expand(node)
+    return program
+
+
+def _expand(node: fx.Node) -> None:
+    recorder = _Recorder(node)
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), recorder.stand_in)
+    with node.graph.inserting_before(node), torch.no_grad(), recorder:
+        result = DECOMPOSITIONS[node.target](*args, **kwargs)
+    if isinstance(result, torch.Tensor):
+        node.replace_all_uses_with(recorder.node_of(result))
+    else:
+        for item in list(node.users):
+            position: Any = item.args[1]
+            item.replace_all_uses_with(recorder.node_of(result[position]))
+            node.graph.erase_node(item)
+    node.graph.erase_node(node)
+
+
+class _Recorder(TorchFunctionMode):
+    """Adds a node for each overload that a decomposition calls."""
+
+    def __init__(self, node: fx.Node) -> None:
+        super().__init__()
+        self._graph, self._origin = node.graph, origin_of(node)
+        # Tensors hash by identity.
+        self._nodes: dict[torch.Tensor, fx.Node] = {}
+
+    def stand_in(self, node: fx.Node) -> torch.Tensor:
+        # Real zeros: torch's kernels for the meta device take a second to import.
+        spec = spec_of(node)
+        tensor = torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
+        self._nodes[tensor] = node
+        return tensor
+
+    def node_of(self, value: Any) -> Any:
+        return self._nodes[value] if isinstance(value, torch.Tensor) else value
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(func, Operator):
+            self._add(func, fx.node.map_aggregate((args, kwargs or {}), self.node_of), result)
+        return result
+
+    def _add(self, target: Callable[..., Any], arguments: Any, result: Any) -> None:
+        node = self._graph.call_function(target, arguments[0], dict(arguments[1]))
+        node.meta["origin"] = self._origin
+        if isinstance(result, torch.Tensor):
+            node.meta["spec"] = TensorSpec.of(result)
+            self._nodes[result] = node
+        elif result is not None:
+            node.meta["spec"] = tuple(map(TensorSpec.of, result))
+            for position, item in enumerate(result):
+                self._add(operator.getitem, ((node, position), {}), item)
