@@ -16,13 +16,44 @@ _library = torch.library.Library("structio", "FRAGMENT")
 
 
 def define(
-    schema: str, decomposition: Callable[..., Any], kernel: Callable[..., Any] | None = None
+    schema: str,
+    decomposition: Callable[..., Any],
+    kernel: Callable[..., Any] | None = None,
+    gradients: Callable[..., tuple[torch.Tensor | None, ...]] | None = None,
 ) -> Operator:
-    """Define `structio::<schema>`. It runs `kernel`, or else its decomposition."""
+    """Define `structio::<schema>`. It runs `kernel`, or else its decomposition.
+
+    `gradients` takes the gradient of the first result, followed by the arguments.
+    """
     name = _library.define(schema)
     _library.impl(name, kernel or decomposition, "CompositeExplicitAutograd")
     # The decomposition reads no values, so it also tells the result's shape.
     _library.impl(name, decomposition, "Meta")
     operation: Operator = getattr(torch.ops.structio, name).default
     DECOMPOSITIONS[operation] = decomposition
+    if gradients is not None:
+        _differentiate(operation, gradients)
     return operation
+
+
+def ignore_autocast(operation: Operator) -> None:
+    """Keep autocast out of the kernel, where a trace would not see its casts."""
+    for device, key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
+
+        def uncast(*args: Any, device: str = device) -> Any:
+            with torch.autocast(device, enabled=False):
+                return operation(*args)
+
+        _library.impl(operation, uncast, key)
+
+
+def _differentiate(operation: Operator, gradients: Callable[..., Any]) -> None:
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*(x if torch.is_tensor(x) else None for x in inputs))
+        ctx.constants = [None if torch.is_tensor(x) else x for x in inputs]
+
+    def backward(ctx: Any, gradient: torch.Tensor, *_: object) -> Any:
+        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+        return gradients(gradient, *(c if t is None else t for t, c in pairs))
+
+    torch.library.register_autograd(operation, backward, setup_context=save, lib=_library)
