@@ -1,0 +1,80 @@
+"""Find out who else can write to a tensor's memory, and move mapped weights out of their file."""
+
+import ctypes
+import functools
+import gc
+import mmap
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from structio.torch_private import storage as private
+
+_PROCESS = Path("/proc/self")
+
+
+class Survey:
+    """Facts about this process that are slow to find, so are found once for many tensors."""
+
+    def is_exported(self, tensor: torch.Tensor) -> bool:
+        """Whether a NumPy array may be looking at the tensor's memory."""
+        storage = tensor.untyped_storage()
+        # `numpy()` pins the storage's size for good, and the array holds a tensor of its own.
+        if storage.resizable() or private.holders(storage) <= 1:
+            return False
+        return id(storage) in self._held_by_arrays
+
+    @functools.cached_property
+    def _held_by_arrays(self) -> set[int]:
+        """The storages of tensors that no Python container holds: arrays hide from `gc`."""
+        everything = gc.get_objects()
+        tensors = {id(t): t for t in everything if type(t) is torch.Tensor}
+        visible = tensors.keys() & map(id, gc.get_referents(*everything))
+        hidden = (tensors[key] for key in tensors.keys() - visible)
+        return {id(t.untyped_storage()) for t in hidden if private.has_storage(t)}
+
+    @functools.cached_property
+    def _private_files(self) -> list[range]:
+        """The addresses at which torch has mapped files that this process writes only in memory."""
+        if sys.platform != "linux" or not private.CAN_EXCHANGE:
+            return []
+        # Python's `mmap`, and so NumPy's, keeps its file open. Its owner can write at any time.
+        still_open = {os.path.realpath(link) for link in (_PROCESS / "fd").iterdir()}
+        spans = []
+        for line in os.fsdecode((_PROCESS / "maps").read_bytes()).splitlines():
+            span, access, _, _, _, *path = line.split(maxsplit=5)
+            if access == "rw-p" and path and path[0][0] == "/" and path[0] not in still_open:
+                spans.append(range(*(int(end, 16) for end in span.split("-"))))
+        return spans
+
+    def move_out_of_file(self, tensor: torch.Tensor) -> None:
+        """Give a weight that a loader mapped from its checkpoint ordinary memory instead."""
+        storage = tensor.untyped_storage()
+        if storage.resizable() or not tensor.is_cpu or private.is_copy_on_write(tensor):
+            return
+        start = private.storage_address(tensor)
+        if not any(start in span for span in self._private_files):
+            return
+        other = storage.clone()
+        private.exchange_memory(storage, other)
+        # Another thread may be reading the old memory, so it stays mapped.
+        vars(storage)["structio_mapping"] = other
+        _release_clean_pages(start, other.nbytes())
+
+
+def _release_clean_pages(start: int, size: int) -> None:
+    """Stop a file's pages from counting as this process's memory, unless one has been written."""
+    first, end = -(-start // mmap.PAGESIZE), (start + size) // mmap.PAGESIZE
+    if end <= first or not os.access(_PROCESS / "pagemap", os.R_OK):
+        return
+    with (_PROCESS / "pagemap").open("rb", buffering=0) as pages:
+        flags = os.pread(pages.fileno(), 8 * (end - first), 8 * first)[7::8]
+    present_or_swapped, from_file = 0xC0, 0x20
+    if all(byte & from_file or not byte & present_or_swapped for byte in set(flags)):
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(first * mmap.PAGESIZE),
+            ctypes.c_size_t((end - first) * mmap.PAGESIZE),
+            mmap.MADV_DONTNEED,
+        )
