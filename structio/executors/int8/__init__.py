@@ -1,0 +1,104 @@
+"""Post-training quantization, in front of any executor.
+
+`plan` picks the nodes that run in int8, `calibration` finds their tensors' ranges, and `convert`
+writes the program of `structio.ops.quantized` operations that the executor then compiles.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from structio import progress
+from structio.executors.int8.calibration import Calibration, Sample
+from structio.executors.int8.convert import convert
+from structio.executors.int8.grid import WeightFormat
+from structio.executors.protocol import Context, Executable, Executor, Run
+from structio.executors.weights import Weights
+from structio.ops.quantized import HIGH
+from structio.options import Int8
+from structio.program import Program
+
+__all__ = ["Quantized", "quantize_program", "quantized"]
+
+
+@contextlib.contextmanager
+def _plain_arithmetic() -> Iterator[None]:
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+def quantize_program(
+    program: Program,
+    weights: Sequence[Tensor],
+    samples: Sequence[Sample],
+    per_channel: bool = True,
+    weight_limit: int = HIGH,
+) -> tuple[Program, list[Tensor]]:
+    """Return `program` in int8, calibrated on `samples`, and its weights."""
+    with _plain_arithmetic():
+        form = WeightFormat(per_channel, weight_limit)
+        return convert(program, weights, Calibration(samples), form)
+
+
+class Quantized:
+    """An executable that quantizes when it is bound, as scales depend on the weights' values."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        program: Program,
+        context: Context,
+        calibration: Callable[[], Sequence[Sample]],
+    ) -> None:
+        precision = context.options.precision
+        assert isinstance(precision, Int8)
+        self._executor, self._program, self._context = executor, program, context
+        self._samples = calibration
+        limit = getattr(executor, "int8_weight_limit", HIGH)
+        self._form = WeightFormat(precision.per_channel, limit)
+        self._key = object()
+        self._inner: Executable | None = None
+        self._fingerprint = ""
+
+    def lowered(self, weights: Weights) -> tuple[Program, list[Tensor]]:
+        """Return the quantized program and its weights."""
+        every = range(len(weights))
+
+        def quantize(*tensors: Tensor) -> tuple[Program, list[Tensor]]:
+            with progress.waiting("quantizing"):
+                return convert(self._program, tensors, calibration, self._form)
+
+        samples = self._samples()
+        traces = tuple(program.fingerprint for program, _, _ in samples)
+        with _plain_arithmetic():
+            # Signatures that use the same weights calibrate once.
+            calibration = weights.derive(("int8", traces), every, lambda *_: Calibration(samples))
+            return weights.derive((self._key, traces), every, quantize)
+
+    def bind(self, weights: Weights) -> Run:
+        program, tensors = self.lowered(weights)
+        if self._inner is None or program.fingerprint != self._fingerprint:
+            self._inner = self._executor.compile(program, self._context)
+            self._fingerprint = program.fingerprint
+        # Kept, since what an executable derives lives only as long as its `Weights`.
+        self._weights = Weights(tensors)
+        return self._inner.bind(self._weights)
+
+    def __getattr__(self, name: str) -> Any:
+        """Offer what the executor's own executable does, such as `report`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+
+def quantized(
+    executor: Executor,
+    program: Program,
+    context: Context,
+    calibration: Callable[[], Sequence[Sample]],
+) -> Quantized:
+    """Stand in for `executor.compile(program, context)` when the precision is an `Int8`."""
+    return Quantized(executor, program, context, calibration)

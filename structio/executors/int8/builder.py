@@ -1,0 +1,63 @@
+"""A quantized program under construction."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from structio.executors.int8.constants import ConstantValues
+from structio.executors.int8.grid import Grid, WeightFormat
+from structio.program import Origin, Program, TensorSpec, has_side_effect, spec_of
+
+
+class Value(NamedTuple):
+    """An int8 node and what its integers stand for."""
+
+    node: fx.Node
+    grid: Grid
+
+
+class Builder:
+    def __init__(self, program: Program, weights: Sequence[Tensor], form: WeightFormat) -> None:
+        self.graph = fx.Graph()
+        self.constants = ConstantValues(program, weights)
+        self.form = form
+        #: The source of the nodes that are added next.
+        self.origin = Origin()
+        self._program = program
+        self.placeholders = {
+            node: self.graph.node_copy(node) for node in (*program.weights, *program.inputs)
+        }
+        self._weights = {self.placeholders[node]: self.constants[node] for node in program.weights}
+
+    def call(
+        self, target: Any, *args: Any, shape: Sequence[int], dtype: torch.dtype = torch.int8
+    ) -> fx.Node:
+        node = self.graph.call_function(target, args)
+        node.meta.update(spec=TensorSpec.of(torch.empty(shape, dtype=dtype)), origin=self.origin)
+        return node
+
+    def reshape(self, node: fx.Node, shape: Sequence[int]) -> fx.Node:
+        if spec_of(node).shape == tuple(shape):
+            return node
+        return self.call(torch.ops.aten.reshape.default, node, list(shape), shape=shape)
+
+    def weight(self, name: str, tensor: Tensor) -> fx.Node:
+        with self.graph.inserting_before(None):
+            node = self.graph.placeholder(f"int8_weight_{len(self._weights)}")
+        node.meta.update(name=name, spec=TensorSpec.of(tensor))
+        self._weights[node] = tensor
+        return node
+
+    def finish(self, outputs: list[fx.Node]) -> tuple[Program, list[Tensor]]:
+        """Return the program and its weights, without the float ones that it no longer needs."""
+        self.graph.output(tuple(outputs))
+        for node in reversed(self.graph.nodes):
+            removable = node in self._weights or node.op == "call_function"
+            if removable and not node.users and not has_side_effect(node):
+                self.graph.erase_node(node)
+        tensors = [self._weights[node] for node in self.graph.nodes if node in self._weights]
+        program = dataclasses.replace(self._program, graph=self.graph, weight_count=len(tensors))
+        return program, tensors
