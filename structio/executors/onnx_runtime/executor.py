@@ -1,0 +1,144 @@
+"""Compile each stage of a program to an ONNX Runtime session."""
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from structio import ops
+from structio.errors import DeviceError, Error, import_extra
+from structio.executors.disk_cache import DiskCache
+from structio.executors.onnx_runtime.form import INT8_KERNELS, INT8_WEIGHT_LIMIT, Form
+from structio.executors.onnx_runtime.session import Session, load_runtime, open_session
+from structio.executors.protocol import Context, Executable, Run
+from structio.executors.staging import Stage, Staged, add_guards
+from structio.executors.staging.split import single_operations
+from structio.executors.weights import Weights
+from structio.program import Program, origin_of, spec_of
+
+_CPU = "CPUExecutionProvider"
+#: A stage whose every result is smaller than this gets no thread pool of its own.
+_TINY = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxRuntime:
+    """Runs programs on ONNX Runtime."""
+
+    #: Execution providers in order of preference: names, or pairs of a name and its options.
+    providers: Sequence[str | tuple[str, Mapping[str, Any]]] = (_CPU,)
+    _: KW_ONLY
+    #: Threads for one run. By default, as many as torch has when the session opens.
+    threads: int | None = None
+    #: Session configuration entries, such as "session.intra_op.allow_spinning".
+    config: Mapping[str, str] = field(default_factory=dict)
+
+    int8_weight_limit: ClassVar[int] = INT8_WEIGHT_LIMIT
+
+    def __post_init__(self) -> None:
+        providers = [self.providers] if isinstance(self.providers, str) else self.providers
+        object.__setattr__(self, "providers", tuple(providers))
+        if not self.providers:
+            raise Error("OnnxRuntime needs at least one execution provider.")
+        if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
+            raise Error(f"threads must be a positive integer, not {self.threads!r}.")
+
+    @property
+    def provider_names(self) -> list[str]:
+        return [choice if isinstance(choice, str) else choice[0] for choice in self.providers]
+
+    def compile(self, program: Program, context: Context) -> Executable:
+        available = load_runtime().get_available_providers()
+        for name in self.provider_names:
+            if name not in available:
+                raise DeviceError(
+                    f"This build of ONNX Runtime has no {name}. It has: {', '.join(available)}."
+                )
+        cache = DiskCache.of(context)
+        program = add_guards(ops.decompose(program, keep=INT8_KERNELS))
+        return Staged(program, lambda stage: _CompiledStage(self, stage, cache).bind)
+
+
+class _CompiledStage:
+    """A stage's ONNX models. They hold no weights, so new weights need only a new session."""
+
+    def __init__(self, executor: OnnxRuntime, stage: Stage, cache: DiskCache) -> None:
+        self._executor, self._stage, self._cache = executor, stage, cache
+        self._models: dict[Form, bytes] = {}
+
+    def bind(self, weights: Weights) -> Run:
+        indices = self._stage.weights
+        live = tuple(i for i, index in enumerate(indices) if not weights.watchable(index))
+        tensors = [
+            weights.live(index) if i in live else weights[index] for i, index in enumerate(indices)
+        ]
+        narrow = tuple(
+            i
+            for i, tensor in enumerate(tensors)
+            if tensor.dtype is torch.int8 and i not in live and _is_narrow(tensor)
+        )
+        form = Form(live, narrow, native_half=self._executor.provider_names != [_CPU])
+        careful = functools.cache(lambda: self._open(form._replace(careful=True), tensors, None))
+        return self._open(form, tensors, careful)
+
+    def _open(self, form: Form, weights: Sequence[torch.Tensor], careful: Any) -> Run:
+        program, executor = self._stage.program, self._executor
+        if form not in self._models:
+            key = ("onnxruntime", _translator_version(), program, form)
+            self._models[form] = self._cache.fetch(key, lambda: _translate(program, form))
+        baked = {f"w{i}": w for i, w in enumerate(weights) if i not in form.live}
+        threads = 1 if _is_tiny(program) else executor.threads or torch.get_num_threads()
+        try:
+            session = open_session(
+                self._models[form], baked, executor.providers, threads, executor.config
+            )
+        except Exception as error:
+            raise self._blame(form, error) from error
+        return Session(session, program, {i: weights[i] for i in form.live}, careful).run
+
+    def _blame(self, form: Form, error: Exception) -> DeviceError:
+        """Find the operation that the runtime refuses, by offering it each one alone."""
+        executor = self._executor
+        for node, alone in single_operations(self._stage.program):
+            model = _translate(alone, form._replace(live=tuple(range(alone.weight_count))))
+            try:
+                open_session(model, {}, executor.providers, 1, {})
+            except Exception as refusal:
+                return DeviceError(
+                    f"ONNX Runtime cannot run {node.target} at {origin_of(node)}: {refusal}"
+                )
+        return DeviceError(f"ONNX Runtime cannot load the program: {error}")
+
+
+def _translate(program: Program, form: Form) -> bytes:
+    # Imported here: it takes longer than all else in a start from a warm cache.
+    import_extra("onnxscript", "onnxruntime")
+    from structio.executors.onnx_runtime.translate import translate
+
+    return translate(program, form)
+
+
+def _is_narrow(weight: torch.Tensor) -> bool:
+    return not ((weight > INT8_WEIGHT_LIMIT) | (weight < -INT8_WEIGHT_LIMIT)).any()
+
+
+def _is_tiny(program: Program) -> bool:
+    nodes = [*program.weights, *program.inputs, *program.operations]
+    tensors = [node for node in nodes if hasattr(node.meta.get("spec"), "numel")]
+    return all(spec_of(node).numel < _TINY for node in tensors)
+
+
+@functools.cache
+def _translator_version() -> tuple[str, ...]:
+    """Name all the code that a translation depends on, without importing it."""
+    from importlib import metadata
+
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    libraries = (torch.__version__, load_runtime().__version__, metadata.version("onnxscript"))
+    return (digest.hexdigest(), *map(str, libraries))

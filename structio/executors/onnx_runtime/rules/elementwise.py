@@ -1,0 +1,200 @@
+"""Rules for pointwise operations. Their operands arrive as tensors of one dtype."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from structio.executors.onnx_runtime.values import (
+    RULES,
+    Call,
+    Value,
+    cast,
+    op,
+    rule,
+    shape_of,
+)
+
+
+def _scaled(call: Call, x: Value, alpha: float) -> Value:
+    return x if alpha == 1 else op.Mul(x, call.scalar(alpha))
+
+
+def _same(operator: str) -> Callable[..., Value]:
+    return lambda _, *operands: getattr(op, operator)(*operands)
+
+
+def _logical(operator: str) -> Callable[..., Value]:
+    return lambda _, *operands: getattr(op, operator)(*(cast(x, torch.bool) for x in operands))
+
+
+def _unless_integer(function: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda call, x: function(call, x) if call.dtype.is_floating_point else x
+
+
+RULES.update(
+    {
+        "add": lambda call, a, b, alpha: op.Add(a, _scaled(call, b, alpha)),
+        "sub": lambda call, a, b, alpha: op.Sub(a, _scaled(call, b, alpha)),
+        "rsub": lambda call, a, b, alpha: op.Sub(b, _scaled(call, a, alpha)),
+        "mul": _same("Mul"),
+        "eq": _same("Equal"),
+        "ne": lambda _, a, b: op.Not(op.Equal(a, b)),
+        "lt": _same("Less"),
+        "le": _same("LessOrEqual"),
+        "gt": _same("Greater"),
+        "ge": _same("GreaterOrEqual"),
+        "logical_and": _logical("And"),
+        "logical_or": _logical("Or"),
+        "logical_xor": _logical("Xor"),
+        "logical_not": _logical("Not"),
+        "bitwise_and": _same("BitwiseAnd"),
+        "bitwise_or": _same("BitwiseOr"),
+        "bitwise_xor": _same("BitwiseXor"),
+        "maximum": _same("Max"),
+        "minimum": _same("Min"),
+        "clamp_min": _same("Max"),
+        "clamp_max": _same("Min"),
+        "where.self": _same("Where"),
+        "masked_fill": lambda _, x, mask, value: op.Where(mask, value, x),
+        "floor": _unless_integer(_same("Floor")),
+        "ceil": _unless_integer(_same("Ceil")),
+        "round.default": _unless_integer(_same("Round")),
+        "trunc": _unless_integer(lambda call, x: _trunc(call, x)),
+        "silu": lambda _, x: op.Mul(x, op.Sigmoid(x)),
+        "relu": lambda call, x: (
+            op.Relu(x) if call.dtype.is_floating_point else op.Max(x, call.scalar(0))
+        ),
+        "isnan": lambda _, x: op.Not(op.Equal(x, x)),
+    }
+)
+
+
+@rule("bitwise_not")
+def _bitwise_not(call: Call, x: Value) -> Value:
+    return op.Not(cast(x, torch.bool)) if call.result is torch.bool else op.BitwiseNot(x)
+
+
+def _trunc(call: Call, x: Value) -> Value:
+    return op.Where(op.Greater(x, call.scalar(0)), op.Floor(x), op.Ceil(x))
+
+
+@rule("sign sgn")
+def _sign(call: Call, x: Value) -> Value:
+    above, below = op.Greater(x, call.scalar(0)), op.Less(x, call.scalar(0))
+    return op.Sub(cast(above, call.dtype), cast(below, call.dtype))
+
+
+@rule("fmod")
+def _fmod(call: Call, a: Value, b: Value) -> Value:
+    if call.dtype.is_floating_point:
+        return op.Mod(a, b, fmod=1)
+    # The runtime's own goes through float64, which cannot hold every int64.
+    return op.Sub(a, op.Mul(op.Div(a, b), b))
+
+
+def _overshoots(call: Call, rest: Value, divisor: Value) -> Value:
+    """Whether a quotient that was rounded towards zero, leaving `rest`, is above the floor."""
+    zero = call.scalar(0)
+    return op.And(op.Not(op.Equal(rest, zero)), op.Xor(op.Less(rest, zero), op.Less(divisor, zero)))
+
+
+@rule("remainder")
+def _remainder(call: Call, a: Value, b: Value) -> Value:
+    rest = _fmod(call, a, b)
+    return op.Where(_overshoots(call, rest, b), op.Add(rest, b), rest)
+
+
+@rule("floor_divide")
+def _floor_divide(call: Call, a: Value, b: Value) -> Value:
+    rest = _fmod(call, a, b)
+    quotient = op.Sub(op.Div(op.Sub(a, rest), b), cast(_overshoots(call, rest, b), call.dtype))
+    if not call.dtype.is_floating_point:
+        return quotient
+    # Not the floor of `a / b`, which may round up to a whole number: 1 // 0.1 is 9.
+    return op.Where(op.Equal(b, call.scalar(0)), op.Div(a, b), op.Round(quotient))
+
+
+@rule("div")
+def _div(call: Call, a: Value, b: Value, rounding: str | None = None) -> Value:
+    if rounding == "floor":
+        return _floor_divide(call, a, b)
+    quotient = op.Div(a, b)
+    return _trunc(call, quotient) if rounding and call.dtype.is_floating_point else quotient
+
+
+def _number(x: Value) -> float | None:
+    """Return the value of a scalar constant."""
+    maker = x.producer()
+    if maker is None or maker.op_type != "Constant" or shape_of(x):
+        return None
+    number: float = maker.attributes["value"].value.numpy().item()
+    return number
+
+
+@rule("pow")
+def _pow(call: Call, base: Value, exponent: Value) -> Value:
+    known, one = _number(exponent), call.scalar(1)
+    if call.dtype.is_floating_point:
+        # Eager takes these roots, which differ from powers at minus infinity.
+        roots = {0.5: op.Sqrt, -0.5: lambda x: op.Div(one, op.Sqrt(x))}
+        return roots[known](base) if known in roots else op.Pow(base, exponent)
+    # By squaring, because the runtime's own goes through float64.
+    result, square, rest, two = one, base, op.Abs(exponent), call.scalar(2)
+    for _ in range(
+        call.dtype.itemsize * 8 - 1 if known is None else max(int(known).bit_length(), 1)
+    ):
+        result = op.Mul(result, op.Where(op.Equal(op.Mod(rest, two), one), square, one))
+        square, rest = op.Mul(square, square), op.Div(rest, two)
+    vanishes = op.And(op.Less(exponent, call.scalar(0)), op.Not(op.Equal(op.Abs(base), one)))
+    return op.Where(vanishes, call.scalar(0), result)
+
+
+@rule("clamp")
+def _clamp(call: Call, x: Value, low: Value | None, high: Value | None) -> Value:
+    bounds = [None if bound is None else _number(bound) for bound in (low, high)]
+    if bounds[0] is not None and bounds[1] is not None and bounds[0] <= bounds[1]:
+        return op.Clip(x, low, high)
+    x = x if low is None else op.Max(x, low)
+    return x if high is None else op.Min(x, high)
+
+
+@rule("hardtanh")
+def _hardtanh(call: Call, x: Value, low: float, high: float) -> Value:
+    return _clamp(call, x, call.scalar(low), call.scalar(high))
+
+
+@rule("gelu")
+def _gelu(call: Call, x: Value, approximate: str) -> Value:
+    # In the order of operations that the runtime fuses.
+    if approximate == "tanh":
+        cubic = op.Add(x, op.Mul(op.Pow(x, call.scalar(3)), call.scalar(0.044715)))
+        curve = op.Tanh(op.Mul(cubic, call.scalar(math.sqrt(2 / math.pi))))
+    else:
+        curve = op.Erf(op.Div(x, call.scalar(math.sqrt(2))))
+    return op.Mul(op.Mul(x, call.scalar(0.5)), op.Add(curve, call.scalar(1)))
+
+
+@rule("sigmoid")
+def _sigmoid(call: Call, x: Value) -> Value:
+    # The runtime's own is exact only to 1e-7, so that the logarithm of a small one is far off.
+    return op.Reciprocal(op.Add(op.Exp(op.Neg(x)), call.scalar(1)))
+
+
+@rule("log1p")
+def _log1p(call: Call, x: Value) -> Value:
+    # The ratio cancels the error of rounding 1 + x.
+    one = call.scalar(1)
+    total = op.Add(x, one)
+    kept = op.Sub(total, one)
+    ratio = op.Where(op.Equal(kept, x), one, op.Div(x, kept))
+    return op.Where(op.Equal(total, one), x, op.Mul(op.Log(total), ratio))
+
+
+@rule("expm1")
+def _expm1(call: Call, x: Value) -> Value:
+    series = call.scalar(1)
+    for term in range(12 if call.dtype is torch.float64 else 7, 1, -1):
+        series = op.Add(op.Mul(series, op.Div(x, call.scalar(term))), call.scalar(1))
+    small = op.Less(op.Abs(x), call.scalar(0.25))
+    return op.Where(small, op.Mul(x, series), op.Sub(op.Exp(x), call.scalar(1)))

@@ -1,0 +1,153 @@
+"""Quantized operations as ONNX's integer kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from onnxscript import ir
+from torch import fx
+
+from structio.executors.onnx_runtime.form import Form
+from structio.executors.onnx_runtime.rules.windows import pool_window
+from structio.executors.onnx_runtime.values import (
+    Unsupported,
+    Value,
+    cast,
+    constant,
+    described,
+    op,
+    per_axis,
+    reshape,
+    shape_of,
+)
+from structio.ops import quantized
+from structio.program import TensorSpec
+from structio.torch_private.operators import Operator, named_arguments
+
+_SHIFT = -quantized.LOW
+
+
+def _point(zero: int) -> Value:
+    return constant(torch.tensor(zero + _SHIFT, dtype=torch.uint8))
+
+
+def _scale(scale: float) -> Value:
+    return constant(torch.tensor(scale, dtype=torch.float32))
+
+
+def _shifted(value: Value, by: int, dtype: torch.dtype) -> Value:
+    moved = op.Add(cast(value, torch.int32), constant(torch.tensor(by, dtype=torch.int32)))
+    return described(cast(moved, dtype), dtype, value.shape)
+
+
+def _clamped(x: Value, a: dict[str, Any]) -> Value:
+    if (a["low"], a["high"]) == (quantized.LOW, quantized.HIGH):
+        return x
+    return op.Clip(x, _point(a["low"]), _point(a["high"]))
+
+
+def _quantize(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
+    return op.QuantizeLinear(cast(a["x"], torch.float32), _scale(a["scale"]), _point(a["zero"]))
+
+
+def _dequantize(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
+    return op.DequantizeLinear(a["x"], _scale(a["scale"]), _point(a["zero"]))
+
+
+def _layer(x: Value, weight: Value, a: dict[str, Any], form: Form, **window: Any) -> Value:
+    weight_zero = constant(torch.tensor(0, dtype=torch.int8))
+    # The depthwise kernel sums in 32 bits, so it takes any weights.
+    depthwise = 1 < window.get("group", 1) == shape_of(weight)[0] and shape_of(weight)[1] == 1
+    if not depthwise and a["weight"].name not in {f"w{i}" for i in form.narrow}:
+        weight, weight_zero = _shifted(weight, _SHIFT, torch.uint8), _point(0)
+    ratio = op.Mul(cast(a["multiplier"], torch.float32), _scale(quantized.MULTIPLIER_UNIT))
+    operands = (x, _scale(1), _point(a["x_zero"]), weight, ratio, weight_zero)
+    return op.QLinearConv(*operands, _scale(1), _point(a["zero"]), a["bias"], **window)
+
+
+def _conv2d(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
+    window = {
+        "strides": per_axis(a["stride"], 2),
+        "pads": per_axis(a["padding"], 2) * 2,
+        "dilations": per_axis(a["dilation"], 2),
+        "group": a["groups"],
+    }
+    return _clamped(_layer(a["x"], a["weight"], a, form, **window), a)
+
+
+def _linear(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
+    # As a 1x1 convolution, because QLinearMatMul takes no bias. The runtime convolves with
+    # channels last, so both transpositions cancel.
+    features, depth = shape_of(a["weight"])
+    rows = op.Transpose(
+        reshape(a["x"], [1, torch.Size(shape[:-1]).numel(), 1, depth]), perm=[0, 3, 1, 2]
+    )
+    result = _layer(rows, reshape(a["weight"], [features, depth, 1, 1]), a, form)
+    return _clamped(reshape(op.Transpose(result, perm=[0, 2, 3, 1]), shape), a)
+
+
+def _pair(combine: Any, a: dict[str, Any], left: float, right: float) -> Value:
+    # The runtime fuses these four nodes into one integer kernel.
+    first = op.DequantizeLinear(a["a"], _scale(left), _point(a["a_zero"]))
+    second = op.DequantizeLinear(a["b"], _scale(right), _point(a["b_zero"]))
+    return _clamped(op.QuantizeLinear(combine(first, second), _scale(1), _point(a["zero"])), a)
+
+
+def _max_pool2d(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
+    x = a["x"]
+    window = pool_window(
+        shape_of(x), shape, 2, a["kernel"], a["stride"], a["padding"], a["dilation"]
+    )
+    return reshape(op.MaxPool(reshape(x, [1, *shape_of(x)][-4:]), **window)[0], shape)
+
+
+KERNELS: dict[object, Callable[[dict[str, Any], Form, tuple[int, ...]], Value]] = {
+    quantized.quantize: _quantize,
+    quantized.dequantize: _dequantize,
+    quantized.conv2d: _conv2d,
+    quantized.linear: _linear,
+    quantized.add: lambda a, *_: _pair(op.Add, a, a["a_multiplier"], a["b_multiplier"]),
+    quantized.mul: lambda a, *_: _pair(op.Mul, a, a["multiplier"], 1),
+    quantized.max_pool2d: _max_pool2d,
+}
+
+
+class Unsigned:
+    """Keeps a uint8 twin, 128 higher, of each int8 activation: the fast kernels take only those.
+
+    Between two kernels nothing reads the int8 value, so its conversion is dropped from the model.
+    """
+
+    def __init__(self) -> None:
+        self._twins: dict[Value, Value] = {}
+
+    def kernel(self, form: Form, target: Operator, args: Any, kwargs: Any, spec: TensorSpec) -> Any:
+        if not spec.numel:
+            raise Unsupported
+        named = named_arguments(target, args, kwargs)
+        if target is not quantized.quantize:
+            for name in named.keys() & {"x", "a", "b"}:
+                value = named[name]
+                named[name] = self._twins.get(value) or _shifted(value, _SHIFT, torch.uint8)
+        result = KERNELS[target](named, form, spec.shape)
+        if target is quantized.dequantize:
+            return cast(described(result, torch.float32, spec.shape), spec.dtype)
+        return self._signed(described(result, torch.uint8, spec.shape))
+
+    def move(self, apply: Any, target: Operator, args: Any, kwargs: Any, spec: Any) -> Value:
+        """Apply a reshape, a slice or the like to the twins, if all its operands have them."""
+
+        def twin(item: Any) -> Any:
+            if isinstance(item, ir.Value) and item not in self._twins:
+                raise Unsupported
+            return self._twins[item] if isinstance(item, ir.Value) else item
+
+        if not isinstance(spec, TensorSpec) or spec.dtype is not torch.int8:
+            raise Unsupported
+        args, kwargs = fx.node.map_aggregate((args, kwargs), twin)
+        return self._signed(apply(target, args, kwargs, spec._replace(dtype=torch.uint8)))
+
+    def _signed(self, twin: Value) -> Value:
+        value = _shifted(twin, -_SHIFT, torch.int8)
+        self._twins[value] = twin
+        return value

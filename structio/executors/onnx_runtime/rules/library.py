@@ -1,0 +1,53 @@
+"""The translations taken from ONNX Script's library."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from onnxscript.function_libs.torch_lib import ops, registration
+
+from structio.executors.onnx_runtime.form import ELEMENT_TYPES
+from structio.executors.onnx_runtime.operands import name_of
+from structio.executors.onnx_runtime.values import Call, Unsupported
+from structio.torch_private.operators import Operator
+
+del ops  # Importing it fills the registry.
+
+#: Those that agree with eager on torch's own test samples, and on NaN, infinities and large
+#: integers in their place. The library has more, which do not.
+VERIFIED = frozenset(
+    """
+    """.split()
+)
+
+
+@functools.cache
+def function_for(target: Operator) -> Any:
+    registry, name = registration.default_registry, target.name()
+    if (VERIFIED and name_of(target) not in VERIFIED) or name not in registry:
+        return None
+    return next(iter(registry[name].overloads), None)
+
+
+def call(_: Call, target: Operator, named: dict[str, Any]) -> Any:
+    function = function_for(target)
+    parameters = inspect.signature(getattr(function, "func", None) or function.function).parameters
+    # The library's parameters are in the schema's order, but not always under its names. A
+    # result's dtype is already that of the operands.
+    options = ("dtype", "layout", "device", "pin_memory", "memory_format")
+    values = [value for name, value in named.items() if name not in options]
+    names = [name for name in parameters if name not in options]
+    if len(values) > len(names):
+        raise Unsupported
+    arguments = dict(zip(names, map(_plain, values), strict=False))
+    try:
+        return function(**arguments)
+    except Exception as error:
+        raise Unsupported(f"ONNX Script says: {error}") from error
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return ELEMENT_TYPES[value] if isinstance(value, torch.dtype) else value

@@ -1,0 +1,180 @@
+"""Rules for reductions and sorting. The runtime's comparisons skip NaN, where eager's keep it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from structio.executors.onnx_runtime.rules.layout import sliced
+from structio.executors.onnx_runtime.values import (
+    Call,
+    Value,
+    cast,
+    described,
+    dtype_of,
+    ints,
+    like,
+    op,
+    reshape,
+    rule,
+    shape_of,
+)
+
+Dims = Sequence[int] | int | None
+
+
+def _axes(x: Value, dims: Dims) -> list[int]:
+    rank = len(shape_of(x))
+    listed = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted(dim % rank for dim in listed) if rank else []
+
+
+def _reduce(operator: Any, x: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
+    if not axes:
+        return x
+    return reshape(operator(x, ints(axes), keepdims=1), shape)
+
+
+def _dims(arguments: Sequence[Any]) -> Dims:
+    """Pick the dimensions from what follows the tensor. Overloads without them reduce all."""
+    return arguments[0] if arguments and not isinstance(arguments[0], torch.dtype) else None
+
+
+def _pairwise(combine: Any, x: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
+    """Reduce by halves. The runtime's integer reductions saturate, or go through float64."""
+    for axis in axes:
+        while (length := shape_of(x)[axis]) > 1:
+            half = length // 2
+            left, right = sliced(x, axis, range(half)), sliced(x, axis, range(half, 2 * half))
+            merged = combine(left, right)
+            if length % 2:
+                merged = op.Concat(merged, sliced(x, axis, range(length - 1, length)), axis=axis)
+            sizes = [length - half if i == axis else n for i, n in enumerate(shape_of(x))]
+            x = described(merged, dtype_of(x), sizes)
+    return reshape(x, shape)
+
+
+@rule("sum prims::sum")
+def _sum(call: Call, x: Value, *rest: Any) -> Value:
+    axes = _axes(x, _dims(rest))
+    if call.dtype.is_floating_point:
+        return _reduce(op.ReduceSum, x, axes, call.shape)
+    for axis in axes:
+        x = op.Slice(op.CumSum(x, ints(axis)), ints([-1]), ints([2**62]), ints([axis]))
+    return reshape(x, call.shape)
+
+
+@rule("prod prims::prod")
+def _prod(call: Call, x: Value, *rest: Any) -> Value:
+    return _pairwise(op.Mul, x, _axes(x, _dims(rest)), call.shape)
+
+
+@rule("mean")
+def _mean(call: Call, x: Value, *rest: Any) -> Value:
+    axes, shape = _axes(x, _dims(rest)), shape_of(x)
+    if len(shape) == 4 and axes == [2, 3] and call.dtype is torch.float32:
+        # This kernel takes the blocked layout in which the runtime convolves.
+        return reshape(op.GlobalAveragePool(x), call.shape)
+    return _reduce(op.ReduceMean, x, axes, call.shape)
+
+
+@rule("cumsum")
+def _cumsum(call: Call, x: Value, dim: int, _: Any) -> Value:
+    return op.CumSum(x, ints(dim)) if call.shape else x
+
+
+def _any(x: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
+    return cast(_reduce(op.ReduceMax, cast(x, torch.int32), axes, shape), torch.bool)
+
+
+def _truth_axes(x: Value, rest: Sequence[Any]) -> list[int]:
+    # For these two alone, an empty list reduces nothing.
+    return [] if rest and rest[0] in ([], ()) else _axes(x, _dims(rest))
+
+
+@rule("any")
+def _any_rule(call: Call, x: Value, *rest: Any) -> Value:
+    return _any(cast(x, torch.bool), _truth_axes(x, rest), call.shape)
+
+
+@rule("all")
+def _all(call: Call, x: Value, *rest: Any) -> Value:
+    return op.Not(_any(op.Not(cast(x, torch.bool)), _truth_axes(x, rest), call.shape))
+
+
+def _extreme(largest: bool, x: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
+    if not dtype_of(x).is_floating_point:
+        return _reduce(op.ReduceMax if largest else op.ReduceMin, x, axes, shape)
+    found = _reduce(op.ReduceMax if largest else op.ReduceMin, x, axes, shape)
+    return op.Where(_any(op.IsNaN(x), axes, shape), like(x, math.nan), found)
+
+
+def _position(largest: bool, x: Value, dim: int | None, shape: Sequence[int]) -> Value:
+    if dim is None or not shape_of(x):
+        x, dim = reshape(x, [math.prod(shape_of(x))]), 0
+    found = (op.ArgMax if largest else op.ArgMin)(x, axis=dim)
+    if dtype_of(x).is_floating_point:
+        lost = cast(op.IsNaN(x), torch.int32)
+        any_lost = cast(op.ReduceMax(lost, ints([dim])), torch.bool)
+        found = op.Where(any_lost, op.ArgMax(lost, axis=dim), found)
+    return reshape(found, shape)
+
+
+def _extremes(name: str, largest: bool) -> None:
+    @rule(f"a{name} {name}.default prims::a{name}")
+    def values(call: Call, x: Value, *rest: Any) -> Value:
+        return _extreme(largest, x, _axes(x, _dims(rest)), call.shape)
+
+    @rule(f"arg{name}")
+    def positions(call: Call, x: Value, dim: int | None, _: bool) -> Value:
+        return _position(largest, x, dim, call.shape)
+
+    @rule(f"{name}.dim")
+    def both(call: Call, x: Value, dim: int, keepdim: bool) -> list[Value]:
+        return [values(call, x, dim), positions(call, x, dim, keepdim)]
+
+
+_extremes("max", True)
+_extremes("min", False)
+
+
+@rule("topk")
+def _topk(call: Call, x: Value, k: int, dim: int, largest: bool, _: bool = True) -> list[Value]:
+    if not call.shape:
+        return [x, ints(0)]
+
+    def top(keys: Value, count: int) -> Value:
+        return op.TopK(keys, ints([count]), axis=dim, largest=int(largest))[1]
+
+    if not call.dtype.is_floating_point:
+        order = top(x, k)
+    elif not call.form.careful:
+        call.suspect(_any(op.IsNaN(x), _axes(x, None), ()))
+        order = top(x, k)
+    else:
+        # NaN sorts above infinity: a second stable sort puts it there.
+        lost = op.IsNaN(x)
+        order = top(op.Where(lost, like(x, 0), x), shape_of(x)[dim])
+        keys = op.GatherElements(cast(lost, torch.int32), order, axis=dim)
+        order = op.GatherElements(order, top(keys, k), axis=dim)
+    return [op.GatherElements(x, order, axis=dim), order]
+
+
+@rule("sort.default")
+def _sort(call: Call, x: Value, dim: int, descending: bool) -> list[Value]:
+    return _topk(call, x, (call.shape or (1,))[dim], dim, descending)
+
+
+@rule("sort.stable")
+def _stable_sort(call: Call, x: Value, _: bool, dim: int, descending: bool) -> list[Value]:
+    return _sort(call, x, dim, descending)
+
+
+@rule("prims::var")
+def _variance(call: Call, x: Value, dims: Dims, correction: float | None, *_: Any) -> Value:
+    axes = _axes(x, dims)
+    count = math.prod(shape_of(x)[axis] for axis in axes)
+    centered = op.Sub(x, op.ReduceMean(x, ints(axes)) if axes else x)
+    total = _reduce(op.ReduceSum, op.Mul(centered, centered), axes, call.shape)
+    return op.Div(total, call.scalar(max(count - (1 if correction is None else correction), 0)))

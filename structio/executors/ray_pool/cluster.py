@@ -1,0 +1,66 @@
+"""Connect to a Ray cluster, or start one that nothing outside this machine can see."""
+
+import os
+import secrets
+import sys
+import threading
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+from structio.errors import DeviceError, import_extra
+
+#: Read by each of Ray's processes. The second keeps them on loopback, on any system.
+_LOCAL_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_QUIET = {"log_to_driver": False, "logging_level": "error"}
+_lock = threading.Lock()
+
+
+def connect(address: str | None) -> Any:
+    """Return the `ray` module, connected. With no address, any existing connection serves."""
+    with _lock:
+        if address is None and "ray" not in sys.modules and "RAY_AUTH_MODE" not in os.environ:
+            # Otherwise any user of this machine could run code in the workers. Ray reads these
+            # when it is imported.
+            os.environ["RAY_AUTH_MODE"] = "token"
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        ray = import_extra("ray", "ray")
+        if ray.is_initialized():
+            _check_same(ray, address)
+            return ray
+        try:
+            if address in (None, "local"):
+                _start_local(ray)
+            else:
+                ray.init(address, **_QUIET)
+        except Exception as error:
+            action = f"join the Ray cluster at {address}" if address else "start Ray"
+            raise DeviceError(f"Cannot {action}: {error}") from error
+        _joined[:] = [(address, ray.get_runtime_context().gcs_address)]
+        return ray
+
+
+#: The address last asked for, with the one that it led to.
+_joined: list[tuple[str | None, str]] = []
+
+
+def _check_same(ray: ModuleType, address: str | None) -> None:
+    current = ray.get_runtime_context().gcs_address
+    if address not in (None, "auto", current) and (address, current) not in _joined:
+        raise DeviceError(
+            f"This process is connected to the Ray cluster at {current}, so it cannot join "
+            f"{address}. Leave the address out to use that cluster, or call ray.shutdown() first."
+        )
+
+
+def _start_local(ray: ModuleType) -> None:
+    with (
+        mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT),
+        # Read at import. While it is true, Ray finds its address by a route to a public one.
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        # Even with the dashboard and usage statistics off, this process asks three cloud
+        # metadata services where it runs. Ray has no switch for it, and actors do not need it.
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        # Ray would ask a metadata service about any TPU that it found.
+        ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET)

@@ -1,0 +1,181 @@
+"""The driver's side: a pool of actors for each wrapper, and runs that borrow one at a time."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import os
+import queue
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from structio.errors import DeviceError, Error
+from structio.executors.protocol import Context, Executable, Executor, Run
+from structio.executors.ray_pool.cluster import connect
+from structio.executors.ray_pool.wire import pack, pack_program, unpack
+from structio.executors.ray_pool.worker import Worker
+from structio.executors.registry import resolve_executor
+from structio.executors.staging import BindStage, Stage, Staged
+from structio.executors.staging.split import contiguous
+from structio.executors.weights import Weights
+from structio.options import Int8, Options
+from structio.program import CHECKS, Program, has_side_effect, spec_of
+
+#: How often a share is tried, when workers die under it, before the call raises.
+_ATTEMPTS = 3
+_numbers = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ray:
+    """Runs each of `replication_factor` replicas in a Ray actor, on `executor`."""
+
+    executor: Any = "host"
+    _: dataclasses.KW_ONLY
+    #: The cluster to join. By default the one that this process is connected to, or a local one.
+    address: str | None = None
+    #: Threads in each worker. By default the workers divide this process's between them.
+    threads: int | None = None
+    #: Modules that workers import first, for the custom operations that those define.
+    imports: Sequence[str] = ()
+    #: Passed to Ray for each actor, such as {"num_gpus": 1}.
+    actor_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    #: Seconds to wait for the cluster to start the workers.
+    start_timeout: float = 120
+
+    def __post_init__(self) -> None:
+        if isinstance(self.imports, str):
+            object.__setattr__(self, "imports", (self.imports,))
+        if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
+            raise Error(f"threads must be a positive integer, not {self.threads!r}.")
+        if isinstance(self._inner(), Ray):
+            raise Error("Ray's workers need another executor than Ray, such as 'host'.")
+
+    def _inner(self) -> Executor:
+        return resolve_executor(self.executor)
+
+    @property
+    def int8_weight_limit(self) -> int:
+        return getattr(self._inner(), "int8_weight_limit", 127)
+
+    def compile(self, program: Program, context: Context) -> Executable:
+        if self not in context.shared:
+            context.shared[self] = _Pool(self, _for_workers(context.options, self._inner()))
+        return Staged(program, context.shared[self].compile, _stays_here)
+
+
+def _stays_here(node: fx.Node) -> bool:
+    """Draws and prints happen in this process, once, however often a worker repeats a stage."""
+    return has_side_effect(node) and node.target not in CHECKS
+
+
+def _for_workers(options: Options, executor: Executor) -> Options:
+    # A worker's current folder is another, and it is given programs that are already quantized.
+    folder = options.cache_dir and os.fspath(Path(options.cache_dir).expanduser().absolute())
+    precision = None if isinstance(options.precision, Int8) else options.precision
+    return dataclasses.replace(options, executor=executor, cache_dir=folder, precision=precision)
+
+
+class _Ticket:
+    """The number of something that workers hold for as long as this object lives."""
+
+    def __init__(self, dropped: collections.deque[int]) -> None:
+        self.number = next(_numbers)
+        # Only noted: a finalizer can run inside Ray's own code, which is not re-entrant.
+        weakref.finalize(self, dropped.append, self.number)
+
+
+class _Pool:
+    """One wrapper's actors. Ray ends them when this is dropped."""
+
+    def __init__(self, settings: Ray, options: Options) -> None:
+        self._ray = ray = connect(settings.address)
+        self._dropped: collections.deque[int] = collections.deque()
+        count = options.replication_factor
+        threads = settings.threads or max(1, torch.get_num_threads() // count)
+        # Reserving cores would leave a further wrapper waiting for ever on a small machine.
+        defaults = {"num_cpus": 0, "max_restarts": -1, "scheduling_strategy": "SPREAD"}
+        retries = {"max_task_retries": _ATTEMPTS - 1}
+        with self._reporting():
+            actor = ray.remote(Worker).options(**{**defaults, **retries, **settings.actor_options})
+            arguments = (
+                dataclasses.replace(options, replication_factor=1),
+                threads,
+                settings.imports,
+            )
+            self.actors = [actor.remote(*arguments) for _ in range(count)]
+            starts = [actor.ready.remote() for actor in self.actors]
+            try:
+                ray.get(starts, timeout=settings.start_timeout)
+            except ray.exceptions.GetTimeoutError:
+                for actor in self.actors:
+                    ray.kill(actor)
+                raise DeviceError(
+                    f"Ray did not start {count} workers in {settings.start_timeout} s. Check that "
+                    "the cluster has what actor_options asks for, or raise start_timeout."
+                ) from None
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for actor in self.actors:
+            self._idle.put(actor)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """Raise a worker's exception as itself, and Ray's as a `DeviceError`."""
+        try:
+            yield
+        except self._ray.exceptions.RayTaskError as error:
+            raise error.cause from error
+        except self._ray.exceptions.RayError as error:
+            raise DeviceError(f"A Ray worker failed: {error}") from error
+
+    def compile(self, stage: Stage) -> BindStage:
+        ray, program = self._ray, _Ticket(self._dropped)
+        for node in stage.program.weights:
+            node.meta["spec"] = contiguous(spec_of(node))
+        packed = ray.put(pack_program(stage.program))
+
+        def bind(weights: Weights) -> Run:
+            binding = _Ticket(self._dropped)
+            references = [
+                weights.derive("ray", [index], lambda weight: ray.put(pack(weight)))
+                for index in stage.weights
+            ]
+
+            def load(actor: Any) -> Any:
+                return actor.load.remote(program.number, packed, binding.number, references)
+
+            def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
+                return self._run(binding.number, load, inputs)
+
+            with self._reporting():
+                ray.get(list(map(load, self.actors)))
+            return run
+
+        return bind
+
+    def _run(self, binding: int, load: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        self._release()
+        actor = self._idle.get()
+        try:
+            with self._reporting():
+                for _ in range(_ATTEMPTS):
+                    outputs = self._ray.get(actor.run.remote(binding, list(map(pack, inputs))))
+                    if outputs is not None:
+                        return list(map(unpack, outputs))
+                    self._ray.get(load(actor))
+        finally:
+            self._idle.put(actor)
+        raise DeviceError(f"A Ray worker died {_ATTEMPTS} times during one call.")
+
+    def _release(self) -> None:
+        numbers = []
+        with contextlib.suppress(IndexError):
+            while self._dropped:
+                numbers.append(self._dropped.popleft())
+        for actor in self.actors if numbers else ():
+            actor.forget.remote(numbers)

@@ -1,0 +1,154 @@
+"""Raise where eager raises: on an index out of range, and on an integer division by zero.
+
+Compiled kernels variously wrap such an index, read past the tensor, or kill the process. So the
+operand is made harmless, and an alarm, which the stage returns, says whether that changed it.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from structio.executors.staging.split import contiguous, needs_host
+from structio.program import Program, origin_of, spec_of
+from structio.torch_private.operators import Operator, named_arguments
+
+aten = torch.ops.aten
+
+
+class _Range(NamedTuple):
+    indices: fx.Node
+    size: int
+    #: Whether negative indices count from the end.
+    wraps: bool = False
+    #: A value that is allowed besides.
+    ignored: int | None = None
+
+
+def _size(node: fx.Node, dim: int) -> int:
+    return (spec_of(node).shape or (1,))[dim]
+
+
+def _along_dim(a: dict[str, Any], wraps: bool = False) -> Iterator[_Range]:
+    yield _Range(a["index"], _size(a["self"], a["dim"]), wraps)
+
+
+def _flat(a: dict[str, Any]) -> Iterator[_Range]:
+    yield _Range(a["index"], spec_of(a["self"]).numel, wraps=True)
+
+
+def _rows(a: dict[str, Any]) -> Iterator[_Range]:
+    yield _Range(a["indices"], _size(a["weight"], 0))
+
+
+def _classes(a: dict[str, Any]) -> Iterator[_Range]:
+    yield _Range(a["self"], spec_of(a["result"]).shape[-1])
+
+
+def _targets(a: dict[str, Any]) -> Iterator[_Range]:
+    classes = _size(a["self"], min(1, len(spec_of(a["self"]).shape) - 1))
+    yield _Range(a["target"], classes, ignored=a["ignore_index"])
+
+
+def _advanced(a: dict[str, Any]) -> Iterator[_Range]:
+    dim = 0
+    for index in a["indices"]:
+        if index is not None and spec_of(index).dtype in (torch.bool, torch.uint8):
+            dim += len(spec_of(index).shape)
+            continue
+        if index is not None:
+            yield _Range(index, _size(a["self"], dim), wraps=True)
+        dim += 1
+
+
+_RANGES: dict[object, Callable[[dict[str, Any]], Iterator[_Range]]] = {
+    aten.gather: _along_dim,
+    aten.index_select: _along_dim,
+    aten.index_add: _along_dim,
+    aten.index_copy: _along_dim,
+    aten.index_reduce: _along_dim,
+    aten.index_fill: functools.partial(_along_dim, wraps=True),
+    aten.scatter: _along_dim,
+    aten.scatter_add: _along_dim,
+    aten.scatter_reduce: _along_dim,
+    aten.take: _flat,
+    aten.put: _flat,
+    aten.embedding: _rows,
+    aten._embedding_bag: _rows,
+    aten._embedding_bag_forward_only: _rows,
+    aten.one_hot: _classes,
+    aten.nll_loss_forward: _targets,
+    aten.nll_loss2d_forward: _targets,
+    aten.index: _advanced,
+    aten.index_put: _advanced,
+}
+_DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
+
+
+def add_guards(program: Program) -> Program:
+    """Return a copy of `program` whose stages check their indices and divisors."""
+    program = program.copy()
+    for node in program.operations:
+        if not isinstance(node.target, Operator):
+            continue
+        family = node.target.overloadpacket
+        if (family not in _RANGES and family not in _DIVISIONS) or needs_host(node):
+            continue
+        arguments = {**named_arguments(node.target, node.args, node.kwargs), "result": node}
+        with program.graph.inserting_before(node):
+            if family in _DIVISIONS:
+                _guard_divisor(node, arguments["other"])
+            else:
+                _guard_indices(node, list(_RANGES[family](arguments)))
+    return program
+
+
+def _guard_indices(node: fx.Node, ranges: list[_Range]) -> None:
+    replacements = []
+    for indices, size, wraps, ignored in ranges:
+        add = functools.partial(_add, node, indices)
+        safe = add(aten.clamp.default, indices, -size if wraps else 0, size - 1)
+        if ignored is not None:
+            skipped = add(aten.eq.Scalar, indices, ignored, dtype=torch.bool)
+            safe = add(aten.where.self, skipped, indices, safe)
+        problem = f"an index is out of range for a dimension of size {size}"
+        _alarm(node, add(aten.ne.Tensor, safe, indices, dtype=torch.bool), IndexError, problem)
+        replacements.append((indices, safe))
+
+    def replace(argument: fx.Node) -> fx.Node:
+        # In order, because `x[i, i]` takes one tensor twice, for dimensions of different sizes.
+        found = replacements and replacements[0][0] is argument
+        return replacements.pop(0)[1] if found else argument
+
+    # The tensor that is indexed comes first, and may be its own index.
+    fixed = 0 if node.target is aten.one_hot.default else 1
+    node.args = (*node.args[:fixed], *fx.node.map_arg(node.args[fixed:], replace))
+
+
+def _guard_divisor(node: fx.Node, divisor: object) -> None:
+    dtype = spec_of(node).dtype
+    if not isinstance(divisor, fx.Node) or dtype.is_floating_point or dtype.is_complex:
+        return
+    zero = _add(node, divisor, aten.eq.Scalar, divisor, 0, dtype=torch.bool)
+    _alarm(node, zero, ZeroDivisionError, "an integer is divided by zero")
+    node.update_arg(1, _add(node, divisor, aten.masked_fill.Scalar, divisor, zero, 1))
+
+
+def _alarm(node: fx.Node, wrong: fx.Node, kind: type[Exception], problem: str) -> None:
+    alarm = _add(node, wrong, aten.any.default, wrong)
+    alarm.meta["spec"] = spec_of(wrong)._replace(shape=(), stride=())
+    alarm.meta["alarm"] = functools.partial(
+        kind, f"In {node.target} at {origin_of(node)}, {problem}."
+    )
+    node.meta["alarms"] = (*node.meta.get("alarms", ()), alarm)
+
+
+def _add(
+    node: fx.Node, like: fx.Node, target: Any, *args: Any, dtype: torch.dtype | None = None
+) -> fx.Node:
+    added = node.graph.call_function(target, args)
+    spec = contiguous(spec_of(like))
+    added.meta = {"origin": origin_of(node), "spec": spec._replace(dtype=dtype or spec.dtype)}
+    return added

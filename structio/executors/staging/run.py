@@ -1,0 +1,94 @@
+"""Join compiled stages and host nodes into one run."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from structio.executors.protocol import Run
+from structio.executors.staging.split import Stage, needs_host, split
+from structio.executors.weights import Weights
+from structio.program import CHECKS, Program, TensorSpec, is_random, spec_of
+from structio.source import Source
+
+#: Loads a compiled stage's weights from those of the whole program. What it returns takes
+#: contiguous inputs and gives fresh, contiguous outputs.
+BindStage = Callable[[Weights], Run]
+
+_fresh = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+
+
+class Staged:
+    """An executable whose stages are compiled by `compile_stage`."""
+
+    def __init__(
+        self,
+        program: Program,
+        compile_stage: Callable[[Stage], BindStage],
+        on_host: Callable[[fx.Node], bool] = needs_host,
+    ) -> None:
+        self._program = program
+        self._steps = split(program, on_host)
+        self._binders = [compile_stage(step) for step in self._steps if isinstance(step, Stage)]
+
+    def bind(self, weights: Weights) -> Run:
+        source = Source()
+        names = {node: f"v{i}" for i, node in enumerate(self._program.graph.nodes)}
+        weight_index = {node: i for i, node in enumerate(self._program.weights)}
+
+        def spell(value: Any) -> str:
+            if isinstance(value, list | tuple):
+                return f"[{', '.join(map(spell, value))}]"
+            if not isinstance(value, fx.Node):
+                return source.bind(value)
+            if value in weight_index:
+                return source.bind(weights.live(weight_index[value]), "weight")
+            return names[value]
+
+        binders, unclaimed = iter(self._binders), set[fx.Node]()
+        for step in self._steps:
+            if isinstance(step, Stage):
+                run = source.bind(next(binders)(weights), "stage")
+                inputs = ", ".join(f"{names[node]}.contiguous()" for node in step.inputs)
+                source.add(f"{spell(step.outputs)} = {run}({inputs})")
+                for node in step.outputs:
+                    if "alarm" in node.meta:
+                        source.add(f"if {names[node]}: raise {source.bind(node.meta['alarm'])}()")
+                unclaimed.update(step.outputs)
+            else:
+                keywords = [f"{source.bind(k)}: {spell(v)}" for k, v in step.kwargs.items()]
+                arguments = [*map(spell, step.args), f"**{{{', '.join(keywords)}}}"]
+                kernel = source.bind(_kernel(step), "host")
+                source.add(f"{names[step]} = {kernel}({', '.join(arguments)})")
+        results = []
+        for node in self._program.outputs:
+            own = node in unclaimed
+            unclaimed.discard(node)
+            results.append(names[node] if own else f"{source.bind(_fresh, 'copy')}({spell(node)})")
+        source.add(f"return [{', '.join(results)}]")
+        return source.define("run", ", ".join(names[node] for node in self._program.inputs))
+
+
+def _kernel(node: fx.Node) -> Callable[..., Any]:
+    target: Any = node.target
+    if target in CHECKS:
+        return CHECKS[target]
+    specs = [spec_of(a) if isinstance(a, fx.Node) else None for a in node.args]
+    return functools.partial(_draw, target, specs) if is_random(node) else target
+
+
+def _draw(
+    target: Callable[..., Any], specs: Sequence[TensorSpec | None], *args: Any, **kwargs: Any
+) -> Any:
+    """Call a random operation on eager's layouts: it hands out numbers in memory order."""
+    return target(*map(_laid_out, args, specs), **kwargs)
+
+
+def _laid_out(value: Any, spec: TensorSpec | None) -> Any:
+    if spec is None or value.stride() == spec.stride:
+        return value
+    return torch.empty_like(
+        torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device)
+    ).copy_(value)

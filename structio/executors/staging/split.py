@@ -1,0 +1,109 @@
+"""Cut a program into stages round the nodes that run on the host."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from structio.program import Program, TensorSpec, has_side_effect, spec_of
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Part of a program. Its inputs are contiguous, and its outputs are distinct computed nodes."""
+
+    program: Program
+    #: Where each of its weights is among those of the whole program.
+    weights: tuple[int, ...]
+    #: The whole program's nodes that it takes and gives.
+    inputs: tuple[fx.Node, ...]
+    outputs: tuple[fx.Node, ...]
+
+
+def needs_host(node: fx.Node) -> bool:
+    """Whether a fixed-shape runtime must leave a node out: it has an effect or a varying shape."""
+    return has_side_effect(node) or any(map(_shape_is_checked, (node, *_items(node))))
+
+
+def _shape_is_checked(node: fx.Node) -> bool:
+    return any(user.target is torch.ops.structio.check_shape.default for user in node.users)
+
+
+def _items(node: fx.Node) -> list[fx.Node]:
+    return [user for user in node.users if user.target is operator.getitem]
+
+
+def split(program: Program, on_host: Callable[[fx.Node], bool]) -> list[Stage | fx.Node]:
+    """Return stages and host nodes, in the order in which to run them.
+
+    Each stage computes only what the next host node needs. So a check of a mask costs one small
+    stage, and leaves the rest of the model in one piece for the runtime to optimize.
+    """
+    position = {node: i for i, node in enumerate(program.graph.nodes)}
+    done = {*program.weights, *program.inputs}
+    groups: list[list[fx.Node] | fx.Node] = []
+    effects: list[fx.Node] = []
+
+    def compute(wanted: Iterable[fx.Node]) -> None:
+        pending, group = [*wanted, *effects], []
+        effects.clear()
+        while pending:
+            node = pending.pop()
+            if node not in done:
+                done.add(node)
+                group.append(node)
+                pending += [*node.all_input_nodes, *_items(node), *node.meta.get("alarms", ())]
+        if group:
+            groups.append(sorted(group, key=position.__getitem__))
+
+    for node in program.operations:
+        if node.target is not operator.getitem and on_host(node):
+            compute(node.all_input_nodes)
+            groups += [node, *_items(node)]
+            done.update([node, *_items(node)])
+        elif has_side_effect(node):
+            effects.append(node)
+    compute(program.outputs)
+    return [_stage(program, group, done) if isinstance(group, list) else group for group in groups]
+
+
+def _stage(program: Program, nodes: list[fx.Node], live: set[fx.Node]) -> Stage:
+    inside = set(nodes)
+    weight_index = {node: i for i, node in enumerate(program.weights)}
+    taken = dict.fromkeys(a for node in nodes for a in node.all_input_nodes if a not in inside)
+    weights = [node for node in taken if node in weight_index]
+    inputs = [node for node in taken if node not in weight_index]
+    outputs = [
+        node
+        for node in nodes
+        if "alarm" in node.meta
+        or any(u.op == "output" or (u in live and u not in inside) for u in node.users)
+    ]
+    graph, copies = fx.Graph(), {}
+    for number, node in enumerate([*weights, *inputs]):
+        copies[node] = graph.placeholder(f"in_{number}")
+        spec = spec_of(node) if node in weight_index else contiguous(spec_of(node))
+        copies[node].meta = {"name": node.meta.get("name", node.name), "spec": spec}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in outputs])
+    part = Program(graph, len(weights), exact=program.exact)
+    return Stage(part, tuple(weight_index[n] for n in weights), tuple(inputs), tuple(outputs))
+
+
+def contiguous(spec: TensorSpec) -> TensorSpec:
+    strides, step = [], 1
+    for size in reversed(spec.shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return spec._replace(stride=tuple(reversed(strides)))
+
+
+def single_operations(program: Program) -> Iterator[tuple[fx.Node, Program]]:
+    """Yield each operation with a program of it alone, to find the one that a runtime refuses."""
+    everything = set(program.graph.nodes)
+    for node in program.operations:
+        if node.target is not operator.getitem:
+            yield node, _stage(program, [node, *_items(node)], everything).program

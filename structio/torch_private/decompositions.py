@@ -1,0 +1,34 @@
+"""torch's definitions of operations in terms of simpler ones."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from structio.torch_private.operators import Operator
+
+
+def decomposition_of(op: Operator) -> Callable[..., Any] | None:
+    """Return a function that computes `op` with other operations, if torch has one."""
+    if op in decomposition_table:
+        return decomposition_table[op]
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    if composite in op.py_kernels or op.has_kernel_for_dispatch_key(composite):
+        return functools.partial(op.decompose)
+    return None
+
+
+class Observer(TorchDispatchMode):
+    """Within it, `handle(op, args, kwargs)` stands in for every operation."""
+
+    def __init__(self, handle: Callable[[Operator, Any, Any], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return self._handle(func, args, kwargs or {})

@@ -1,0 +1,73 @@
+"""Compiling a graph with Inductor alone, without Dynamo, and carrying the result elsewhere."""
+
+import os
+import tempfile
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import _inductor, fx
+from torch._inductor import config
+from torch._inductor.codecache import PyCodeCache, write_atomic
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+Compiled = Callable[..., Sequence[torch.Tensor]]
+
+_ARTIFACT = "artifact"
+
+
+def mode_settings(mode: str | None) -> dict[str, Any]:
+    """Return the settings that `torch.compile(mode=...)` stands for."""
+    return dict(_inductor.list_mode_options(mode or "default"))
+
+
+def global_settings() -> str:
+    """Describe the configuration that code is generated under."""
+    return repr(sorted(config.save_config_portable().items()))
+
+
+def uses_cuda_graphs(settings: Mapping[str, Any]) -> bool:
+    return bool(settings.get("triton.cudagraphs", config.triton.cudagraphs))
+
+
+def compile_graph(
+    module: fx.GraphModule, examples: Sequence[torch.Tensor], settings: Mapping[str, Any]
+) -> tuple[Compiled, Callable[[], bytes]]:
+    """Return the compiled graph, and a function that packs it for `load_graph`."""
+    known = len(PyCodeCache.modules)
+    artifact = _inductor.standalone_compile(
+        module,
+        list(examples),
+        dynamic_shapes="from_example_inputs",
+        options={"config_patches": dict(settings)},
+    )
+    # An artifact holds the source of CPU kernels, but not the libraries built from it.
+    kernels = [value for made in PyCodeCache.modules[known:] for value in vars(made).values()]
+    files = {getattr(getattr(kernel, "__self__", None), "__file__", "") for kernel in kernels}
+    libraries = [file for file in files if file.startswith(cache_dir() + os.sep)]
+
+    def pack() -> bytes:
+        packed = BytesIO()
+        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(packed, "w") as archive:
+            artifact.save(path=os.path.join(folder, _ARTIFACT))
+            archive.write(os.path.join(folder, _ARTIFACT), _ARTIFACT)
+            for library in libraries:
+                archive.write(library, os.path.relpath(library, cache_dir()))
+        return packed.getvalue()
+
+    return artifact, pack
+
+
+def load_graph(packed: bytes, settings: Mapping[str, Any]) -> Compiled:
+    """Load what `compile_graph` packed. This runs code from it."""
+    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(BytesIO(packed)) as archive:
+        for name in archive.namelist():
+            path = Path(cache_dir(), name)
+            if name != _ARTIFACT and not path.exists():
+                write_atomic(str(path), archive.read(name), make_dirs=True)
+        # Nothing is left to build, and precompiling the headers takes seconds.
+        with config.patch({**settings, "cpp_cache_precompile_headers": False}):
+            return _inductor.CompiledArtifact.load(path=archive.extract(_ARTIFACT, folder))
