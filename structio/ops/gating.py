@@ -1,10 +1,13 @@
 """The router of a mixture of experts: softmax, then each row's k best."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from structio.errors import Error
 from structio.ops.library import define
+from structio.torch_private.autograd import call_lean
 
 aten = torch.ops.aten
 
@@ -22,7 +25,7 @@ def moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None = None, k: int =
         raise Error("moe_gating_top_k_softmax takes a tensor x, and a tensor or None as finished.")
     if type(k) is not int:
         raise Error(f"moe_gating_top_k_softmax takes an integer k, not {k!r}.")
-    result: Routing = _operation(x, finished, k)
+    result: Routing = call_lean(_operation, x, finished, k)
     return result
 
 
@@ -60,34 +63,36 @@ def _decomposition(x: Tensor, finished: Tensor | None, k: int) -> Routing:
     return y, experts, rows
 
 
-def _best(probabilities: Tensor, k: int) -> Tensor:
-    """Return the `k` best experts of each row. `topk` alone orders ties as it likes."""
+def _best(probabilities: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Return each row's `k` best probabilities and experts. `topk` orders ties as it likes."""
     count = probabilities.shape[-1]
     if probabilities.itemsize == 2 and count <= 1 << 16:
         # Ties are common in 16 bits. Such floats order as their bits do, with room for an index.
         keys = torch.arange(0, -count, -1, dtype=torch.int32, device=probabilities.device)
-        keys = keys.add(probabilities.view(torch.int16), alpha=1 << 16)
-        return keys.topk(k).indices
+        experts = keys.add(probabilities.view(torch.int16), alpha=1 << 16).topk(k).indices
+        return probabilities.gather(-1, experts), experts
     values, experts = probabilities.topk(min(k + 1, count))
-    falling = values.diff() < 0
-    if not falling.all():
-        tied = ~falling.all(-1)
+    gaps = values.diff()
+    if gaps.numel() and not gaps.max().item() < 0:
+        tied = ~(gaps < 0).all(-1)
         ranked = probabilities[tied].argsort(stable=True, dim=-1, descending=True)
         experts[tied] = ranked[:, : k + 1]
-    return experts.narrow(-1, 0, k)
+    return values[..., :k].contiguous(), experts[..., :k]
+
+
+@functools.lru_cache(maxsize=8)
+def _row_numbers(shape: torch.Size, device: torch.device) -> Tensor:
+    numbers = torch.arange(shape.numel(), dtype=torch.int32, device=device)
+    return numbers.view(shape[-1], *shape[:-1]).movedim(0, -1).contiguous()
 
 
 def _kernel(x: Tensor, finished: Tensor | None, k: int) -> Routing:
     _check(x, finished, k)
-    probabilities = x.softmax(-1, x.dtype)
-    best = _best(probabilities, k)
-    y = probabilities.gather(-1, best)
+    y, best = _best(x.softmax(-1, x.dtype), k)
     experts = best.int()
     if finished is not None:
         experts.masked_fill_(finished.unsqueeze(-1), x.shape[-1])
-    count = y.numel()
-    rows = torch.arange(count, dtype=torch.int32, device=x.device)
-    return y, experts, rows.as_strided((count // k, k), (1, count // k)).contiguous().view_as(y)
+    return y, experts, _row_numbers(y.shape, x.device).clone()
 
 
 def _gradients(gradient: Tensor, x: Tensor, _: object, k: int) -> tuple[Tensor, None, None]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from structio.errors import Error
 from structio.ops.library import define, ignore_autocast
+from structio.torch_private.autograd import call_lean
 
 _Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -17,7 +18,7 @@ def batch_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Return `a @ b` for tensors of 4 to 6 dimensions whose batch dimensions broadcast."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         raise Error(f"batch_matmul takes tensors, not {type(a).__name__} and {type(b).__name__}.")
-    result: Tensor = _operation(a, b)
+    result: Tensor = call_lean(_operation, a, b)
     return result
 
 
@@ -64,7 +65,10 @@ def _plan(a: torch.Size, b: torch.Size, a_dtype: torch.dtype, b_dtype: torch.dty
     order = [*shared, *rows, *columns]
 
     if b[-1] == 1 and order == sorted(order):
-        return _times_vectors(shape, count, depth, math.prod(shape[d] for d in columns))
+        vectors = math.prod(shape[d] for d in columns)
+        # BLAS runs a batch of a few flat products twice as fast as a single one.
+        pieces = math.gcd(vectors, 4) if count == 1 and not rows and vectors > 4 else 1
+        return _times_vectors(shape, count, pieces, depth, vectors // pieces)
 
     single = [d for d in batch if d not in order]
     outer = [*single, *order, rank - 2]
@@ -81,7 +85,9 @@ def _plan(a: torch.Size, b: torch.Size, a_dtype: torch.dtype, b_dtype: torch.dty
     return product
 
 
-def _times_vectors(shape: tuple[int, ...], count: int, depth: int, vectors: int) -> _Product:
+def _times_vectors(
+    shape: tuple[int, ...], count: int, pieces: int, depth: int, vectors: int
+) -> _Product:
     """Each matrix of `a` meets a run of `vectors` vectors, as when projecting points."""
     height = shape[-2]
     run = height * vectors
@@ -91,7 +97,10 @@ def _times_vectors(shape: tuple[int, ...], count: int, depth: int, vectors: int)
         return torch.bmm(b.reshape(count, 1, depth), a.reshape(count, -1, depth).mT).view(shape)
 
     def many_each(a: Tensor, b: Tensor) -> Tensor:
-        wide = torch.bmm(a.reshape(count, -1, depth), b.reshape(count, -1, depth).mT)
+        a = a.reshape(count, -1, depth)
+        if pieces > 1:
+            a = a.expand(pieces, -1, -1)
+        wide = torch.bmm(a, b.reshape(-1, vectors, depth).mT)
         # On a channels-last pixel this is a vectorized transpose, twice as fast as a copy.
         return torch.channel_shuffle(wide.as_strided(*pixels), height).view(shape)
 

@@ -1,7 +1,7 @@
 """A quantized program under construction."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +20,17 @@ class Value(NamedTuple):
 
 
 class Builder:
-    def __init__(self, program: Program, weights: Sequence[Tensor], form: WeightFormat) -> None:
+    def __init__(
+        self,
+        program: Program,
+        weights: Sequence[Tensor],
+        means: Mapping[fx.Node, Tensor],
+        form: WeightFormat,
+    ) -> None:
         self.graph = fx.Graph()
         self.constants = ConstantValues(program, weights)
+        #: For each layer, the mean of each channel of its input.
+        self.means = means
         self.form = form
         #: The source of the nodes that are added next.
         self.origin = Origin()

@@ -1,9 +1,8 @@
 """Ranges of values seen in sample calls, kept so that they apply to programs of other shapes."""
 
 import collections
-import math
-from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -13,7 +12,7 @@ from structio.errors import Error, import_extra
 from structio.executors.int8.grid import Grid
 from structio.executors.int8.plan import Plan, plan
 from structio.executors.int8.step import Kind, Step, weight_name
-from structio.program import Program, origin_of
+from structio.program import Program, origin_of, spec_of
 
 if TYPE_CHECKING:
     from structio.executors.int8.pt2e import Observed
@@ -29,65 +28,90 @@ def _observe(target: Plan) -> "Observed":
     return Observed(target)
 
 
-def _places(target: Plan) -> Iterator[tuple[Step, fx.Node, Hashable, int, int]]:
-    """Yield each step's tensors, each with a name that other traces of the model give it too.
+class _Place(NamedTuple):
+    """Names a step in a way that other traces of the model share."""
 
-    A step may come several times, so each also has its turn and the number of turns. Moves are
-    left out, since they come and go with shapes.
-    """
-    turns: dict[Hashable, list[Step]] = collections.defaultdict(list)
+    identity: Hashable
+    #: A step may come several times: in a loop, or in a module that is used twice.
+    turn: int
+    turns: int
+
+
+def _places(target: Plan) -> dict[Step, _Place]:
+    """Moves are left out, since they come and go with shapes."""
+    alike: dict[Hashable, list[Step]] = collections.defaultdict(list)
     for step in target.steps.values():
         if step.kind is not Kind.MOVE:
             weights = [n for n in step.node.all_input_nodes if n not in step.operands]
-            name = weight_name(weights[0]) if step.kind is Kind.LAYER else None
-            turns[origin_of(step.node), step.node.target, name].append(step)
-    for identity, steps in turns.items():
-        for turn, step in enumerate(steps):
-            for position, tensor in enumerate((step.result, *step.operands)):
-                yield step, tensor, (identity, position), turn, len(steps)
+            layer = step.kind is Kind.LAYER
+            name = (weight_name(weights[0]), spec_of(weights[0]).shape) if layer else None
+            alike[origin_of(step.node), step.node.target, step.emit, name].append(step)
+    return {
+        step: _Place(identity, turn, len(steps))
+        for identity, steps in alike.items()
+        for turn, step in enumerate(steps)
+    }
+
+
+class _Sighting(NamedTuple):
+    """A step in the samples that share one program."""
+
+    place: _Place
+    #: The lowest and highest value of its result, and of each operand.
+    ranges: list[Tensor]
+    #: For a layer, each sample's mean input.
+    means: list[Tensor]
 
 
 class Calibration:
     def __init__(self, samples: Sequence[Sample]) -> None:
-        #: By place: the turn, the number of turns, and the lowest and highest value.
-        self._seen: dict[Hashable, list[tuple[int, int, Tensor]]] = collections.defaultdict(list)
         observed: dict[Program, tuple[Plan, Observed]] = {}
+        means: dict[Step, list[Tensor]] = collections.defaultdict(list)
         with torch.random.fork_rng(devices=[]):
             for program, weights, inputs in progress.steps(samples, "calibrating"):
                 if program not in observed:
                     sample_plan = plan(program)
                     observed[program] = sample_plan, _observe(sample_plan)
-                observed[program][1].module(*weights, *inputs)
-        for sample_plan, module in observed.values():
-            for _, tensor, place, turn, turns in _places(sample_plan):
-                observer = module.observers[tensor]
-                ends = torch.stack([observer.min_val, observer.max_val])
-                self._seen[place].append((turn, turns, ends))
+                sample_plan, watched = observed[program]
+                results = watched.module(*weights, *inputs)
+                for step, mean in zip(sample_plan.layers, results, strict=True):
+                    means[step].append(mean)
 
-    def grids(self, target: Plan) -> dict[fx.Node, Grid]:
-        """Return the grid of every tensor that has an int8 form in `target`."""
-        module = _observe(target)
-        places = list(_places(target))
-        reached = set()
-        for step, tensor, place, turn, turns in places:
-            for seen_turn, seen_turns, ends in self._seen.get(place, ()):
-                # Where a loop ran another number of times, turns do not correspond.
-                if seen_turn == turn or seen_turns != turns:
-                    if not all(map(math.isfinite, ends.tolist())):
-                        raise Error(
-                            f"Int8 cannot calibrate {_describe(step)}: a sample gives it an "
-                            "infinite or NaN value."
-                        )
-                    module.observers[tensor](ends)
-                    reached.add(target.leaders[tensor])
-        for step, tensor, *_ in places:
-            if target.leaders[tensor] not in reached:
-                raise Error(
-                    f"Int8 cannot calibrate {_describe(step)}: no sample reaches it. Add a sample "
-                    "that takes this call's path through the model."
-                )
-        return module.convert()
+        self._seen: dict[Hashable, list[_Sighting]] = collections.defaultdict(list)
+        for sample_plan, watched in observed.values():
+            for step, place in _places(sample_plan).items():
+                observers = [watched.observers[t] for t in (step.result, *step.operands)]
+                ranges = [torch.stack([each.min_val, each.max_val]) for each in observers]
+                self._seen[place.identity].append(_Sighting(place, ranges, means[step]))
 
+    def measure(self, target: Plan) -> tuple[dict[fx.Node, Grid], dict[fx.Node, Tensor]]:
+        """Return the grid of each tensor that has an int8 form, and each layer's mean input."""
+        watched = _observe(target)
+        means = {}
+        for step, place in _places(target).items():
+            sightings = self._sightings(step, place)
+            for sighting in sightings:
+                for tensor, ends in zip(
+                    (step.result, *step.operands), sighting.ranges, strict=True
+                ):
+                    watched.observers[tensor](ends)
+            if step.kind is Kind.LAYER:
+                means[step.node] = torch.stack([m for s in sightings for m in s.means]).mean(0)
+        return watched.convert(), means
 
-def _describe(step: Step) -> str:
-    return f"{step.node.target} at {origin_of(step.node)}"
+    def _sightings(self, step: Step, place: _Place) -> list[_Sighting]:
+        # Where a loop ran another number of times, turns do not correspond, and all count.
+        found = [
+            seen
+            for seen in self._seen.get(place.identity, ())
+            if seen.place.turn == place.turn or seen.place.turns != place.turns
+        ]
+        failure = f"Int8 cannot calibrate {step.node.target} at {origin_of(step.node)}"
+        if not found:
+            raise Error(
+                f"{failure}: no sample reaches it. Add a sample that takes this call's path "
+                "through the model."
+            )
+        if not all(ends.isfinite().all() for seen in found for ends in seen.ranges):
+            raise Error(f"{failure}: with one of the samples it meets an infinite or NaN value.")
+        return found

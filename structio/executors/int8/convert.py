@@ -21,8 +21,8 @@ def convert(
 ) -> tuple[Program, list[Tensor]]:
     target = plan(program)
     _review(target)
-    grids = calibration.grids(target)
-    builder = Builder(program, weights, form)
+    grids, means = calibration.measure(target)
+    builder = Builder(program, weights, means, form)
     floats = dict(builder.placeholders)
     integers: dict[fx.Node, Value] = {}
 

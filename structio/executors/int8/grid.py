@@ -57,9 +57,13 @@ class WeightFormat(NamedTuple):
 
 
 def quantize_layer(
-    weight: Tensor, bias: Tensor, source: Grid, result: Grid, form: WeightFormat
+    weight: Tensor, bias: Tensor, source: Grid, result: Grid, means: Tensor, form: WeightFormat
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return a layer's int8 weight, int32 bias and int32 multiplier, given float64 values."""
+    """Return a layer's int8 weight, int32 bias and int32 multiplier, given float64 values.
+
+    `means` has the mean of each input channel. The bias makes up for what rounding the weights
+    does to such an input, which would otherwise shift whole channels.
+    """
     magnitudes = weight.flatten(1).abs()
     # With one input channel to a group there are no pairs of products.
     limit = HIGH if weight.dim() > 2 and weight.shape[1] == 1 else form.limit
@@ -71,8 +75,13 @@ def quantize_layer(
     unit = result.scale * MULTIPLIER_UNIT / source.scale
     multiplier = (scale / unit).ceil().clamp(min=1)
     scale = multiplier * unit
+    steps = weight / scale.view(-1, *[1] * (weight.dim() - 1))
+    integers = steps.round()
+    by_group = means.view(-1, 1, weight.shape[1], 1)
+    errors = (steps - integers).reshape(len(by_group), -1, weight.shape[1], weight[0, 0].numel())
+    bias = bias + (errors * by_group).sum((2, 3)).view(-1) * scale
     return (
-        (weight / scale.view(-1, *[1] * (weight.dim() - 1))).round().to(torch.int8).contiguous(),
+        integers.to(torch.int8).contiguous(),
         (bias / (scale * source.scale)).round().to(torch.int32),
         # From here on any sum but zero saturates.
         multiplier.clamp(max=2**24).to(torch.int32),

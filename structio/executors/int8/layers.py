@@ -54,23 +54,26 @@ def _parameters(
     if not (weight.isfinite().all() and bias.isfinite().all()):
         raise Error(f"Int8 cannot quantize {name}: its layer has an infinite or NaN weight.")
     source, result = grids
-    tensors = quantize_layer(weight, bias, source, result, builder.form)
+    tensors = quantize_layer(weight, bias, source, result, builder.means[step.node], builder.form)
     parts = zip(("int8", "bias", "multiplier"), tensors, strict=True)
     return [builder.weight(f"{name}.{part}", tensor) for part, tensor in parts]
 
 
-def _layer(node: fx.Node, x: fx.Node, constants: set[fx.Node], emit: Emit) -> Step | None:
+def _layer(
+    node: fx.Node, x: fx.Node, channels: int, constants: set[fx.Node], emit: Emit
+) -> Step | None:
     others = [n for n in node.all_input_nodes if n is not x]
     if x in constants or not others or not constants.issuperset(others):
         return None
-    return Step(Kind.LAYER, node, (x,), emit)
+    return Step(Kind.LAYER, node, (x,), emit, channels)
 
 
 def _convolution(node: fx.Node, constants: set[fx.Node]) -> Step | None:
     given = arguments(node)
     if given["weight"] not in constants:
         return None
-    return _layer(node, given["input"], constants, _emit_convolution)
+    channels = 1 - len(spec_of(given["weight"]).shape)
+    return _layer(node, given["input"], channels, constants, _emit_convolution)
 
 
 def _emit_convolution(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
@@ -129,7 +132,7 @@ def _linear(node: fx.Node, constants: set[fx.Node]) -> Step | None:
         and (bias is None or (bias in constants and math.prod(spec_of(bias).shape[:-1]) == 1))
         and given.get("alpha", 1) == given.get("beta", 1) == 1
     )
-    return _layer(node, x, constants, _emit_linear) if plain else None
+    return _layer(node, x, -1, constants, _emit_linear) if plain else None
 
 
 def _emit_linear(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
@@ -145,7 +148,7 @@ def _emit_linear(builder: Builder, step: Step, operands: list[Value], grid: Grid
 
 def _batch_norm(node: fx.Node, constants: set[fx.Node]) -> Step | None:
     given = arguments(node)
-    return None if given["training"] else _layer(node, given["input"], constants, _emit_norm)
+    return None if given["training"] else _layer(node, given["input"], 1, constants, _emit_norm)
 
 
 def _emit_norm(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:

@@ -22,6 +22,10 @@ class Plan:
     #: Every tensor with an int8 form, and the one that stands for all that share its grid.
     leaders: dict[fx.Node, fx.Node]
 
+    @property
+    def layers(self) -> list[Step]:
+        return [step for step in self.steps.values() if step.kind is Kind.LAYER]
+
 
 def plan(program: Program) -> Plan:
     constants = constant_nodes(program)

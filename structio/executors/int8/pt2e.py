@@ -59,8 +59,15 @@ class _Quantizer(Quantizer):  # type: ignore[misc]
         """Any tensor can be observed."""
 
 
+def _channel_means(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x.movedim(dim, 0).reshape(x.shape[dim], -1).mean(1, dtype=torch.float64)
+
+
 class Observed:
-    """A float program with an observer on each tensor that its plan gives an int8 form."""
+    """A float program with an observer on each tensor that its plan gives an int8 form.
+
+    `module` takes the program's weights and inputs, and returns each layer's mean input.
+    """
 
     def __init__(self, plan: Plan) -> None:
         graph = fx.Graph()
@@ -76,7 +83,12 @@ class Observed:
                 copy.target = torch.batch_norm
             if node in plan.leaders:
                 self._probes[node] = graph.call_function(aten.alias.default, (copy,))
-        graph.output(())
+        graph.output(
+            tuple(
+                graph.call_function(_channel_means, (copies[step.operands[0]], step.channels))
+                for step in plan.layers
+            )
+        )
         quantizer = _Quantizer(self._probes, plan.leaders)
         self.module = prepare_pt2e(fx.GraphModule(torch.nn.Module(), graph), quantizer)
         self.observers: dict[fx.Node, Any] = {

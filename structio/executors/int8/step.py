@@ -35,6 +35,8 @@ class Step:
     #: The tensors that it takes as int8.
     operands: tuple[fx.Node, ...]
     emit: Emit
+    #: The dimension that holds the channels of a layer's input.
+    channels: int = -1
     #: The nodes that it absorbed.
     norm: fx.Node | None = None
     clamp: fx.Node | None = None
