@@ -1,0 +1,13 @@
+"""A reference accelerator, and a complete executor to learn from.
+
+Read `executor` first. To compile, `schedule` lowers a program, `planner` gives its buffers
+offsets, `limits` refuses what the `profile` cannot take, and `timing` prices the `costs` of its
+operations for a `report`. To run, `device` provides the memory and the link to the host.
+"""
+
+from structio.executors.simulator.costs import Product, Work, register_cost
+from structio.executors.simulator.executor import Simulator
+from structio.executors.simulator.profile import Memory, Profile
+from structio.executors.simulator.report import Report
+
+__all__ = ["Memory", "Product", "Profile", "Report", "Simulator", "Work", "register_cost"]

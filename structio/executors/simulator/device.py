@@ -1,0 +1,108 @@
+"""The device's memory, and the link that is the only way into and out of it."""
+
+import functools
+import threading
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from structio.errors import DeviceError
+from structio.executors.simulator.limits import describe
+from structio.executors.simulator.schedule import Place, Schedule
+from structio.executors.simulator.units import dtype_text
+from structio.executors.weights import Weights
+from structio.program import spec_of
+
+
+class Transfers(NamedTuple):
+    """What has crossed the link, in the device's dtypes."""
+
+    to_device: int = 0
+    to_device_bytes: int = 0
+    to_host: int = 0
+    to_host_bytes: int = 0
+
+
+class Link:
+    """Copies between the host and the device, and counts."""
+
+    def __init__(self) -> None:
+        self.transfers = Transfers()
+        self._lock = threading.Lock()
+
+    def upload(self, node: fx.Node, value: torch.Tensor, slot: torch.Tensor) -> None:
+        store(node, value, slot)
+        self._count(Transfers(to_device=1, to_device_bytes=slot.nbytes))
+
+    def download(self, node: fx.Node, slot: torch.Tensor) -> torch.Tensor:
+        self._count(Transfers(to_host=1, to_host_bytes=slot.nbytes))
+        return slot.to(spec_of(node).dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _count(self, more: Transfers) -> None:
+        with self._lock:
+            self.transfers = Transfers(*map(sum, zip(self.transfers, more, strict=True)))
+
+
+def store(node: fx.Node, value: torch.Tensor, slot: torch.Tensor) -> None:
+    """Write `value` to device memory. Narrowing rounds floats, but must keep every integer."""
+    slot.copy_(value)
+    if slot.dtype == value.dtype or slot.is_floating_point() or slot.is_complex():
+        return
+    lost = slot.to(value.dtype) != value
+    if lost.any():
+        raise DeviceError(
+            f"{describe(node)} has the value {value[lost][0].item()}, which does not fit in "
+            f"{dtype_text(slot.dtype)}. This device stores {dtype_text(value.dtype)} as "
+            f"{dtype_text(slot.dtype)}."
+        )
+
+
+class Address(NamedTuple):
+    """The start of a buffer."""
+
+    memory: torch.UntypedStorage
+    offset: int
+
+    def tensor(self, place: Place) -> torch.Tensor:
+        """Return a window on these bytes."""
+        start = self.offset // place.dtype.itemsize + place.offset
+        # An inference tensor could not be written by a later call outside inference mode.
+        with torch.inference_mode(False):
+            window = torch.empty(0, dtype=place.dtype, device="cpu")
+            return window.set_(self.memory, start, place.shape, place.stride)
+
+
+def load_weights(schedule: Schedule, weights: Weights, link: Link) -> dict[fx.Node, Address]:
+    """Upload the weights that the device lacks, and return the address of each.
+
+    One that another executable of the wrapper has loaded stays where that one's plan put it. Its
+    bytes in this segment are then never touched, so they take none of the host's memory.
+    """
+    segment = torch.UntypedStorage(schedule.weight_plan.size, device="cpu")
+
+    def upload(node: fx.Node, address: Address, value: torch.Tensor) -> Address:
+        link.upload(node, value, address.tensor(schedule.places[node]))
+        return address
+
+    addresses = {}
+    offsets = schedule.weight_plan.offsets
+    for (node, index), offset in zip(schedule.weights.items(), offsets, strict=True):
+        place = schedule.places[node]
+        make = functools.partial(upload, node, Address(segment, offset))
+        addresses[node] = weights.derive((Address, place.dtype, place.stride), [index], make)
+    return addresses
+
+
+def map_memory(
+    schedule: Schedule, weights: Mapping[fx.Node, Address]
+) -> dict[fx.Node, torch.Tensor]:
+    """Allocate an arena, and return a window on it, or on the weights, for every value."""
+    # NaN in every float dtype, so that a read of bytes that nothing wrote shows in the answer.
+    poison = torch.full([schedule.arena.size], 0xFF, dtype=torch.uint8, device="cpu")
+    arena = poison.untyped_storage()
+    addresses = dict(weights)
+    for node, offset in zip(schedule.buffers, schedule.arena.offsets, strict=True):
+        addresses[node] = Address(arena, offset)
+    return {node: addresses[place.owner].tensor(place) for node, place in schedule.places.items()}
