@@ -53,12 +53,16 @@ def exchange_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     """Alias a tensor, for a kernel that only reads it but asks for a writable pointer.
 
-    The alias does not keep the memory alive.
+    The alias is good until the tensor's memory is moved, as `share_memory_` moves it.
     """
     storage = torch._C._construct_storage_from_data_pointer(
         storage_address(tensor), tensor.device, tensor.untyped_storage().nbytes()
     )
-    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    alias = tensor.new_empty(0).set_(
+        storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+    vars(alias)["lender"] = tensor
+    return alias
 
 
 def has_storage(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,218 @@
+"""Decide which operations overwrite their argument, and which outputs need a copy."""
+
+import enum
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from structio.executors.host.kernels import IN_PLACE, POINTWISE, SCATTERS, returns_own_memory
+from structio.executors.host.layouts import with_strides
+from structio.program import CHECKS, Program, TensorSpec, spec_of
+from structio.program.passes.editing import (
+    VALIDATING,
+    arguments_of,
+    aten,
+    is_pure,
+    operand_of,
+    packet_of,
+)
+from structio.torch_private.operators import Operator, is_view
+
+#: Views in which no two elements share memory.
+_WRITABLE_VIEWS = {
+    aten.permute.default,
+    aten.reshape.default,
+    aten.select.int,
+    aten.slice.Tensor,
+    aten.squeeze.dim,
+    aten.t.default,
+    aten.transpose.int,
+    aten.unsqueeze.default,
+    with_strides,
+}
+_COMMUTATIVE = {aten.add.Tensor, aten.mul.Tensor}
+_ACCUMULATING = POINTWISE | {aten.index_add.default, aten.scatter_add.default}
+
+
+class Delivery(enum.Enum):
+    """What an output needs before it is returned."""
+
+    #: It is all of a temporary, so a copy only if it is not contiguous.
+    OWNED = enum.auto()
+    COPY = enum.auto()
+    #: It was computed in the input that it is written to.
+    APPLIED = enum.auto()
+
+
+@dataclass
+class Buffers:
+    #: For each node that overwrites an operand, that operand's position.
+    in_place: dict[fx.Node, int] = field(default_factory=dict)
+    #: Scatters whose source was computed where it belongs. Their result is their base.
+    skipped: set[fx.Node] = field(default_factory=set)
+    #: The inputs that are overwritten.
+    written: set[fx.Node] = field(default_factory=set)
+    deliveries: list[Delivery] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Buffer:
+    """The memory of one node's result, which its views may share."""
+
+    root: fx.Node
+    #: Whether nothing but this run's nodes can see it. Inputs that the program writes count.
+    private: bool
+    #: The nodes that read its present contents, in order.
+    readers: list[fx.Node] = field(default_factory=list)
+
+
+def _is_view(node: fx.Node) -> bool:
+    target = node.target
+    if target is operator.getitem:
+        return not returns_own_memory(operand_of(node))
+    return target is with_strides or (isinstance(target, Operator) and is_view(target))
+
+
+class _Planner:
+    def __init__(self, program: Program, steps: Sequence[fx.Node]) -> None:
+        self.program = program
+        self.result = Buffers()
+        self.position = {node: i for i, node in enumerate((*steps, program.graph.output_node()))}
+        inputs, outputs = program.inputs, program.outputs
+        self.targets = {inputs[j]: outputs[i] for i, j in program.writes.items()}
+        #: For each node on the way to a write, the input that it goes to.
+        self.lineage = {n: x for x, output in self.targets.items() for n in _lineage(output)}
+        self.last_check = max((self.position[n] for n in steps if n.target in CHECKS), default=-1)
+        fallible = (n for n in steps if packet_of(n) in VALIDATING or not is_pure(n))
+        self.last_failure = max(map(self.position.__getitem__, fallible), default=-1)
+        #: Each node's nearest ancestor that is not a view, and the views that may overlap.
+        self.base: dict[fx.Node, fx.Node] = {}
+        self.overlapping: set[fx.Node] = set()
+        self.buffers: dict[fx.Node, _Buffer] = {}
+        for node in self.position:
+            if node.op != "output" and _is_view(node):
+                source = operand_of(node)
+                self.base[node] = self.base.get(source, source)
+                if node.target not in _WRITABLE_VIEWS or source in self.overlapping:
+                    self.overlapping.add(node)
+                continue
+            own = node.target is operator.getitem or returns_own_memory(node)
+            self.buffers[node] = _Buffer(node, own)
+            for buffer in dict.fromkeys(map(self.buffer_of, node.all_input_nodes)):
+                buffer.readers.append(node)
+
+    def buffer_of(self, node: fx.Node) -> _Buffer:
+        base = self.base.get(node, node)
+        if base not in self.buffers:
+            self.buffers[base] = _Buffer(base, base in self.targets)
+        return self.buffers[base]
+
+    def plan(self) -> Buffers:
+        for node in self.position:
+            if node.target in IN_PLACE and node not in self.result.skipped:
+                swaps = node.target in _COMMUTATIVE and not node.kwargs
+                any(self.overwrite(node, i) for i in range(2 if swaps else 1))
+            elif node not in self.base and node.meta.get("spec") and not self.buffers[node].private:
+                # An unknown function may have handed back an argument, or kept one.
+                for source in node.all_input_nodes:
+                    self.buffer_of(source).private = False
+        self.deliver()
+        return self.result
+
+    def overwrite(self, node: fx.Node, position: int) -> bool:
+        """Have a node compute in one of its operands, if nothing will read that again."""
+        x = node.args[position]
+        if not isinstance(x, fx.Node) or x in self.overlapping:
+            return False
+        buffer, scatters = self.buffer_of(x), _scatters_back(node, x)
+        if not (buffer.private and _alike(x, node) and self.may_write(node, buffer)):
+            return False
+        last = [node, *scatters]
+        if buffer.readers[-len(last) :] != last:
+            return False
+        twice = _nodes_in(node.args).count(x) > 1 and node.target not in POINTWISE
+        if twice or any(n is not x and self.buffer_of(n) is buffer for n in node.all_input_nodes):
+            return False
+        # Overwriting a small part would keep the rest alive.
+        if node.target in POINTWISE and not scatters and not _covers(x, buffer):
+            return False
+        readers = {reader for each in last for reader in self.buffers[each].readers}
+        buffer.readers = sorted(readers, key=self.position.__getitem__)
+        self.buffers.update(dict.fromkeys(last, buffer))
+        self.result.in_place[node] = position
+        self.result.skipped.update(scatters)
+        if buffer.root in self.targets:
+            self.result.written.add(buffer.root)
+        return True
+
+    def may_write(self, node: fx.Node, buffer: _Buffer) -> bool:
+        if buffer.root not in self.targets:
+            # A result takes its operand's layout, which could change a later sum's rounding.
+            return not self.program.exact
+        # After an error the model is run again, which must not add to the input a second time.
+        repeatable = node.target not in _ACCUMULATING and not arguments_of(node).get("accumulate")
+        barrier = self.last_check if repeatable else self.last_failure
+        return self.lineage.get(node) is buffer.root and self.position[node] >= barrier
+
+    def deliver(self) -> None:
+        inputs, taken = self.program.inputs, set()
+        for index, node in enumerate(self.program.outputs):
+            buffer, target = self.buffer_of(node), self.program.writes.get(index)
+            delivery = Delivery.COPY
+            if buffer.root in self.targets:
+                if target is not None and inputs[target] is buffer.root:
+                    delivery = Delivery.APPLIED
+            elif buffer.private and buffer not in taken and _covers(node, buffer):
+                delivery = Delivery.OWNED
+                taken.add(buffer)
+            self.result.deliveries.append(delivery)
+
+
+def _nodes_in(arguments: fx.node.Argument) -> list[fx.Node]:
+    nodes: list[fx.Node] = []
+    fx.node.map_arg(arguments, nodes.append)
+    return nodes
+
+
+def _alike(a: fx.Node, b: fx.Node) -> bool:
+    return spec_of(a)._replace(stride=()) == spec_of(b)._replace(stride=())
+
+
+def _covers(node: fx.Node, buffer: _Buffer) -> bool:
+    whole = buffer.root.meta.get("spec")
+    return isinstance(whole, TensorSpec) and whole.nbytes == spec_of(node).nbytes
+
+
+def _scatters_back(node: fx.Node, view: fx.Node) -> list[fx.Node]:
+    """Return the scatters that put `node` back where `view` was taken from, innermost first."""
+    scatters = []
+    while scatter := next((user for user in node.users if _undoes(user, node, view)), None):
+        scatters.append(scatter)
+        node, view = scatter, operand_of(view)
+    return scatters
+
+
+def _undoes(scatter: fx.Node, source: fx.Node, view: fx.Node) -> bool:
+    if SCATTERS.get(scatter.target) is not view.target or scatter.kwargs or view.kwargs:
+        return False
+    return scatter.args == (view.args[0], source, *view.args[1:])
+
+
+def _lineage(output: fx.Node) -> set[fx.Node]:
+    """Return the updates that lead to an output, and the views between them."""
+    found: set[fx.Node] = set()
+    pending = [output]
+    while pending:
+        node = pending.pop()
+        if node not in found and (node.target in IN_PLACE or node.target in _WRITABLE_VIEWS):
+            found.add(node)
+            sources = node.args[:2] if node.target in SCATTERS else node.args[:1]
+            pending += (source for source in sources if isinstance(source, fx.Node))
+    return found
+
+
+def plan_buffers(program: Program, steps: Sequence[fx.Node]) -> Buffers:
+    """Plan the memory of `steps`, the operations that are left once weights are folded."""
+    return _Planner(program, steps).plan()

@@ -1,0 +1,74 @@
+"""Compute a plan's weight-only values, sharing them between a wrapper's executables."""
+
+import weakref
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from structio.executors.host.packing import Packer
+from structio.executors.weights import Weights
+from structio.program.passes import Fold
+from structio.torch_private.operators import Operator, is_view
+from structio.torch_private.storage import borrowed, storage_address
+
+
+class Unfoldable(Exception):
+    """Nothing may be computed in advance from these weights."""
+
+    def __init__(self, indices: Collection[int]) -> None:
+        self.indices = frozenset(indices)
+
+
+class Values(list[Any]):
+    """A fold's results, which can be weakly referenced."""
+
+
+def load_constants(folds: Sequence[Fold], weights: Weights) -> list[list[Any]]:
+    """Return each fold's results. They stay shared for as long as their lists are kept."""
+    views = [_as_views(fold, weights) for fold in folds]
+    needed = {i for f, found in zip(folds, views, strict=True) if found is None for i in f.indices}
+    if unwatchable := [index for index in needed if not weights.watchable(index)]:
+        raise Unfoldable(unwatchable)
+    # Watching may have moved a weight, from under a borrowed alias.
+    return [
+        _computed(fold, weights) if found is None else fold.make(*map(weights.live, fold.indices))
+        for fold, found in zip(folds, views, strict=True)
+    ]
+
+
+def _as_views(fold: Fold, weights: Weights) -> list[Any] | None:
+    """Return the results if they only look at a weight's memory, and so follow its writes."""
+    targets = [node.target for node in fold.operations]
+    if len(fold.indices) != 1 or not all(
+        target is borrowed or (isinstance(target, Operator) and is_view(target))
+        for target in targets
+    ):
+        return None
+    weight = weights.live(fold.indices[0])
+    results = fold.make(weight)
+    shared = (
+        isinstance(result, torch.Tensor) and storage_address(result) == storage_address(weight)
+        for result in results
+    )
+    return results if not targets or all(shared) else None
+
+
+def _computed(fold: Fold, weights: Weights) -> list[Any]:
+    # Another batch size may want another packing of the same weights, or the very same one.
+    by_layout: weakref.WeakValueDictionary[Hashable, Values] = weights.derive(
+        ("host", fold.key), fold.indices, lambda *_: weakref.WeakValueDictionary()
+    )
+    packers = [node.target for node in fold.operations if isinstance(node.target, Packer)]
+    values = by_layout.get(tuple(packer.layout for packer in packers))
+    if values is None:
+        try:
+            with torch.inference_mode(False):
+                values = Values(fold.make(*map(weights.live, fold.indices)))
+        except Exception as error:
+            # A check may stand before the step that failed. If not, the run will raise this.
+            if not fold.indices:
+                raise
+            raise Unfoldable(fold.indices) from error
+        values = by_layout.setdefault(tuple(packer.layout for packer in packers), values)
+    return values

@@ -1,0 +1,44 @@
+"""Compile a program for the host, and bind weights to it."""
+
+from structio.executors.host import cuda_graph
+from structio.executors.host.constants import Unfoldable, load_constants
+from structio.executors.host.heap import keep_heap_for
+from structio.executors.host.plan import Plan, make_plan
+from structio.executors.protocol import Context, Run
+from structio.executors.weights import Weights
+from structio.program import Program
+
+
+class Host:
+    """Runs a program as generated Python that calls torch's kernels."""
+
+    def compile(self, program: Program, context: Context) -> "HostExecutable":
+        return HostExecutable(program)
+
+
+class HostExecutable:
+    def __init__(self, program: Program) -> None:
+        self._source = program
+        self._plan = make_plan(program)
+        #: By the weights that they leave unfolded.
+        self._plans: dict[frozenset[int], Plan] = {frozenset(): self._plan}
+
+    @property
+    def program(self) -> Program:
+        """The program after the passes, as it was last bound."""
+        return self._plan.program
+
+    def bind(self, weights: Weights) -> Run:
+        live = frozenset[int]()
+        while True:
+            if live not in self._plans:
+                self._plans[live] = make_plan(self._source, live)
+            plan = self._plan = self._plans[live]
+            try:
+                constants = load_constants(plan.folds, weights)
+                break
+            except Unfoldable as error:
+                live |= error.indices
+        keep_heap_for(plan.program)
+        run = plan.code.with_constants(constants)
+        return cuda_graph.Replay(run, plan.program) if cuda_graph.suits(plan.program) else run

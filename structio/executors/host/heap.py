@@ -1,0 +1,19 @@
+"""Keep the C allocator from returning a run's memory to the system after every call."""
+
+import torch
+
+from structio.program import Program, TensorSpec
+
+#: The largest block from whose release glibc still learns.
+_LARGEST = (32 << 20) - (1 << 16)
+
+
+def keep_heap_for(program: Program) -> None:
+    """Allocate and free one untouched block as large as a run's temporaries.
+
+    glibc keeps up to twice the largest block that it has seen freed, and gives back the rest.
+    Faulting those pages in again can take longer than the kernels that fill them.
+    """
+    specs = (node.meta.get("spec") for node in program.operations)
+    size = sum(s.nbytes for s in specs if isinstance(s, TensorSpec) and s.device.type == "cpu")
+    torch.empty(min(size, _LARGEST), dtype=torch.uint8, device="cpu")

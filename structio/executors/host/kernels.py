@@ -1,0 +1,166 @@
+"""The function that performs each operation, and what is known about its result."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx
+
+from structio.program import CHECKS, spec_of
+from structio.program.passes.editing import arguments_of, aten, operand_of, packet_of, shape_of
+from structio.torch_private import bindings
+from structio.torch_private.operators import Operator, is_view
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: A function, with its positional and keyword arguments.
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+def _overloads(names: str) -> frozenset[Operator]:
+    pairs = (f"{name}.default".split(".")[:2] for name in names.split())
+    return frozenset(getattr(getattr(aten, packet), overload) for packet, overload in pairs)
+
+
+#: Pointwise operations that have a twin, named with an underscore, that overwrites its argument.
+POINTWISE = _overloads("""
+    abs add.Tensor clamp clamp_max clamp_min cos div.Tensor elu erf exp gelu hardsigmoid hardswish
+    hardtanh leaky_relu log masked_fill.Scalar mish mul.Tensor neg pow.Tensor_Scalar reciprocal relu
+    rsqrt sigmoid silu sin sqrt sub.Tensor tanh
+""")
+#: Other operations that have such a twin.
+UPDATES = _overloads("""
+    index_add index_copy scatter.src scatter.value scatter_add
+""")
+#: Operations whose Python binding takes the schema's arguments, at half the cost of `torch.ops`.
+#: All of them work on any layout, and return either a view or memory of their own.
+DIRECT = (
+    POINTWISE
+    | UPDATES
+    | _overloads("""
+        adaptive_avg_pool2d addmm all amax any argmax avg_pool2d baddbmm bitwise_and.Tensor
+        bitwise_not bitwise_or.Tensor bmm cat clone conv1d conv2d conv3d cumsum embedding eq.Scalar
+        eq.Tensor expand flip gather ge.Scalar ge.Tensor group_norm gt.Scalar gt.Tensor index_select
+        layer_norm le.Scalar le.Tensor linear log_softmax.int lt.Scalar lt.Tensor matmul max_pool2d
+        maximum mean mean.dim minimum mm ne.Scalar ne.Tensor permute reshape rms_norm roll
+        scaled_dot_product_attention select.int softmax.int split.Tensor split_with_sizes
+        squeeze.dim stack sum sum.dim_IntList t topk transpose.int unbind.int unsqueeze where.self
+    """)
+)
+#: The same holds for these, which have no such binding.
+BOXED = bindings.CAST, *_overloads("""
+    batch_norm constant_pad_nd conv1d.padding conv2d.padding conv3d.padding conv_transpose1d
+    conv_transpose2d.input conv_transpose3d.input copy index.Tensor index_put native_layer_norm pad
+    select_scatter slice.Tensor slice_scatter squeeze squeeze.dims upsample_bicubic2d.vec
+    upsample_bilinear2d.vec upsample_nearest2d.vec
+""")  # fmt: skip
+KNOWN = DIRECT.union(BOXED)
+
+_allocating: set[object] = set()
+
+
+def allocates(kernel: F) -> F:
+    """Declare that a function returns tensors which nothing else uses, and keeps no argument."""
+    _allocating.add(kernel)
+    return kernel
+
+
+def returns_own_memory(node: fx.Node) -> bool:
+    op = node.target
+    if op in _allocating or not isinstance(op, Operator):
+        return op in _allocating
+    if is_view(op) or packet_of(node) in bindings.HIDDEN_VIEWS:
+        return False
+    trusted = op.namespace in ("aten", "structio", "mkldnn")
+    return op in KNOWN or (trusted and not bindings.is_composite(op))
+
+
+@functools.cache
+def _binding(op: Operator, suffix: str = "") -> Callable[..., Any]:
+    if op in DIRECT:
+        return bindings.generated_binding(op.overloadpacket.__name__ + suffix)
+    return CHECKS.get(op) or bindings.boxed_binding(op)
+
+
+def _slice(node: fx.Node) -> Call | None:
+    named, x = arguments_of(node), operand_of(node)
+    size = shape_of(x)[named["dim"]]
+    start, end, step = slice(named["start"], named["end"], named["step"]).indices(size)
+    return (
+        (torch.narrow, (x, named["dim"], start, end - start), {})
+        if step == 1 <= end - start
+        else None
+    )
+
+
+def _cast(node: fx.Node) -> Call | None:
+    if node.kwargs.keys() != {"dtype"}:
+        return None
+    return Tensor.to, (node.args[0], node.kwargs["dtype"], False, True), {}
+
+
+def _filled(like: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """`aten.copy`, which would first clone all of the storage that `like` is a view of."""
+    return torch.empty_like(like).copy_(source, non_blocking)
+
+
+def _arithmetic(node: fx.Node) -> Call | None:
+    """Wrap a Python number in advance, which torch would otherwise do, and cast, on every call."""
+    x, number = node.args[:2]
+    if not isinstance(x, fx.Node) or type(number) not in (int, float):
+        return None
+    spec = spec_of(node)
+    wide = spec.dtype in (torch.float32, torch.float64, torch.int64)
+    if not wide or spec.dtype != spec_of(x).dtype or spec.device.type != "cpu":
+        return None
+    if type(number) is int and abs(number) >= 1 << 63:
+        return None
+    exact = torch.int64 if type(number) is int else torch.float64
+    with torch.inference_mode(False):
+        wrapped = torch.tensor(number, dtype=exact, device="cpu").to(spec.dtype)
+    assert isinstance(node.target, Operator)
+    return _binding(node.target), (x, wrapped), dict(node.kwargs)
+
+
+_SPECIAL: dict[object, Callable[[fx.Node], Call | None]] = {
+    aten.slice.Tensor: _slice,
+    bindings.CAST: _cast,
+    aten.copy.default: lambda node: (_filled, node.args, {}),
+    **dict.fromkeys(_overloads("add.Tensor sub.Tensor mul.Tensor div.Tensor"), _arithmetic),
+}
+
+
+def call_for(node: fx.Node) -> Call:
+    """Return the cheapest call that computes a node."""
+    target: Any = node.target
+    if target in _SPECIAL and (call := _SPECIAL[target](node)):
+        return call
+    if not isinstance(target, Operator):
+        return target, node.args, dict(node.kwargs)
+    # A method cannot be called on a number, which ATen takes in place of a tensor.
+    direct = not node.args or isinstance(node.args[0], fx.Node | list | tuple)
+    function = _binding(target) if direct else bindings.boxed_binding(target)
+    return function, node.args, dict(node.kwargs)
+
+
+def _scatter_into(view: Operator) -> Callable[..., Tensor]:
+    def scatter(base: Tensor, source: Tensor, *window: Any) -> Tensor:
+        view(base, *window).copy_(source)
+        return base
+
+    return scatter
+
+
+#: Each operation that writes a view back into its base, with that view.
+SCATTERS = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+}
+#: For each operation that has one, a function that gives the same result in its first argument.
+IN_PLACE: dict[object, Callable[..., Any]] = {
+    **{op: _binding(op, "_") for op in POINTWISE | UPDATES},
+    **{op: _scatter_into(view) for op, view in SCATTERS.items()},
+    aten.copy.default: Tensor.copy_,
+    aten.index_put.default: bindings.boxed_binding(aten.index_put_.default),
+}

@@ -1,0 +1,64 @@
+"""The host's passes, in order."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from structio.executors.host.buffers import plan_buffers
+from structio.executors.host.code import Code, generate
+from structio.executors.host.layouts import drop_copies, pin_layouts
+from structio.executors.host.linear import lower_small_linear
+from structio.executors.host.packing import lower_to_onednn
+from structio.program import Program, passes
+from structio.program.passes import Fold, Pass
+from structio.program.passes.weight_only import find_folds, keep_live
+
+_REWRITES: tuple[Pass, ...] = (
+    passes.remove_dead_code,
+    pin_layouts,
+    drop_copies,
+    passes.collapse_views,
+    passes.share_common_subexpressions,
+    passes.recognise_activations,
+    passes.recognise_linear,
+    passes.fold_batch_norm,
+    passes.compute_only_used_rows,
+    passes.share_common_subexpressions,
+    passes.merge_projections,
+    lower_to_onednn,
+    lower_small_linear,
+    passes.collapse_views,
+)
+_lowerings: list[Pass] = []
+
+
+def register_lowering(lower: Pass) -> None:
+    """Have the host run `lower` on every program, after its own passes and even if it is `exact`.
+
+    `lower` edits the program in place. Its new nodes may call any function that leaves its
+    arguments alone. Those that depend on weights alone, such as packing, run once for each bind,
+    and may return any object.
+    """
+    if lower not in _lowerings:
+        _lowerings.append(lower)
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    folds: list[Fold]
+    code: Code
+
+
+def make_plan(program: Program, live: Collection[int] = ()) -> Plan:
+    """Optimise a program and generate its code, folding none of the weights listed in `live`."""
+    if live:
+        program = program.copy()
+        keep_live(program, live)
+    program = passes.apply_passes(program, _REWRITES)
+    for lower in _lowerings:
+        lower(program)
+    folds = find_folds(program)
+    folded = {node for fold in folds for node in fold.operations}
+    steps = [node for node in program.operations if node not in folded]
+    constants = [node for fold in folds for node in fold.results]
+    return Plan(program, folds, generate(program, constants, steps, plan_buffers(program, steps)))

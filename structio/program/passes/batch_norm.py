@@ -1,0 +1,109 @@
+"""Fold a batch norm into the weights of the layer before it."""
+
+import torch
+from torch import fx
+
+from structio.program.graph import Program, origin_of, spec_of
+from structio.program.passes.editing import Editor, arguments_of, aten, calls, shape_of
+from structio.program.passes.weight_only import weight_only_nodes
+
+#: Each layer, with the dimension of its weight that runs over output channels.
+_LAYERS = {
+    aten.linear.default: 0,
+    aten.conv1d.default: 0,
+    aten.conv2d.default: 0,
+    aten.conv3d.default: 0,
+    aten.conv1d.padding: 0,
+    aten.conv2d.padding: 0,
+    aten.conv3d.padding: 0,
+    aten.conv_transpose1d.default: 1,
+    aten.conv_transpose2d.input: 1,
+    aten.conv_transpose3d.input: 1,
+}
+#: Batch norms written out by hand, as detection models freeze them, are made of these.
+_STEPS = {aten.mul.Tensor, aten.add.Tensor, aten.sub.Tensor}
+
+
+def fold_batch_norm(program: Program) -> None:
+    """Fold batch norms, and any other scale or shift per channel, leaving weight-only steps."""
+    known = weight_only_nodes(program)
+    for node in calls(program, {aten.batch_norm.default, *_STEPS}):
+        layer = node.args[0]
+        if not isinstance(layer, fx.Node) or not _is_foldable(layer, node, known):
+            continue
+        edit = Editor(node)
+        fold = _fold_norm if node.target is aten.batch_norm.default else _fold_step
+        if (folded := fold(edit, layer)) is not None:
+            known.update(filter(None, folded))
+            assert callable(layer.target)
+            new = edit.call(
+                layer.target, layer.args[0], *folded, *layer.args[3:], like=spec_of(node)
+            )
+            new.meta["origin"] = origin_of(layer)
+            edit.replace(new)
+
+
+def _is_foldable(layer: fx.Node, node: fx.Node, known: set[fx.Node]) -> bool:
+    if layer.target not in _LAYERS or len(layer.users) > 1 or layer.kwargs or node.kwargs:
+        return False
+    others = [x for x in (*layer.args[1:], *node.args[1:]) if isinstance(x, fx.Node)]
+    weight, bias = arguments_of(layer)["weight"], arguments_of(layer)["bias"]
+    return (
+        known.issuperset(others)
+        and spec_of(layer)[:2] == spec_of(node)[:2]
+        # Sixteen bits would round the folded weights too coarsely.
+        and spec_of(layer).dtype in (torch.float32, torch.float64)
+        and all(spec_of(x).dtype == spec_of(layer).dtype for x in others)
+        and all(spec_of(x).device == spec_of(layer).device for x in others)
+        and len(shape_of(weight)) > 1
+        and shape_of(weight)[_LAYERS[layer.target]] == shape_of(layer)[_channel_dim(layer)]
+        and (bias is None or shape_of(bias) == (shape_of(layer)[_channel_dim(layer)],))
+    )
+
+
+def _channel_dim(layer: fx.Node) -> int:
+    """Counted from the end, where it is the same with and without a batch."""
+    return 1 - len(shape_of(arguments_of(layer)["weight"]))
+
+
+def _per_output(edit: Editor, layer: fx.Node, vector: fx.Node) -> fx.Node:
+    """Shape one value per channel to broadcast over the layer's weight."""
+    shape = [1] * (1 - _channel_dim(layer))
+    shape[_LAYERS[layer.target]] = spec_of(vector).numel
+    return edit.reshape(vector, shape)
+
+
+def _fold_norm(edit: Editor, layer: fx.Node) -> tuple[fx.Node, fx.Node | None] | None:
+    norm, own = arguments_of(edit.node), arguments_of(layer)
+    if norm["training"] or len(shape_of(layer)) + _channel_dim(layer) != 1:
+        return None
+    variance = edit.call(aten.add.Tensor, norm["running_var"], norm["eps"])
+    scale = edit.call(aten.rsqrt.default, variance)
+    if norm["weight"] is not None:
+        scale = edit.call(aten.mul.Tensor, scale, norm["weight"])
+    if own["bias"] is None:
+        bias = edit.call(aten.neg.default, norm["running_mean"])
+    else:
+        bias = edit.call(aten.sub.Tensor, own["bias"], norm["running_mean"])
+    bias = edit.call(aten.mul.Tensor, bias, scale)
+    if norm["bias"] is not None:
+        bias = edit.call(aten.add.Tensor, bias, norm["bias"])
+    return edit.call(aten.mul.Tensor, own["weight"], _per_output(edit, layer, scale)), bias
+
+
+def _fold_step(edit: Editor, layer: fx.Node) -> tuple[fx.Node, fx.Node | None] | None:
+    step, own = edit.node, arguments_of(layer)
+    weight, bias, other, dim = own["weight"], own["bias"], step.args[1], _channel_dim(layer)
+    channels = shape_of(layer)[dim]
+    if not isinstance(other, fx.Node) or len(shape_of(other)) < -dim:
+        return None
+    if not spec_of(other).numel == shape_of(other)[dim] == channels:
+        return None
+    vector = edit.reshape(other, [channels])
+    assert callable(step.target)
+    if step.target is aten.mul.Tensor:
+        weight = edit.call(step.target, weight, _per_output(edit, layer, vector))
+        return weight, bias and edit.call(step.target, bias, vector)
+    if bias is None:
+        bias = edit.call(aten.zeros_like.default, vector)
+    return weight, edit.call(step.target, bias, vector)

@@ -1,0 +1,150 @@
+"""Reading nodes, and writing new ones in their place."""
+
+import itertools
+import operator
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from structio.program.graph import Program, TensorSpec, has_side_effect, origin_of, spec_of
+from structio.torch_private.bindings import CAST
+from structio.torch_private.operators import Operator, named_arguments
+
+aten = torch.ops.aten
+
+#: Operations that raise for some values of their arguments.
+VALIDATING = frozenset(
+    {
+        aten.embedding,
+        aten.gather,
+        aten.index,
+        aten.index_add,
+        aten.index_copy,
+        aten.index_put,
+        aten.index_select,
+        aten.nll_loss_forward,
+        aten.one_hot,
+        aten.scatter,
+        aten.scatter_add,
+    }
+)
+
+
+def packet_of(node: fx.Node) -> object:
+    """The node's operation regardless of overload: `aten.add` for `aten.add.Tensor`."""
+    return getattr(node.target, "overloadpacket", None)
+
+
+def is_pure(node: fx.Node) -> bool:
+    """Whether a node's only effect is its result. Other libraries' operations may keep state."""
+    target = node.target
+    if not isinstance(target, Operator):
+        return node.op == "call_function"
+    return target.namespace in ("aten", "structio") and not has_side_effect(node)
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    return isinstance(node.target, Operator) and torch.Tag.pointwise in node.target.tags
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """Return all of a node's arguments by name, defaults included."""
+    assert isinstance(node.target, Operator)
+    return named_arguments(node.target, node.args, node.kwargs)
+
+
+def operand_of(node: fx.Node, position: int = 0) -> fx.Node:
+    operand = node.args[position]
+    assert isinstance(operand, fx.Node)
+    return operand
+
+
+def shape_of(node: fx.Node) -> tuple[int, ...]:
+    return spec_of(node).shape
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def calls(program: Program, targets: Container[object]) -> Iterator[fx.Node]:
+    """Yield the nodes that call one of `targets`, in order, skipping those erased meanwhile."""
+    return (node for node in program.graph.nodes if node.target in targets)
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    sizes = (max(size, 1) for size in reversed(shape))
+    return tuple(itertools.accumulate(sizes, operator.mul, initial=1))[-2::-1]
+
+
+def erase_unused(node: fx.Node) -> None:
+    """Erase a node that nothing uses, and whatever only it needed."""
+    graph, pending = node.graph, [node]
+    while pending:
+        node = pending.pop()
+        sources = node.all_input_nodes
+        graph.erase_node(node)
+        pending += (source for source in sources if is_removable(source))
+
+
+def is_removable(node: fx.Node) -> bool:
+    return not node.users and is_pure(node) and packet_of(node) not in VALIDATING
+
+
+class Editor:
+    """Adds nodes just before `node`, with its origin."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self.node = node
+
+    def call(
+        self,
+        target: Callable[..., Any],
+        *args: Any,
+        shape: Sequence[int] | None = None,
+        like: TensorSpec | None = None,
+        **kwargs: Any,
+    ) -> fx.Node:
+        """Add a call whose result is `like` its first argument, or that with another `shape`."""
+        spec = like or spec_of(args[0])
+        if shape is not None:
+            spec = spec._replace(shape=tuple(shape), stride=dense_strides(shape))
+        with self.node.graph.inserting_before(self.node):
+            new = self.node.graph.create_node("call_function", target, args, kwargs, name="t")
+        new.meta.update(spec=spec, origin=origin_of(self.node))
+        return new
+
+    def reshape(self, x: fx.Node, shape: Sequence[int]) -> fx.Node:
+        if x.target is aten.reshape.default:
+            x = operand_of(x)
+        if shape_of(x) == tuple(shape):
+            return x
+        return self.call(aten.reshape.default, x, list(shape), shape=shape)
+
+    def permute(self, x: fx.Node, order: Sequence[int]) -> fx.Node:
+        if x.target is aten.permute.default:
+            inner: Any = x.args[1]
+            x, order = operand_of(x), [inner[dim] % len(inner) for dim in order]
+        if list(order) == sorted(order):
+            return x
+        spec = spec_of(x)
+        shape, stride = (tuple(sizes[dim] for dim in order) for sizes in (spec.shape, spec.stride))
+        like = spec._replace(shape=shape, stride=stride)
+        return self.call(aten.permute.default, x, list(order), like=like)
+
+    def slice(self, x: fx.Node, dim: int, start: int, end: int) -> fx.Node:
+        spec = spec_of(x)
+        shape = (*spec.shape[:dim], end - start, *spec.shape[dim + 1 :])
+        return self.call(aten.slice.Tensor, x, dim, start, end, like=spec._replace(shape=shape))
+
+    def cast(self, x: fx.Node, dtype: torch.dtype) -> fx.Node:
+        if spec_of(x).dtype == dtype:
+            return x
+        return self.call(CAST, x, like=spec_of(x)._replace(dtype=dtype), dtype=dtype)
+
+    def replace(self, new: fx.Node) -> None:
+        """Give the node's users `new` instead."""
+        self.node.replace_all_uses_with(new)
+        erase_unused(self.node)

@@ -1,0 +1,98 @@
+"""Compute a float32 program's matrix products in sixteen bits."""
+
+import torch
+from torch import fx
+
+from structio.program.checks import CHECKS
+from structio.program.graph import Program, TensorSpec, spec_of
+from structio.program.passes import simplify
+from structio.program.passes.editing import Editor, aten, is_pure, packet_of
+from structio.program.passes.redundancy import remove_dead_code
+from structio.program.passes.weight_only import weight_only_nodes
+
+#: These always run in sixteen bits.
+_PRODUCTS = {
+    aten.addmm,
+    aten.bmm,
+    aten.conv1d,
+    aten.conv2d,
+    aten.conv3d,
+    aten.conv_transpose1d,
+    aten.conv_transpose2d,
+    aten.conv_transpose3d,
+    aten.convolution,
+    aten.linear,
+    aten.matmul,
+    aten.mm,
+    aten.scaled_dot_product_attention,
+}
+#: These lose nothing more by it, so they do when all of their operands already are. Everything
+#: else, such as sums, norms, softmax and updates of state, stays in float32.
+_FOLLOWERS = {
+    aten.cat,
+    aten.clone,
+    aten.expand,
+    aten.gelu,
+    aten.hardswish,
+    aten.max_pool2d,
+    aten.permute,
+    aten.relu,
+    aten.reshape,
+    aten.select,
+    aten.silu,
+    aten.slice,
+}
+
+
+def with_precision(program: Program, dtype: torch.dtype) -> Program:
+    """Return a program that multiplies in `dtype`, with the same weights, inputs and outputs."""
+    program = simplify(program)
+    kept = weight_only_nodes(program) | (_checked(program) if program.exact else set())
+    # For a float32 value, the same one in sixteen bits.
+    low: dict[fx.Node, fx.Node] = {}
+    computed_low: set[fx.Node] = set()
+    for node in program.operations:
+        operands = node.all_input_nodes
+        if node in kept or not _is_float32(node) or not is_pure(node):
+            continue
+        follows = packet_of(node) in _FOLLOWERS and computed_low.issuperset(operands)
+        if not (follows or packet_of(node) in _PRODUCTS):
+            continue
+        edit = Editor(node)
+        for x in operands:
+            if _is_float32(x) and x not in low:
+                is_mask = (
+                    packet_of(node) is aten.scaled_dot_product_attention and x in node.args[3:]
+                )
+                low[x] = edit.cast(_within_range(edit, x, dtype) if is_mask else x, dtype)
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: low.get(x, x))
+        assert callable(node.target)
+        result = edit.call(node.target, *args, like=spec_of(node)._replace(dtype=dtype), **kwargs)
+        restored = edit.cast(result, torch.float32)
+        node.replace_all_uses_with(restored)
+        program.graph.erase_node(node)
+        low[restored] = result
+        computed_low.add(restored)
+    remove_dead_code(program)
+    return program
+
+
+def _is_float32(node: fx.Node) -> bool:
+    spec = node.meta.get("spec")
+    return isinstance(spec, TensorSpec) and spec.dtype == torch.float32
+
+
+def _within_range(edit: Editor, mask: fx.Node, dtype: torch.dtype) -> fx.Node:
+    """Keep a mask's large finite values finite: a row of them is not a row of infinities."""
+    clamped = edit.call(aten.clamp.default, mask, torch.finfo(dtype).min, None)
+    infinite = edit.call(aten.isinf.default, mask, like=spec_of(mask)._replace(dtype=torch.bool))
+    return edit.call(aten.where.self, infinite, mask, clamped, like=spec_of(mask))
+
+
+def _checked(program: Program) -> set[fx.Node]:
+    """Return the nodes on which a check depends."""
+    found: set[fx.Node] = set()
+    for node in reversed(program.operations):
+        if node.target in CHECKS or node in found:
+            found.update(node.all_input_nodes)
+    return found

@@ -1,0 +1,128 @@
+"""Split off what depends on weights alone, so that it is computed once."""
+
+import dataclasses
+import functools
+import hashlib
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from structio.program.graph import Program, TensorSpec
+from structio.program.passes.editing import is_pure
+
+#: A value is worth keeping if it is no larger than this, or than what it is computed from.
+_ALWAYS_KEPT_BYTES = 1 << 20
+
+
+def keep_live(program: Program, indices: Iterable[int]) -> None:
+    """Have passes treat these weights like inputs, whose values may differ on every run."""
+    weights = program.weights
+    for index in indices:
+        weights[index].meta["live"] = True
+
+
+def _nbytes(node: fx.Node) -> int:
+    spec = node.meta.get("spec")
+    parts: Any = [spec] if isinstance(spec, TensorSpec) else spec or ()
+    return sum(part.nbytes for part in parts if isinstance(part, TensorSpec))
+
+
+def weight_only_nodes(program: Program) -> set[fx.Node]:
+    """Return the nodes whose values can be computed before any input is known."""
+    known = {weight for weight in program.weights if not weight.meta.get("live")}
+    for node in program.operations:
+        sources = node.all_input_nodes
+        if not (known.issuperset(sources) and is_pure(node)):
+            continue
+        size = 0 if node.target is operator.getitem else _nbytes(node)
+        if size <= _ALWAYS_KEPT_BYTES or size <= sum(map(_nbytes, sources)):
+            known.add(node)
+    return known
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fold:
+    """Values computed from weights. `weights.derive(key, indices, make)` gives their list."""
+
+    #: Which of the original program's weights are read, and their placeholders.
+    indices: tuple[int, ...]
+    sources: tuple[fx.Node, ...]
+    #: The steps. A weight that is used as it is has none.
+    operations: tuple[fx.Node, ...]
+    results: tuple[fx.Node, ...]
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for folds, of any program, that do the same to their weights."""
+        number = {node: [i] for i, node in enumerate((*self.sources, *self.operations))}
+        steps = [
+            (node.target, fx.node.map_arg((node.args, node.kwargs), lambda n: {"%": number[n]}))
+            for node in self.operations
+        ]
+        specs = [node.meta.get("spec") for node in self.results]
+        text = repr((steps, [number[node] for node in self.results], specs))
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def make(self, *weights: torch.Tensor) -> list[Any]:
+        values: dict[fx.Node, Any] = dict(zip(self.sources, weights, strict=True))
+        last_use: dict[fx.Node, fx.Node | None] = {
+            source: node for node in self.operations for source in node.all_input_nodes
+        }
+        last_use.update(dict.fromkeys(self.results))
+        for node in self.operations:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            target: Any = node.target
+            values[node] = target(*args, **kwargs)
+            for source in node.all_input_nodes:
+                if last_use[source] is node:
+                    del values[source]
+        return [values[node] for node in self.results]
+
+
+def find_folds(program: Program) -> list[Fold]:
+    """Return every weight and weight-only value that a run needs, in independent groups."""
+    known = weight_only_nodes(program)
+    index_of = {weight: index for index, weight in enumerate(program.weights)}
+    folds = [
+        Fold((index,), (weight,), (), (weight,))
+        for weight, index in index_of.items()
+        if not known.issuperset(weight.users)
+    ]
+    steps = [node for node in program.operations if node in known]
+    group_of: dict[fx.Node, list[fx.Node]] = {}
+    groups = []
+    for step in steps:
+        if step not in group_of:
+            groups.append(group := list[fx.Node]())
+            pending = [step]
+            while pending:
+                node = pending.pop()
+                if node in known and node not in index_of and node not in group_of:
+                    group_of[node] = group
+                    pending += (*node.all_input_nodes, *node.users)
+        group_of[step].append(step)
+    for group in groups:
+        sources = dict.fromkeys(s for node in group for s in node.all_input_nodes if s in index_of)
+        results = tuple(node for node in group if not known.issuperset(node.users))
+        indices = tuple(index_of[source] for source in sources)
+        folds.append(Fold(indices, tuple(sources), tuple(group), results))
+    return folds
+
+
+def split_weight_only(program: Program) -> tuple[Program, list[Fold]]:
+    """Return a program without weight-only work, whose weights are the folds' results, in order."""
+    folds = find_folds(program)
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in (result for fold in folds for result in fold.results):
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta = {"name": node.name} | node.meta
+    weight_count = len(copies)
+    done = {*program.weights, *(node for fold in folds for node in fold.operations)}
+    for node in program.graph.nodes:
+        if node not in done:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    return dataclasses.replace(program, graph=graph, weight_count=weight_count), folds

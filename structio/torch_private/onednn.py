@@ -1,0 +1,69 @@
+"""The oneDNN kernels that ship inside torch, which take weights packed in advance."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from structio.torch_private.operators import Operator
+from structio.torch_private.storage import borrowed
+
+
+def is_available() -> bool:
+    """Whether this is an x86 build with oneDNN, and the user has left it on."""
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return bool(
+        torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+        and vectors.startswith("AVX")
+    )
+
+
+@functools.cache
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether the processor has instructions for products of this sixteen-bit type."""
+    ops = torch.ops.mkldnn
+    test = (
+        ops._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else ops._is_mkldnn_fp16_supported
+    )
+    return bool(test())
+
+
+def convolution() -> Operator:
+    """`(x, weight, bias, padding, stride, dilation, groups, activation, scalars, algorithm)`.
+
+    With a packed weight, the result is channels-last.
+    """
+    op: Operator = torch.ops.mkldnn._convolution_pointwise.default
+    return op
+
+
+def convolution_onto() -> Operator:
+    """`(x, other, weight, bias, padding, stride, dilation, groups, "add", None, activation, ...)`."""
+    op: Operator = torch.ops.mkldnn._convolution_pointwise.binary
+    return op
+
+
+def linear() -> Operator:
+    """`(x, weight, bias, activation, scalars, algorithm)`. The weight need not be packed."""
+    op: Operator = torch.ops.mkldnn._linear_pointwise.default
+    return op
+
+
+def pack_convolution(
+    weight: torch.Tensor,
+    padding: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    input_shape: Sequence[int],
+) -> torch.Tensor:
+    """Return `weight` in the layout that the kernel for this problem reads."""
+    packed: torch.Tensor = torch.ops.mkldnn._reorder_convolution_weight(
+        borrowed(weight), padding, stride, dilation, groups, input_shape
+    )
+    return packed
+
+
+def layout_of(packed: torch.Tensor) -> bytes:
+    return bytes(torch.ops.mkldnn._get_mkldnn_serialized_md(packed).tolist())
