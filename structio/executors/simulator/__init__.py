@@ -1,8 +1,9 @@
 """A reference accelerator, and a complete executor to learn from.
 
-Read `executor` first. To compile, `schedule` lowers a program, `planner` gives its buffers
-offsets, `limits` refuses what the `profile` cannot take, and `timing` prices the `costs` of its
-operations for a `report`. To run, `device` provides the memory and the link to the host.
+Read `executor` first. To compile, `prepare` splits off the work on weights, `schedule` lowers the
+rest, `planner` gives its buffers offsets, `limits` refuses what the `profile` cannot take, and
+`timing` prices the `costs` of its operations for a `report`. To run, `device` provides the memory
+and the link to the host.
 """
 
 from structio.executors.simulator.costs import Product, Work, register_cost

@@ -178,8 +178,13 @@ def _recurrent(result: object, x: TensorSpec, *rest: Any) -> Work:
         steps, weights = x.shape[1 if batch_first else 0], rest[1]
     tokens = math.prod(x.shape[:-1])
     matrices = [weight.shape for weight in weights if len(weight.shape) == 2]
-    batch = -(-tokens // max(steps, 1))
-    products = [Product(batch, gates, depth, steps) for gates, depth in matrices]
+    # The tokens are spread over the steps as evenly as they go.
+    batch, fuller = divmod(tokens, max(steps, 1))
+    products = [
+        Product(rows, gates, depth, repeats)
+        for gates, depth in matrices
+        for rows, repeats in ((batch, steps - fuller), (batch + 1, fuller))
+    ]
     return Work(products, vector=2 * tokens * sum(gates for gates, _ in matrices))
 
 
@@ -223,8 +228,8 @@ _TABLE: list[tuple[Cost, str]] = [
     (_each(6), "layer_norm native_layer_norm group_norm native_group_norm"),
     (_each(4), "rms_norm gelu silu mish upsample_bilinear2d"),
     (_each(2), "batch_norm native_batch_norm structio.quantize structio.dequantize"),
-    (_each(1), "structio.int8_add structio.int8_mul structio.int8_mean structio.int8_lookup"),
-    (_each(1), "structio.check_value"),
+    (_each(8), "structio.int8_add structio.int8_mul"),
+    (_each(1), "structio.int8_mean structio.int8_lookup structio.check_value"),
     (_each(0), "structio.check_shape structio.nop"),
 ]
 _SHIPPED = {

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from structio.executors.simulator.schedule import Place, Schedule
 from structio.executors.simulator.units import dtype_text
 from structio.executors.weights import Weights
 from structio.program import spec_of
+from structio.program.passes import Fold
 
 
 class Transfers(NamedTuple):
@@ -74,24 +75,29 @@ class Address(NamedTuple):
             return window.set_(self.memory, start, place.shape, place.stride)
 
 
-def load_weights(schedule: Schedule, weights: Weights, link: Link) -> dict[fx.Node, Address]:
+def load_weights(
+    schedule: Schedule, folds: Sequence[Fold], weights: Weights, link: Link
+) -> dict[fx.Node, Address]:
     """Upload the weights that the device lacks, and return the address of each.
 
     One that another executable of the wrapper has loaded stays where that one's plan put it. Its
     bytes in this segment are then never touched, so they take none of the host's memory.
     """
-    segment = torch.UntypedStorage(schedule.weight_plan.size, device="cpu")
+    segment = torch.UntypedStorage(schedule.weight_bytes, device="cpu")
 
-    def upload(node: fx.Node, address: Address, value: torch.Tensor) -> Address:
-        link.upload(node, value, address.tensor(schedule.places[node]))
-        return address
+    def upload(fold: Fold, nodes: list[fx.Node], *sources: torch.Tensor) -> list[Address]:
+        loaded = [Address(segment, schedule.weights[node]) for node in nodes]
+        for node, value, address in zip(nodes, fold.make(*sources), loaded, strict=True):
+            link.upload(node, value, address.tensor(schedule.places[node]))
+        return loaded
 
-    addresses = {}
-    offsets = schedule.weight_plan.offsets
-    for (node, index), offset in zip(schedule.weights.items(), offsets, strict=True):
-        place = schedule.places[node]
-        make = functools.partial(upload, node, Address(segment, offset))
-        addresses[node] = weights.derive((Address, place.dtype, place.stride), [index], make)
+    addresses: dict[fx.Node, Address] = {}
+    remaining = iter(schedule.weights)
+    for fold in folds:
+        nodes = [next(remaining) for _ in fold.results]
+        make = functools.partial(upload, fold, nodes)
+        loaded = weights.derive((Address, fold.key), fold.indices, make)
+        addresses.update(zip(nodes, loaded, strict=True))
     return addresses
 
 

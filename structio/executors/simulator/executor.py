@@ -1,6 +1,7 @@
 """The simulator as an executor: compile, bind, run."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ from structio.errors import DeviceError, Error
 from structio.executors.protocol import Context, Run
 from structio.executors.simulator import limits
 from structio.executors.simulator.device import Link, Transfers, load_weights, map_memory, store
+from structio.executors.simulator.prepare import prepare
 from structio.executors.simulator.profile import Profile
 from structio.executors.simulator.report import Part, Report
 from structio.executors.simulator.schedule import Schedule, Step, lower, pick
 from structio.executors.simulator.timing import estimate
 from structio.executors.weights import Weights
 from structio.program import CheckFailed, Program, spec_of
+from structio.program.passes import Fold
 
 Values = dict[fx.Node, Any]
 
@@ -33,10 +36,11 @@ class Simulator:
 
     def compile(self, program: Program, context: Context) -> "SimulatedProgram":
         limits.check_on_cpu(program)
+        program, folds = prepare(program, self.profile)
         schedule = lower(program, self.profile)
         limits.check_supported(schedule, self.profile)
         limits.check_fits(schedule, self.profile)
-        return SimulatedProgram(self, schedule)
+        return SimulatedProgram(self, schedule, folds)
 
     def report(self) -> Report:
         """Describe the step that ran last."""
@@ -63,8 +67,10 @@ class Simulator:
 class SimulatedProgram:
     """A schedule with its estimate. It holds no weights, so it serves any values of them."""
 
-    def __init__(self, simulator: Simulator, schedule: Schedule) -> None:
-        self.simulator, self.schedule = simulator, schedule
+    def __init__(self, simulator: Simulator, schedule: Schedule, folds: list[Fold]) -> None:
+        self.simulator, self.schedule, self.folds = simulator, schedule, folds
+        #: What the device runs, for `Tester.lower()` to show.
+        self.program = schedule.program
         self.estimate = estimate(schedule, simulator.profile)
 
     def report(self, steps: int = 1, replicas: int = 1) -> Report:
@@ -73,7 +79,7 @@ class SimulatedProgram:
 
     def bind(self, weights: Weights) -> Run:
         simulator, schedule, report = self.simulator, self.schedule, self.report()
-        addresses = load_weights(schedule, weights, simulator.link)
+        addresses = load_weights(schedule, self.folds, weights, simulator.link)
         # Threads share the weights, and each takes an arena that no other is using.
         idle: list[Values] = []
 
@@ -109,7 +115,7 @@ def _call(
     return [host[node].clone(memory_format=torch.contiguous_format) for node in outputs]
 
 
-def _evaluate(node: fx.Node, read: Any) -> Any:
+def _evaluate(node: fx.Node, read: Callable[[fx.Node], Any]) -> Any:
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), read)
     kernel: Any = node.target
     return kernel(*args, **kwargs)

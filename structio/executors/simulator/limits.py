@@ -1,7 +1,6 @@
 """Refuse, at compile time, what a device cannot run or hold."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from torch import fx
 
@@ -35,32 +34,34 @@ def check_on_cpu(program: Program) -> None:
 
 
 def check_supported(schedule: Schedule, profile: Profile) -> None:
-    faults: dict[str, list[fx.Node]] = {}
-    for fault, node in _faults(schedule, profile):
-        faults.setdefault(fault, []).append(node)
+    faults = list(_faults(schedule, profile))
     if not faults:
         return
+    # A conversion in mid-program is there only because of a float operation, so name that one.
+    causes = [fault for fault in faults if not profile.leaves_to_host(fault[1].target)]
+    nodes: dict[str, list[fx.Node]] = {}
+    for fault, node in causes or faults:
+        nodes.setdefault(fault, []).append(node)
     lines = [f"{profile.name} cannot run this model."]
-    for fault, (first, *others) in faults.items():
+    for fault, (first, *others) in nodes.items():
         more = f", and {len(others)} more" if others else ""
-        lines.append(f"  {fault}: {describe(first)}{more}")
+        lines.append(f"  {fault} at {origin_of(first)}{more}")
     raise DeviceError("\n".join([*lines, *_advice(schedule, profile)]))
 
 
 def _faults(schedule: Schedule, profile: Profile) -> Iterator[tuple[str, fx.Node]]:
-    blamed: set[fx.Node] = set()
-    for step in schedule.steps:
-        op: Any = step.node.target
-        values = [*step.node.all_input_nodes, *(result for _, result in step.results)]
-        blamed.update(values)
+    for node, results in schedule.steps:
+        name = operation_name(node.target)
+        values = [*node.all_input_nodes, *(result for _, result in results)]
         lacking = [spec_of(v).dtype for v in values if not profile.holds(spec_of(v).dtype)]
         if lacking:
-            yield f"Unsupported dtype {dtype_text(lacking[0])}", step.node
-        elif op not in CHECKS and not profile.runs(op):
-            yield f"Unsupported operation {operation_name(op)}", step.node
+            yield f"Unsupported dtype {dtype_text(lacking[0])} in {name}", node
+        elif node.target not in CHECKS and not profile.runs(node.target):
+            yield f"Unsupported operation {name}", node
+    made = {result for step in schedule.steps for _, result in step.results}
     for node in schedule.downloads:
-        if node not in blamed and not profile.holds(dtype := spec_of(node).dtype):
-            yield f"Unsupported dtype {dtype_text(dtype)}", node
+        if schedule.places[node].owner not in made and not profile.holds(spec_of(node).dtype):
+            yield f"Unsupported dtype {dtype_text(spec_of(node).dtype)} in an output", node
 
 
 def _advice(schedule: Schedule, profile: Profile) -> Iterator[str]:
@@ -85,7 +86,7 @@ def check_fits(schedule: Schedule, profile: Profile) -> None:
         parts: dict[str, int] = {}
         tensors: list[fx.Node] = []
         if name == profile.weights_in:
-            parts["weights"] = schedule.weight_plan.size
+            parts["weights"] = schedule.weight_bytes
             tensors += schedule.weights
         if name == profile.activations_in:
             parts["activations"] = schedule.arena.size

@@ -12,7 +12,6 @@ import torch
 from structio.errors import Error
 from structio.executors.simulator import units
 from structio.executors.simulator.profile_files import Figure, read_profile
-from structio.torch_private.operators import Operator
 
 
 class Memory(NamedTuple):
@@ -38,6 +37,9 @@ class Profile:
     activations_in: str
     #: The name of a faster memory that serves activations small enough for it.
     cache: str | None = None
+    #: The time that activations take to move, over that at full bandwidth. Real devices read
+    #: some of them twice, and leave bursts part empty.
+    activation_overhead: float = 1
     host_bandwidth: float
     #: The fixed time of one transfer.
     host_latency: float = 0
@@ -59,6 +61,8 @@ class Profile:
     unsupported: Sequence[str] = ()
     #: What the host does to inputs before it sends them, and to outputs after it receives them.
     host_operations: Sequence[str] = ()
+    #: Whether batch norm is folded into the layer before it, which changes rounding.
+    fold_batch_norm: bool = True
     #: Where each figure came from, for a profile that was loaded.
     figures: Sequence[Figure] = dataclasses.field(default=(), repr=False, compare=False)
 
@@ -93,10 +97,10 @@ class Profile:
     def holds(self, dtype: torch.dtype) -> bool:
         return self.dtypes is None or self.stored(dtype) in self.dtypes
 
-    def runs(self, op: Operator) -> bool:
+    def runs(self, op: object) -> bool:
         return _matches(op, self.operations) and not _matches(op, self.unsupported)
 
-    def leaves_to_host(self, op: Operator) -> bool:
+    def leaves_to_host(self, op: object) -> bool:
         return _matches(op, self.host_operations)
 
 
@@ -105,7 +109,7 @@ def operation_name(op: object) -> str:
     return ".".join(str(op).replace("::", ".").split(".")[:2])
 
 
-def _matches(op: Operator, patterns: Sequence[str]) -> bool:
+def _matches(op: object, patterns: Sequence[str]) -> bool:
     names = (operation_name(op), str(op))
     return any(fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
@@ -133,6 +137,12 @@ def _check_keys(values: Mapping[str, Any], known: Collection[str], required: Seq
 def _text(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"takes text, not {value!r}")
+    return value
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"takes true or false, not {value!r}")
     return value
 
 
@@ -227,6 +237,7 @@ _READERS: dict[str, Reader] = {
     "weights_in": _text,
     "activations_in": _text,
     "cache": _optional(_text),
+    "activation_overhead": _quantity(),
     "host_bandwidth": _quantity("B/s"),
     "host_latency": _quantity("s", zero=True),
     "macs_per_cycle": _mapping_of(_dtype, _quantity()),
@@ -239,4 +250,5 @@ _READERS: dict[str, Reader] = {
     "operations": _list_of(_pattern),
     "unsupported": _list_of(_pattern),
     "host_operations": _list_of(_pattern),
+    "fold_batch_norm": _flag,
 }

@@ -57,9 +57,9 @@ class Schedule:
     #: Each activation's buffer. Its life is counted in uploads, steps and downloads.
     buffers: dict[fx.Node, Buffer]
     arena: Plan
-    #: The weights in use, each with its position in the program.
+    #: Each weight's offset in a segment of `weight_bytes`.
     weights: dict[fx.Node, int]
-    weight_plan: Plan
+    weight_bytes: int
 
 
 def lower(program: Program, profile: Profile) -> Schedule:
@@ -70,8 +70,9 @@ def lower(program: Program, profile: Profile) -> Schedule:
     read_by_host = {*program.outputs, *(source for n in after for source in n.all_input_nodes)}
 
     uploads = [node for node in (*program.inputs, *before) if node in read_by_device]
-    weights = {node: index for index, node in enumerate(program.weights) if node.users}
-    places = {node: _own_place(node, profile) for node in (*weights, *uploads)}
+    places = {node: _own_place(node, profile) for node in (*program.weights, *uploads)}
+    offsets, weight_bytes = pack([places[node].nbytes for node in program.weights])
+    weights = dict(zip(program.weights, offsets, strict=True))
     steps = []
     for node in on_device:
         if node.target is operator.getitem:
@@ -97,20 +98,14 @@ def lower(program: Program, profile: Profile) -> Schedule:
                 first = buffers[owner].first if owner in buffers else time
                 buffers[owner] = Buffer(places[owner].nbytes, first, time)
     arena = plan(list(buffers.values()))
-    weight_plan = pack([places[node].nbytes for node in weights])
-    return Schedule(
-        program, before, uploads, steps, downloads, after, places, buffers, arena, weights,
-        weight_plan,
-    )  # fmt: skip
+    order = before, uploads, steps, downloads, after
+    return Schedule(program, *order, places, buffers, arena, weights, weight_bytes)
 
 
 def _host_ends(program: Program, profile: Profile) -> tuple[list[fx.Node], list[fx.Node]]:
     """Find the host's operations at the two ends of a program, with the views around them."""
     if not profile.host_operations:
         return [], []
-
-    def is_host_operation(node: fx.Node) -> bool:
-        return isinstance(node.target, Operator) and profile.leaves_to_host(node.target)
 
     def rearranges_what_device_lacks(node: fx.Node) -> bool:
         target, spec = node.target, node.meta.get("spec")
@@ -122,7 +117,7 @@ def _host_ends(program: Program, profile: Profile) -> tuple[list[fx.Node], list[
     candidates = [
         node
         for node in program.operations
-        if is_host_operation(node) or rearranges_what_device_lacks(node)
+        if profile.leaves_to_host(node.target) or rearranges_what_device_lacks(node)
     ]
     before = dict.fromkeys(program.inputs)
     for node in candidates:

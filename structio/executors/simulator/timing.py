@@ -62,7 +62,7 @@ def estimate(schedule: Schedule, profile: Profile) -> Estimate:
     )
     buffers = tuple(zip(schedule.buffers.values(), schedule.arena.offsets, strict=True))
     guessed = frozenset(operation_name(s.node.target) for s in schedule.steps if is_guessed(s.node))
-    return Estimate(events, buffers, schedule.arena.size, schedule.weight_plan.size, guessed)
+    return Estimate(events, buffers, schedule.arena.size, schedule.weight_bytes, guessed)
 
 
 def _transfer(name: str, node: fx.Node, schedule: Schedule, profile: Profile) -> Event:
@@ -77,11 +77,8 @@ def _operation(step: Step, schedule: Schedule, profile: Profile) -> Event:
     work = work_of(step.node)
     dtype = next((schedule.places[node].dtype for node in step.node.all_input_nodes), None)
     arithmetic = _arithmetic(work, dtype, profile)
-    traffic = _traffic(work, step, schedule, profile)
-    moving = {
-        name: size / profile.memories[name].bandwidth * profile.clock
-        for name, size in traffic.items()
-    }
+    traffic = _traffic(work, step, schedule)
+    moving = _moving(traffic, schedule, profile)
     cycles = profile.launch_cycles + max(sum(arithmetic.values()), *moving.values(), 0)
     shares = {LAUNCH: profile.launch_cycles, **arithmetic, **moving}
     return Event(
@@ -89,7 +86,7 @@ def _operation(step: Step, schedule: Schedule, profile: Profile) -> Event:
         origin=origin_of(step.node),
         cycles=math.ceil(cycles),
         limit=max(shares, key=shares.__getitem__),
-        bytes=sum(traffic.values()),
+        bytes=sum(size for _, size in traffic),
         flops=2 * sum(product.macs for product in work.products),
         vector=round(work.vector),
         dtype=dtype,
@@ -111,24 +108,33 @@ def _arithmetic(work: Work, dtype: torch.dtype | None, profile: Profile) -> dict
     }
 
 
-def _traffic(work: Work, step: Step, schedule: Schedule, profile: Profile) -> dict[str, int]:
-    """Return the bytes that each memory moves. Every operand and result crosses once."""
+def _traffic(work: Work, step: Step, schedule: Schedule) -> list[tuple[fx.Node, int]]:
+    """List the buffers that a step touches, with the bytes. Each operand and result moves once."""
     written = [schedule.places[result] for _, result in step.results]
     read = [schedule.places[node] for node in step.node.all_input_nodes]
-    sizes = [place.nbytes for place in (*read, *written)]
+    traffic = [(place.owner, place.nbytes) for place in (*read, *written)]
     if work.gathers and read:
-        sizes[0] = min(sizes[0], sum(place.nbytes for place in written))
-    traffic: dict[str, int] = collections.Counter()
-    for place, size in zip((*read, *written), sizes, strict=True):
-        traffic[_home(place.owner, schedule, profile)] += size
+        traffic[0] = read[0].owner, min(read[0].nbytes, sum(place.nbytes for place in written))
     return traffic
 
 
-def _home(owner: fx.Node, schedule: Schedule, profile: Profile) -> str:
-    """Name the memory that serves a buffer. The cache must hold an operand and a result at once."""
-    if owner in schedule.weights:
-        return profile.weights_in
+def _moving(
+    traffic: list[tuple[fx.Node, int]], schedule: Schedule, profile: Profile
+) -> dict[str, float]:
+    """Return the cycles of each memory."""
+    cycles: dict[str, float] = collections.defaultdict(float)
+    for owner, size in traffic:
+        if owner in schedule.weights:
+            home, overhead = profile.weights_in, 1.0
+        else:
+            home, overhead = _home(schedule.buffers[owner], profile), profile.activation_overhead
+        cycles[home] += size * overhead / profile.memories[home].bandwidth * profile.clock
+    return cycles
+
+
+def _home(activation: Buffer, profile: Profile) -> str:
+    """The cache serves an activation if it can hold two such, an operand and a result."""
     cache = profile.cache
-    if cache is not None and 2 * schedule.buffers[owner].size <= profile.memories[cache].size:
+    if cache is not None and 2 * activation.size <= profile.memories[cache].size:
         return cache
     return profile.activations_in

@@ -39,7 +39,7 @@ def timeline(estimate: Estimate, profile: Profile) -> str:
         members = list(group)
         start, width = members[0][1], members[-1][2] - members[0][1]
         marks.append(_box(start, _TOP, width, 26, 'class="module"', module))
-        for label in (module, module.rpartition(".")[2]):
+        for label in (module, f"…{module.rpartition('.')[2]}"):
             if 6.5 * len(label) + 4 < width:
                 marks.append(_text(start + width / 2, _TOP + 17, label, "middle"))
                 break
@@ -87,7 +87,7 @@ def roofline(estimate: Estimate, profile: Profile) -> str:
 
     marks = [
         *_columns(((x(n), f"{n:g}") for n in across), bottom),
-        *_rows((y(n), count_text(n, "op/s")) for n in up),
+        *_rows((y(n), count_text(n, "OP/s")) for n in up),
         _text((_LEFT + _RIGHT) / 2, bottom + 36, "operations for each byte of traffic", "middle"),
     ]
     palette = colours(profile)
@@ -96,14 +96,13 @@ def roofline(estimate: Estimate, profile: Profile) -> str:
         start = x(max(rate / fastest, across[0]))
         colour = palette[label.partition(",")[0]]
         marks.append(_line(start, y(rate), _RIGHT, y(rate), f'class="roof" stroke="{colour}"'))
-        marks.append(_text(_RIGHT - 4, y(rate) - 5, f"{label}: {count_text(rate, 'op/s')}", "end"))
+        marks.append(_text(_RIGHT - 4, y(rate) - 5, f"{label}: {count_text(rate, 'OP/s')}", "end"))
     for name, (_, bandwidth) in profile.memories.items():
         low, high = max(across[0], up[0] / bandwidth), highest / bandwidth
         paint = f'class="roof" stroke="{palette[name]}"'
         marks.append(_line(x(low), y(low * bandwidth), x(high), y(highest), paint))
-        middle = math.sqrt(low * high)
         label = f"{name}: {count_text(bandwidth, 'B/s')}"
-        marks.append(_text(x(middle) - 8, y(middle * bandwidth) - 5, label, "end"))
+        marks.append(_text(x(low) + 36, y(low * bandwidth) - 3, label, "start"))
     longest = max(event.cycles for event in events)
     for event, (intensity, rate) in zip(events, points, strict=True):
         radius = 2.5 + 6 * math.sqrt(event.cycles / longest)
