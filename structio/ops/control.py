@@ -1,11 +1,14 @@
 """PopTorch's loop, conditional and identity."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from structio.errors import Error
+from structio.ops.harmless import harmless_result
+from structio.ops.hints import tracing
 from structio.ops.library import define
 
 Body = Callable[..., Tensor | Sequence[Tensor]]
@@ -38,16 +41,36 @@ def cond(
     else_inps: list[Tensor],
 ) -> list[Tensor]:
     """Return what one of the bodies gives for copies of its inputs. The other has no effect."""
-    branches = {
-        True: (then_body, _tensors("cond", "then_inps", then_inps)),
-        False: (else_body, _tensors("cond", "else_inps", else_inps)),
-    }
-    if isinstance(condition, Tensor) and condition.numel() != 1:
-        raise ArgumentError(
-            f"cond takes a condition of one element, not of shape {list(condition.shape)}."
-        )
-    body, inputs = branches[bool(condition)]
-    return _results("cond", body(*_copies(inputs)))
+    branches = [
+        (then_body, _tensors("cond", "then_inps", then_inps)),
+        (else_body, _tensors("cond", "else_inps", else_inps)),
+    ]
+    if isinstance(condition, Tensor):
+        if condition.numel() != 1:
+            raise ArgumentError(
+                f"cond takes a condition of one element, not of shape {list(condition.shape)}."
+            )
+        if tracing.active and _selectable(branches, condition.device):
+            chosen = condition.reshape(()).bool()
+            both = zip(*(_results("cond", body(*inputs)) for body, inputs in branches), strict=True)
+            return [torch.where(chosen, a, b).contiguous() for a, b in both]
+    body, inputs = branches[0 if condition else 1]
+    results = _results("cond", body(*_copies(inputs)))
+    return [result.clone(memory_format=torch.contiguous_format) for result in results]
+
+
+def _selectable(branches: list[tuple[Body, list[Tensor]]], device: torch.device) -> bool:
+    """Whether computing both branches and selecting cannot be told from taking one."""
+    forms = []
+    for body, inputs in branches:
+        try:
+            results = _results("cond", harmless_result(body, inputs))
+        except ArgumentError:
+            return False
+        if any(result.device != device for result in results):
+            return False
+        forms.append([(result.dtype, result.shape) for result in results])
+    return forms[0] == forms[1]
 
 
 def nop(tensor: Tensor) -> Tensor:
@@ -77,7 +100,7 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _results(name: str, value: object) -> list[Tensor]:
-    values = list(value) if isinstance(value, list | tuple) else [value]
+    values: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, Tensor) for item in values):
         kinds = ", ".join(type(item).__name__ for item in values)
         raise ArgumentError(f"A body of {name} must return tensors, but returned {kinds}.")

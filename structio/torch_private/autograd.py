@@ -7,7 +7,7 @@ import torch
 from structio.torch_private.operators import Operator
 
 _below_autograd = torch._C._AutoDispatchBelowAutograd
-_any_requires_grad: Any = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_any_requires_grad: Any = torch._C._any_requires_grad
 
 
 def call_lean(op: Operator, *args: Any) -> Any:

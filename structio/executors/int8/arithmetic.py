@@ -8,9 +8,10 @@ from torch import fx
 
 from structio.executors.int8.builder import Builder, Value
 from structio.executors.int8.grid import Grid, addend_multiplier, as_float32
-from structio.executors.int8.step import Kind, Rule, Step, arguments, pair
+from structio.executors.int8.step import Kind, Rule, Step, pair
 from structio.ops import quantized
 from structio.program import spec_of
+from structio.program.passes.editing import arguments_of, operand_of
 
 aten = torch.ops.aten
 
@@ -46,7 +47,7 @@ def _two(node: fx.Node, _: object) -> Step | None:
 
 def _emit_add(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
     (a, left), (b, right) = operands
-    factor = _SIGNS[step.node.target] * arguments(step.node)["alpha"]
+    factor = _SIGNS[step.node.target] * arguments_of(step.node)["alpha"]
     multipliers = [addend_multiplier(s / grid.scale) for s in (left.scale, right.scale * factor)]
     rest = (left.zero, right.zero, *multipliers, *step.ending(grid))
     return builder.call(quantized.add, a, b, *rest, shape=step.shape)
@@ -67,19 +68,19 @@ def _divide(node: fx.Node, constants: set[fx.Node]) -> Step | None:
 
 
 def _emit_divide(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
-    factor = builder.constants[step.node.args[1]].float().reciprocal()  # type: ignore[index]
+    factor = builder.constants[operand_of(step.node, 1)].float().reciprocal()
     own = Grid.covering(factor.min().item(), factor.max().item())
     weight = builder.weight(f"{step.node.name}.reciprocal", own.quantize(factor))
     return _emit_mul(builder, step, [*operands, Value(weight, own)], grid)
 
 
 def _mean(node: fx.Node, _: object) -> Step | None:
-    x = arguments(node)["self"]
+    x = arguments_of(node)["self"]
     return Step(Kind.RESCALE, node, (x,), _emit_mean) if spec_of(x).shape else None
 
 
 def _emit_mean(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
-    (x, source), given = operands[0], arguments(step.node)
+    (x, source), given = operands[0], arguments_of(step.node)
     shape = spec_of(x).shape
     if step.node.target is aten.adaptive_avg_pool2d.default:
         given = {"dim": [-2, -1], "keepdim": True}
@@ -91,7 +92,7 @@ def _emit_mean(builder: Builder, step: Step, operands: list[Value], grid: Grid) 
 
 def _window(node: fx.Node) -> tuple[list[int], list[int], list[int], int] | None:
     """Return an average pool's kernel, stride, padding and divisor, if all its windows agree."""
-    given = arguments(node)
+    given = arguments_of(node)
     shape = spec_of(given["self"]).shape
     if len(shape) != 4:
         return None
@@ -112,7 +113,7 @@ def _window(node: fx.Node) -> tuple[list[int], list[int], list[int], int] | None
 def _average_pool(node: fx.Node, constants: set[fx.Node]) -> Step | None:
     if node.target is aten.adaptive_avg_pool2d.default and spec_of(node).shape[-2:] == (1, 1):
         return _mean(node, constants)
-    x = arguments(node)["self"]
+    x = arguments_of(node)["self"]
     return Step(Kind.RESCALE, node, (x,), _emit_pool) if _window(node) else None
 
 

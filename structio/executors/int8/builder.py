@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from structio.executors.int8.constants import ConstantValues
 from structio.executors.int8.grid import Grid, WeightFormat
-from structio.program import Origin, Program, TensorSpec, has_side_effect, spec_of
+from structio.program import Origin, Program, TensorSpec, spec_of
+from structio.program.passes.editing import is_removable
 
 
 class Value(NamedTuple):
@@ -17,6 +17,19 @@ class Value(NamedTuple):
 
     node: fx.Node
     grid: Grid
+
+
+class _Constants(dict[fx.Node, Any]):
+    """The value of each node that depends on weights alone, computed when it is first asked for."""
+
+    def __init__(self, program: Program, weights: Sequence[Tensor]) -> None:
+        super().__init__(zip(program.weights, weights, strict=True))
+
+    def __missing__(self, node: fx.Node) -> Any:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.__getitem__)
+        target: Any = node.target
+        value = self[node] = target(*args, **kwargs)
+        return value
 
 
 class Builder:
@@ -28,7 +41,7 @@ class Builder:
         form: WeightFormat,
     ) -> None:
         self.graph = fx.Graph()
-        self.constants = ConstantValues(program, weights)
+        self.constants = _Constants(program, weights)
         #: For each layer, the mean of each channel of its input.
         self.means = means
         self.form = form
@@ -63,8 +76,7 @@ class Builder:
         """Return the program and its weights, without the float ones that it no longer needs."""
         self.graph.output(tuple(outputs))
         for node in reversed(self.graph.nodes):
-            removable = node in self._weights or node.op == "call_function"
-            if removable and not node.users and not has_side_effect(node):
+            if is_removable(node) or (node in self._weights and not node.users):
                 self.graph.erase_node(node)
         tensors = [self._weights[node] for node in self.graph.nodes if node in self._weights]
         program = dataclasses.replace(self._program, graph=self.graph, weight_count=len(tensors))

@@ -10,9 +10,10 @@ from torch import Tensor, fx
 from structio import progress
 from structio.errors import Error, import_extra
 from structio.executors.int8.grid import Grid
+from structio.executors.int8.layers import layer_name
 from structio.executors.int8.plan import Plan, plan
-from structio.executors.int8.step import Kind, Step, weight_name
-from structio.program import Program, origin_of, spec_of
+from structio.executors.int8.step import Kind, Step
+from structio.program import Program, origin_of
 
 if TYPE_CHECKING:
     from structio.executors.int8.pt2e import Observed
@@ -42,9 +43,7 @@ def _places(target: Plan) -> dict[Step, _Place]:
     alike: dict[Hashable, list[Step]] = collections.defaultdict(list)
     for step in target.steps.values():
         if step.kind is not Kind.MOVE:
-            weights = [n for n in step.node.all_input_nodes if n not in step.operands]
-            layer = step.kind is Kind.LAYER
-            name = (weight_name(weights[0]), spec_of(weights[0]).shape) if layer else None
+            name = layer_name(step) if step.kind is Kind.LAYER else None
             alike[origin_of(step.node), step.node.target, step.emit, name].append(step)
     return {
         step: _Place(identity, turn, len(steps))

@@ -20,6 +20,7 @@ def convert(
     program: Program, weights: Sequence[Tensor], calibration: Calibration, form: WeightFormat
 ) -> tuple[Program, list[Tensor]]:
     target = plan(program)
+    program = target.program
     _review(target)
     grids, means = calibration.measure(target)
     builder = Builder(program, weights, means, form)
@@ -47,7 +48,7 @@ def convert(
             integers[node] = Value(new, grid)
         return integers[node]
 
-    absorbed = {node for step in target.steps.values() for node in (step.node, step.norm)}
+    absorbed = {step.node for step in target.steps.values()}
     for node in program.operations:
         if step := target.steps.get(node):
             builder.origin = origin_of(step.node)

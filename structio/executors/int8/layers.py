@@ -1,8 +1,8 @@
 """Rules for the operations with weights: convolutions, linear layers and batch norm."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -10,29 +10,19 @@ from torch import Tensor, fx
 from structio.errors import Error
 from structio.executors.int8.builder import Builder, Value
 from structio.executors.int8.grid import Grid, quantize_layer
-from structio.executors.int8.step import Emit, Kind, Rule, Step, arguments, pair, weight_name
+from structio.executors.int8.step import Emit, Kind, Rule, Step, pair, weight_name
 from structio.ops import quantized
 from structio.program import spec_of
+from structio.program.passes.editing import arguments_of, operand_of
+from structio.program.passes.layers import is_plain_linear
 
 aten = torch.ops.aten
 
 
-def absorb_norm(step: Step, node: fx.Node, constants: set[fx.Node]) -> Step | None:
-    """Return `step` with the batch norm `node` folded into it, if that can be."""
-    if node.target is not aten.batch_norm.default or _batch_norm(node, constants) is None:
-        return None
-    # The layer's output channels must be in dimension 1.
-    if step.emit is _emit_convolution:
-        fits = len(step.shape) == len(spec_of(arguments(step.node)["weight"]).shape)
-    else:
-        fits = step.emit is _emit_norm or len(step.shape) == 2
-    return dataclasses.replace(step, norm=node) if fits else None
-
-
 def _norm_terms(builder: Builder, node: fx.Node) -> tuple[Tensor, Tensor]:
     """Return a batch norm as a factor and an offset for each channel."""
-    given = fx.node.map_arg(
-        {**arguments(node), "input": None}, lambda n: builder.constants[n].double()
+    given: Any = fx.node.map_arg(
+        {**arguments_of(node), "input": None}, lambda n: builder.constants[n].double()
     )
     factor = (given["running_var"] + given["eps"]).rsqrt()
     if given["weight"] is not None:
@@ -42,21 +32,20 @@ def _norm_terms(builder: Builder, node: fx.Node) -> tuple[Tensor, Tensor]:
 
 
 def _parameters(
-    builder: Builder, step: Step, name: str, weight: Tensor, bias: Tensor | None, *grids: Grid
+    builder: Builder, step: Step, weight: Tensor, bias: Tensor | None, source: Grid, result: Grid
 ) -> list[fx.Node]:
-    weight = weight.double()
-    bias = weight.new_zeros(len(weight)) if bias is None else bias.double().reshape(-1)
-    bias = bias.expand(len(weight))
-    if step.norm is not None:
-        factor, offset = _norm_terms(builder, step.norm)
-        weight = weight * factor.view(-1, *[1] * (weight.dim() - 1))
-        bias = bias * factor + offset
+    name = layer_name(step)
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
     if not (weight.isfinite().all() and bias.isfinite().all()):
         raise Error(f"Int8 cannot quantize {name}: its layer has an infinite or NaN weight.")
-    source, result = grids
-    tensors = quantize_layer(weight, bias, source, result, builder.means[step.node], builder.form)
+    means = builder.means[step.node]
+    tensors = quantize_layer(weight.double(), bias.double(), source, result, means, builder.form)
     parts = zip(("int8", "bias", "multiplier"), tensors, strict=True)
     return [builder.weight(f"{name}.{part}", tensor) for part, tensor in parts]
+
+
+def layer_name(step: Step) -> str:
+    return weight_name(step.node.all_input_nodes[1])
 
 
 def _layer(
@@ -68,8 +57,13 @@ def _layer(
     return Step(Kind.LAYER, node, (x,), emit, channels)
 
 
+def _weight_and_bias(builder: Builder, step: Step) -> tuple[Tensor, Tensor | None]:
+    given = arguments_of(step.node)
+    return builder.constants[given["weight"]], given["bias"] and builder.constants[given["bias"]]
+
+
 def _convolution(node: fx.Node, constants: set[fx.Node]) -> Step | None:
-    given = arguments(node)
+    given = arguments_of(node)
     if given["weight"] not in constants:
         return None
     channels = 1 - len(spec_of(given["weight"]).shape)
@@ -77,9 +71,8 @@ def _convolution(node: fx.Node, constants: set[fx.Node]) -> Step | None:
 
 
 def _emit_convolution(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
-    (x, source), given = operands[0], arguments(step.node)
-    weight = builder.constants[given["weight"]]
-    bias = given["bias"] and builder.constants[given["bias"]]
+    (x, source), given = operands[0], arguments_of(step.node)
+    weight, bias = _weight_and_bias(builder, step)
     flat = weight.dim() == 3
 
     def image(shape: Sequence[int]) -> list[int]:
@@ -103,51 +96,27 @@ def _emit_convolution(builder: Builder, step: Step, operands: list[Value], grid:
             x = builder.call(aten.constant_pad_nd.default, x, sides, source.zero, shape=shape)
     else:
         padding = [0, 0] if given["padding"] == "valid" else both("padding", 0)
-    tensors = _parameters(builder, step, weight_name(given["weight"]), weight, bias, source, grid)
+    tensors = _parameters(builder, step, weight, bias, source, grid)
     window = (stride, padding, dilation, given["groups"])
     ending = (source.zero, *step.ending(grid))
     result = builder.call(quantized.conv2d, x, *tensors, *window, *ending, shape=image(step.shape))
     return builder.reshape(result, step.shape)
 
 
-#: For each product: the names of its input, its matrix and its bias.
-_PRODUCTS: dict[object, tuple[str, str, str | None]] = {
-    aten.linear.default: ("input", "weight", "bias"),
-    aten.addmm.default: ("mat1", "mat2", "self"),
-    aten.mm.default: ("self", "mat2", None),
-    aten.matmul.default: ("self", "other", None),
-}
-
-
-def _product_parts(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None]:
-    given, (x, matrix, bias) = arguments(node), _PRODUCTS[node.target]
-    return given[x], given[matrix], given[bias] if bias else None
-
-
 def _linear(node: fx.Node, constants: set[fx.Node]) -> Step | None:
-    (x, matrix, bias), given = _product_parts(node), arguments(node)
-    plain = (
-        matrix in constants
-        and len(spec_of(matrix).shape) == 2
-        and (bias is None or (bias in constants and math.prod(spec_of(bias).shape[:-1]) == 1))
-        and given.get("alpha", 1) == given.get("beta", 1) == 1
-    )
-    return _layer(node, x, -1, constants, _emit_linear) if plain else None
+    plain = is_plain_linear(node)
+    return _layer(node, operand_of(node), -1, constants, _emit_linear) if plain else None
 
 
 def _emit_linear(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
-    (x, source), (_, matrix, bias) = operands[0], _product_parts(step.node)
-    weight = builder.constants[matrix]
-    if step.node.target is not aten.linear.default:
-        weight = weight.T
-    offset = None if bias is None else builder.constants[bias]
-    tensors = _parameters(builder, step, weight_name(matrix), weight, offset, source, grid)
+    x, source = operands[0]
+    tensors = _parameters(builder, step, *_weight_and_bias(builder, step), source, grid)
     ending = (source.zero, *step.ending(grid))
     return builder.call(quantized.linear, x, *tensors, *ending, shape=step.shape)
 
 
 def _batch_norm(node: fx.Node, constants: set[fx.Node]) -> Step | None:
-    given = arguments(node)
+    given = arguments_of(node)
     return None if given["training"] else _layer(node, given["input"], 1, constants, _emit_norm)
 
 
@@ -156,8 +125,7 @@ def _emit_norm(builder: Builder, step: Step, operands: list[Value], grid: Grid) 
     (x, source), (batch, channels, *rest) = operands[0], step.shape
     shape = step.shape if len(rest) == 2 else (batch, channels, 1, math.prod(rest))
     factor, offset = _norm_terms(builder, step.node)
-    name = weight_name(arguments(step.node)["running_var"])
-    tensors = _parameters(builder, step, name, factor.view(-1, 1, 1, 1), offset, source, grid)
+    tensors = _parameters(builder, step, factor.view(-1, 1, 1, 1), offset, source, grid)
     rest_of_call = ([1, 1], [0, 0], [1, 1], channels, source.zero, *step.ending(grid))
     x = builder.reshape(x, shape)
     result = builder.call(quantized.conv2d, x, *tensors, *rest_of_call, shape=shape)
@@ -170,5 +138,5 @@ RULES: dict[object, Rule] = {
     aten.conv2d.default: _convolution,
     aten.conv2d.padding: _convolution,
     aten.batch_norm.default: _batch_norm,
-    **dict.fromkeys(_PRODUCTS, _linear),
+    aten.linear.default: _linear,
 }

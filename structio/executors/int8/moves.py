@@ -9,9 +9,10 @@ from torch import fx
 
 from structio.executors.int8.builder import Builder, Value
 from structio.executors.int8.grid import Grid
-from structio.executors.int8.step import Emit, Kind, Rule, Step, arguments, pair
+from structio.executors.int8.step import Emit, Kind, Rule, Step, pair
 from structio.ops import quantized
 from structio.program import spec_of
+from structio.program.passes.editing import arguments_of
 
 aten = torch.ops.aten
 
@@ -37,7 +38,7 @@ def bounds_of(node: fx.Node) -> tuple[float, float] | None:
     """Return the range to which `node` clamps, or None if it is no clamp."""
     if node.target not in _CLAMPS:
         return None
-    given = arguments(node)
+    given = arguments_of(node)
     low, high = (given.get(bound, bound) for bound in _CLAMPS[node.target])
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     return (low, high) if low <= high else None
@@ -66,7 +67,7 @@ def _emit_clamp(builder: Builder, step: Step, operands: list[Value], grid: Grid)
 
 
 def _emit_pad(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
-    x, given = operands[0].node, arguments(step.node)
+    x, given = operands[0].node, arguments_of(step.node)
     if given.get("mode", "constant") != "constant":
         return builder.call(aten.pad.default, x, given["pad"], given["mode"], shape=step.shape)
     fill = grid.nearest(given["value"] or 0)
@@ -74,7 +75,7 @@ def _emit_pad(builder: Builder, step: Step, operands: list[Value], grid: Grid) -
 
 
 def _emit_max_pool(builder: Builder, step: Step, operands: list[Value], _: Grid) -> fx.Node:
-    x, given = operands[0].node, arguments(step.node)
+    x, given = operands[0].node, arguments_of(step.node)
     kernel = given["kernel_size"]
     window = map(pair, (kernel, given["stride"] or kernel, given["padding"], given["dilation"]))
     x = builder.reshape(x, (1, *spec_of(x).shape)[-4:])
@@ -94,7 +95,7 @@ def _emit_piece(builder: Builder, step: Step, operands: list[Value], _: Grid) ->
     split: Any
     position: Any
     (split, position), x = step.node.args, operands[0].node
-    dim = arguments(split)["dim"]
+    dim = arguments_of(split)["dim"]
     if split.target is aten.unbind.int:
         return builder.call(aten.select.int, x, dim, position, shape=step.shape)
     start = sum(spec.shape[dim] for spec in split.meta["spec"][:position])
@@ -103,7 +104,7 @@ def _emit_piece(builder: Builder, step: Step, operands: list[Value], _: Grid) ->
 
 def _enlarge(node: fx.Node, _: object) -> Step | None:
     """Nearest-neighbour upsampling by whole factors repeats each pixel."""
-    given = arguments(node)
+    given = arguments_of(node)
     sizes = zip(spec_of(node).shape, spec_of(given["input"]).shape, strict=True)
     if any(new % old for new, old in sizes) or any(f % 1 for f in given["scale_factors"] or ()):
         return None

@@ -6,10 +6,17 @@ from collections.abc import Iterable
 from torch import fx
 
 from structio.executors.int8 import arithmetic, layers, moves
-from structio.executors.int8.constants import constant_nodes
 from structio.executors.int8.step import Kind, Step
-from structio.program import CHECKS, Program, TensorSpec
+from structio.program import CHECKS, Program, TensorSpec, passes
+from structio.program.passes.weight_only import weight_only_nodes
 
+_PASSES = (
+    passes.remove_dead_code,
+    passes.collapse_views,
+    passes.recognise_linear,
+    passes.recognise_activations,
+    passes.fold_batch_norm,
+)
 _RULES = {**layers.RULES, **arithmetic.RULES, **moves.RULES}
 
 
@@ -28,7 +35,9 @@ class Plan:
 
 
 def plan(program: Program) -> Plan:
-    constants = constant_nodes(program)
+    """Plan a copy of `program`, in which batch norms are folded."""
+    program = passes.apply_passes(program, _PASSES)
+    constants = weight_only_nodes(program)
     steps = _worthwhile(program, _candidates(program, constants), constants)
     tensors = [node for step in steps.values() for node in (*step.operands, step.result)]
     moved = [(s.result, n) for s in steps.values() if s.kind is Kind.MOVE for n in s.operands]
@@ -60,23 +69,12 @@ def _candidates(program: Program, constants: set[fx.Node]) -> dict[fx.Node, Step
         if step is None or not all(map(_is_float, step.operands)):
             continue
         source = step.operands[0]
-        if source in steps and len(source.users) == 1:
-            fused = _absorb(steps[source], node, constants)
-            if fused is not None:
-                del steps[source]
-                step = fused
+        before = steps.get(source)
+        bounds = moves.bounds_of(node)
+        if bounds and before and before.absorbs_clamp and len(source.users) == 1:
+            step = dataclasses.replace(steps.pop(source), clamp=node, bounds=bounds)
         steps[node] = step
     return steps
-
-
-def _absorb(step: Step, node: fx.Node, constants: set[fx.Node]) -> Step | None:
-    if step.clamp is not None or step.kind not in (Kind.LAYER, Kind.PAIR):
-        return None
-    if bounds := moves.bounds_of(node):
-        return dataclasses.replace(step, clamp=node, bounds=bounds)
-    if step.kind is Kind.LAYER and step.norm is None:
-        return layers.absorb_norm(step, node, constants)
-    return None
 
 
 def _worthwhile(

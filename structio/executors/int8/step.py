@@ -11,14 +11,13 @@ from torch import fx
 from structio.executors.int8.builder import Builder, Value
 from structio.executors.int8.grid import Grid
 from structio.program import spec_of
-from structio.torch_private.operators import named_arguments
 
 #: Adds a step's int8 nodes, given its operands and its result's grid.
 Emit = Callable[[Builder, "Step", list[Value], Grid], fx.Node]
 
 
 class Kind(enum.Enum):
-    #: A convolution or a linear layer. It absorbs a batch norm and a clamp that follow it.
+    #: A convolution or a linear layer. It absorbs a clamp that follows it.
     LAYER = enum.auto()
     #: A sum or product of two tensors. It absorbs a clamp.
     PAIR = enum.auto()
@@ -37,14 +36,17 @@ class Step:
     emit: Emit
     #: The dimension that holds the channels of a layer's input.
     channels: int = -1
-    #: The nodes that it absorbed.
-    norm: fx.Node | None = None
+    #: The clamp that it absorbed.
     clamp: fx.Node | None = None
     bounds: tuple[float, float] = (-math.inf, math.inf)
 
     @property
     def result(self) -> fx.Node:
-        return self.clamp or self.norm or self.node
+        return self.clamp or self.node
+
+    @property
+    def absorbs_clamp(self) -> bool:
+        return self.clamp is None and self.kind in (Kind.LAYER, Kind.PAIR)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,11 +60,6 @@ class Step:
 #: Returns the step for a node, or None if these arguments have no int8 form. It also gets the
 #: program's constant nodes.
 Rule = Callable[[fx.Node, set[fx.Node]], Step | None]
-
-
-def arguments(node: fx.Node) -> dict[str, Any]:
-    target: Any = node.target
-    return named_arguments(target, node.args, node.kwargs)
 
 
 def pair(value: Any) -> list[int]:

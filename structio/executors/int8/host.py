@@ -1,0 +1,195 @@
+"""Lower the int8 operations to oneDNN's kernels, for the host executor."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from structio.executors.host.kernels import allocates
+from structio.ops import quantized
+from structio.ops.quantized import HIGH, MULTIPLIER_UNIT
+from structio.program import Program, spec_of
+from structio.program.passes.editing import Editor, calls, operand_of, shape_of
+from structio.program.passes.weight_only import weight_only_nodes
+from structio.torch_private import onednn_int8
+from structio.torch_private.onednn_int8 import Convolution, Window
+
+#: The kernels take uint8, which holds `q + 128`.
+_SHIFT = 128
+#: Two products of such a weight and a uint8 still add up in 16 bits.
+_SAFE_WEIGHT = 64
+
+
+def weight_limit() -> int:
+    """The largest weight that this processor multiplies at full speed."""
+    return _SAFE_WEIGHT if onednn_int8.available() and onednn_int8.saturates() else HIGH
+
+
+def use_int8_kernels(program: Program) -> None:
+    """A pass. It adds nodes that pack weights, which depend on weights alone."""
+    if not onednn_int8.available():
+        return
+    known = weight_only_nodes(program)
+    for node in calls(program, _LOWERINGS):
+        if node not in known and spec_of(node).device.type == "cpu" and spec_of(node).numel:
+            edit = Editor(node)
+            if (new := _LOWERINGS[node.target](edit, known, *node.args)) is not None:
+                edit.replace(new)
+
+
+def to_unsigned(x: Tensor) -> Tensor:
+    return x.view(torch.uint8) ^ _SHIFT
+
+
+def to_signed(x: Tensor) -> Tensor:
+    return (x ^ _SHIFT).view(torch.int8)
+
+
+def _unsigned(edit: Editor, x: fx.Node) -> fx.Node:
+    if x.target is to_signed:
+        return operand_of(x)
+    return edit.call(to_unsigned, x, like=spec_of(x)._replace(dtype=torch.uint8))
+
+
+def _signed(edit: Editor, kernel: Callable[..., Tensor], *args: Any) -> fx.Node:
+    """Call a kernel. The conversion after it goes away if the next node is a kernel too."""
+    spec = spec_of(edit.node)
+    return edit.call(
+        to_signed, edit.call(kernel, *args, like=spec._replace(dtype=torch.uint8)), like=spec
+    )
+
+
+def _shifted(values: Sequence[int]) -> list[int]:
+    return [value + _SHIFT for value in values]
+
+
+def _once(edit: Editor, function: Callable[..., Any], *args: Any) -> fx.Node:
+    node = edit.call(function, *args, like=spec_of(edit.node))
+    node.meta["spec"] = None
+    return node
+
+
+def pack_layer(
+    weight: Tensor,
+    bias: Tensor,
+    multiplier: Tensor,
+    window: Sequence[Any],
+    shape: Sequence[int],
+    zeros: Sequence[int],
+) -> Callable[[Tensor], Tensor]:
+    weight = weight if weight.dim() == 4 else weight[:, :, None, None]
+    scale = multiplier.float() * MULTIPLIER_UNIT
+    offset = (bias.double() * scale).float()
+
+    def pack(weight: Tensor, channels: int) -> Convolution:
+        image = (shape[0], channels, *shape[2:])
+        return Convolution(weight, scale, offset, Window(*window), image, zeros[0], zeros[1:])
+
+    if weight.shape[1] == 1 or weight.int().abs().max() <= weight_limit():
+        return pack(weight, shape[1])
+    # Quantized for other hardware. Two halves of each weight cannot saturate.
+    halves = torch.stack([weight >> 1, weight - (weight >> 1)], 2).flatten(1, 2)
+    doubled = pack(halves, 2 * shape[1])
+    return lambda x: doubled(torch.stack([x.movedim(1, 3)] * 2, 4).flatten(3).movedim(3, 1))
+
+
+def int8_conv2d(x: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
+    return layer(x)
+
+
+def int8_linear(x: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
+    """Each row is a pixel of a channels-last image."""
+    pixels = layer(x.reshape(1, 1, -1, x.shape[-1]).movedim(3, 1))
+    return pixels.movedim(1, 3).reshape(*x.shape[:-1], -1)
+
+
+def _conv2d(edit: Editor, known: set[fx.Node], x: fx.Node, *rest: Any) -> fx.Node | None:
+    tensors, window, zeros = rest[:3], rest[3:7], _shifted(rest[7:])
+    if not known.issuperset(tensors):
+        return None
+    layer = _once(edit, pack_layer, *tensors, window, shape_of(x), zeros)
+    return _signed(edit, int8_conv2d, _unsigned(edit, x), layer)
+
+
+def _linear(edit: Editor, known: set[fx.Node], x: fx.Node, *rest: Any) -> fx.Node | None:
+    tensors, (*rows, width) = rest[:3], shape_of(x)
+    if not known.issuperset(tensors):
+        return None
+    shape = (1, width, 1, math.prod(rows))
+    layer = _once(edit, pack_layer, *tensors, (), shape, _shifted(rest[3:]))
+    return _signed(edit, int8_linear, _unsigned(edit, x), layer)
+
+
+def pack_sum(shape: Sequence[int], multiplier: float, zeros: Sequence[int]) -> Convolution:
+    """oneDNN adds fastest as the last step of a convolution, here one that only rescales."""
+    ones = torch.ones(shape[1], 1, 1, 1, dtype=torch.int8, device="cpu")
+    scale = ones.new_full((shape[1],), multiplier, dtype=torch.float32)
+    return Convolution(ones, scale, scale * 0, Window(groups=shape[1]), shape, zeros[0], zeros[1:])
+
+
+def int8_add(a: Tensor, b: Tensor, rescale: Convolution, multiplier: float, zero: int) -> Tensor:
+    return rescale.plus(a, b, multiplier, zero)
+
+
+def _add(edit: Editor, _: object, a: fx.Node, b: fx.Node, *rest: Any) -> fx.Node | None:
+    a_zero, b_zero, a_multiplier, b_multiplier, *ending = rest
+    if len(shape_of(a)) != 4 or shape_of(a) != shape_of(b):
+        return None
+    rescale = _once(edit, pack_sum, shape_of(a), a_multiplier, _shifted([a_zero, *ending]))
+    operands = _unsigned(edit, a), _unsigned(edit, b)
+    return _signed(edit, int8_add, *operands, rescale, b_multiplier, b_zero + _SHIFT)
+
+
+def int8_max_pool2d(x: Tensor, *window: Any) -> Tensor:
+    return onednn_int8.max_pool2d(x, *window)
+
+
+def _max_pool2d(edit: Editor, _: object, x: fx.Node, *window: Any) -> fx.Node:
+    return _signed(edit, int8_max_pool2d, _unsigned(edit, x), *window)
+
+
+def int8_lookup(x: Tensor, table: Tensor) -> Tensor:
+    positions = x.int()
+    # Read in the order of memory, so that a channels-last image stays one.
+    flat = positions.as_strided((x.numel(),), (1,))
+    return table.index_select(0, flat).as_strided(x.shape, positions.stride())
+
+
+def _lookup(edit: Editor, _: object, x: fx.Node, table: fx.Node) -> fx.Node:
+    return _signed(edit, int8_lookup, _unsigned(edit, x), _unsigned(edit, table))
+
+
+def quantize(x: Tensor, scale: float, zero: int) -> Tensor:
+    steps = (x.float() / scale).round_().add_(zero).clamp_(0, 255)
+    # By way of int32 both casts are vectorized, which is twice as fast as one that is not.
+    return steps.int().to(torch.uint8)
+
+
+def _quantize(edit: Editor, _: object, x: fx.Node, scale: float, zero: int) -> fx.Node:
+    return _signed(edit, quantize, x, scale, zero + _SHIFT)
+
+
+@allocates
+def dequantize(x: Tensor, scale: float, zero: int, dtype: torch.dtype) -> Tensor:
+    return x.float().sub_(zero).mul_(scale).to(dtype)
+
+
+def _dequantize(
+    edit: Editor, _: object, x: fx.Node, scale: float, zero: int, dtype: torch.dtype
+) -> fx.Node:
+    args = (_unsigned(edit, x), scale, zero + _SHIFT, dtype)
+    return edit.call(dequantize, *args, like=spec_of(edit.node))
+
+
+#: What is not listed, or is declined, runs as its reference does.
+_LOWERINGS: dict[object, Callable[..., fx.Node | None]] = {
+    quantized.conv2d: _conv2d,
+    quantized.linear: _linear,
+    quantized.add: _add,
+    quantized.max_pool2d: _max_pool2d,
+    quantized.lookup: _lookup,
+    quantized.quantize: _quantize,
+    quantized.dequantize: _dequantize,
+}

@@ -1,0 +1,79 @@
+"""oneDNN's 8-bit kernels, which take uint8 activations and int8 weights.
+
+All scales but the per-channel one are passed as 1, so the kernels work in steps of the result.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_onednn: Any = torch.ops.onednn
+
+
+class Window(NamedTuple):
+    stride: Sequence[int] = (1, 1)
+    padding: Sequence[int] = (0, 0)
+    dilation: Sequence[int] = (1, 1)
+    groups: int = 1
+
+
+class Convolution:
+    """`clamp(round(conv2d(x - x_zero, weight) * scale + bias) + zero, low, high)`, packed."""
+
+    def __init__(
+        self,
+        weight: Tensor,
+        scale: Tensor,
+        bias: Tensor,
+        window: Window,
+        shape: Sequence[int],
+        x_zero: int,
+        ending: Sequence[int],
+    ) -> None:
+        zero, low, high = ending
+        packed = _onednn.qconv_prepack(weight.contiguous(), scale, 1.0, x_zero, *window, shape)
+        self._front = (1.0, x_zero, packed, scale, torch.zeros(len(scale), dtype=torch.int64))
+        self._middle = (bias, *window, 1.0, zero, None)
+        clamps = (low, high) != (0, 255)
+        self._clamp = ("hardtanh", [low - zero, high - zero], "") if clamps else ("none", [], "")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        result: Tensor = _onednn.qconv_pointwise.default(
+            x, *self._front, *self._middle, *self._clamp
+        )
+        return result
+
+    def plus(self, x: Tensor, other: Tensor, other_scale: float, other_zero: int) -> Tensor:
+        """Add `(other - other_zero) * other_scale` before rounding."""
+        total = other.clone(memory_format=torch.channels_last)
+        addend = (other_scale, other_zero, "sum", 1.0)
+        result: Tensor = _onednn.qconv2d_pointwise.binary(
+            x, *self._front, total, *self._middle, *addend, *self._clamp
+        )
+        return result
+
+
+def max_pool2d(x: Tensor, *window: Any) -> Tensor:
+    """Pool a uint8 image."""
+    result: Tensor = torch.ops.quantized.max_pool2d.default(
+        x.contiguous(memory_format=torch.channels_last), *window
+    )
+    return result
+
+
+def available() -> bool:
+    capability = torch.backends.cpu.get_cpu_capability()
+    return torch.backends.mkldnn.is_available() and capability in ("AVX2", "AVX512")
+
+
+@functools.cache
+def saturates() -> bool:
+    """Whether pairs of products are added in 16 bits, as on processors without VNNI."""
+    x = torch.full((1, 16, 4, 4), 255, dtype=torch.uint8, device="cpu")
+    weight = x.new_full((16, 16, 1, 1), 127, dtype=torch.int8)
+    scale = x.new_full((16,), 1 / (255 * 16), dtype=torch.float32)
+    convolve = Convolution(weight, scale, scale * 0, Window(), x.shape, 0, (0, 0, 255))
+    return bool((convolve(x) != 127).any())
