@@ -114,7 +114,7 @@ def _traceable(program: Program) -> tuple[fx.GraphModule, list[torch.Tensor]]:
     """Return a stage as a module with contiguous outputs, and arguments to trace it with."""
     graph = program.copy().graph
     output = graph.output_node()
-    layout = {"memory_format": torch.contiguous_format}
+    layout: Any = {"memory_format": torch.contiguous_format}
     with graph.inserting_before(output):
         clone = functools.partial(graph.call_function, torch.ops.aten.clone.default, kwargs=layout)
         output.args = (tuple(clone((node,)) for node in output.all_input_nodes),)

@@ -1,6 +1,5 @@
 """torch's definitions of operations in terms of simpler ones."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ def decomposition_of(op: Operator) -> Callable[..., Any] | None:
         return decomposition_table[op]
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     if composite in op.py_kernels or op.has_kernel_for_dispatch_key(composite):
-        return functools.partial(op.decompose)
+        return op.decompose
     return None
 
 
@@ -25,7 +24,7 @@ class Observer(TorchDispatchMode):
     """Within it, `handle(op, args, kwargs)` stands in for every operation."""
 
     def __init__(self, handle: Callable[[Operator, Any, Any], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._handle = handle
 
     def __torch_dispatch__(

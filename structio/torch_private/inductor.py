@@ -13,6 +13,7 @@ from torch import _inductor, fx
 from torch._inductor import config
 from torch._inductor.codecache import PyCodeCache, write_atomic
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.standalone_compile import CompiledArtifact
 
 Compiled = Callable[..., Sequence[torch.Tensor]]
 
@@ -70,4 +71,4 @@ def load_graph(packed: bytes, settings: Mapping[str, Any]) -> Compiled:
                 write_atomic(str(path), archive.read(name), make_dirs=True)
         # Nothing is left to build, and precompiling the headers takes seconds.
         with config.patch({**settings, "cpp_cache_precompile_headers": False}):
-            return _inductor.CompiledArtifact.load(path=archive.extract(_ARTIFACT, folder))
+            return CompiledArtifact.load(path=archive.extract(_ARTIFACT, folder))

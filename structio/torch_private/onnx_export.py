@@ -7,7 +7,7 @@ from torch.onnx._internal.exporter import _building, _tensors
 
 def onnx_recorder(opset: Any) -> Any:
     """Return an ONNX Script evaluator that gathers `nodes`, and the `functions` that they call."""
-    return _building.OpRecorder(opset, {})
+    return _building.OpRecorder(opset, {})  # type: ignore[abstract]
 
 
 def onnx_input(opset: Any, name: str) -> Any:

@@ -8,21 +8,31 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from torch import fx
 
 from structio import ops
 from structio.errors import DeviceError, Error, import_extra
 from structio.executors.disk_cache import DiskCache
-from structio.executors.onnx_runtime.form import INT8_KERNELS, INT8_WEIGHT_LIMIT, Form
+from structio.executors.onnx_runtime.form import (
+    INT8_KERNELS,
+    INT8_WEIGHT_LIMIT,
+    Form,
+    Translation,
+    cannot_run,
+)
 from structio.executors.onnx_runtime.session import Session, load_runtime, open_session
 from structio.executors.protocol import Context, Executable, Run
-from structio.executors.staging import Stage, Staged, add_guards
+from structio.executors.staging import Stage, Staged, add_guards, needs_host
 from structio.executors.staging.split import single_operations
 from structio.executors.weights import Weights
-from structio.program import Program, origin_of, spec_of
+from structio.program import Program, has_side_effect, passes, spec_of
+from structio.torch_private.operators import Operator, schema_of
 
 _CPU = "CPUExecutionProvider"
 #: A stage whose every result is smaller than this gets no thread pool of its own.
 _TINY = 4096
+#: Which of several equal elements these pick follows no rule that another kernel could copy.
+_BREAK_TIES = ("aten::topk", "aten::kthvalue")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +46,15 @@ class OnnxRuntime:
     threads: int | None = None
     #: Session configuration entries, such as "session.intra_op.allow_spinning".
     config: Mapping[str, str] = field(default_factory=dict)
+    #: Operations that torch runs between sessions: "namespace::name", or a whole namespace.
+    host_operations: Sequence[str] = ("torchvision",)
 
     int8_weight_limit: ClassVar[int] = INT8_WEIGHT_LIMIT
 
     def __post_init__(self) -> None:
-        providers = [self.providers] if isinstance(self.providers, str) else self.providers
-        object.__setattr__(self, "providers", tuple(providers))
+        for name in ("providers", "host_operations"):
+            given = getattr(self, name)
+            object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
         if not self.providers:
             raise Error("OnnxRuntime needs at least one execution provider.")
         if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
@@ -59,8 +72,17 @@ class OnnxRuntime:
                     f"This build of ONNX Runtime has no {name}. It has: {', '.join(available)}."
                 )
         cache = DiskCache.of(context)
-        program = add_guards(ops.decompose(program, keep=INT8_KERNELS))
-        return Staged(program, lambda stage: _CompiledStage(self, stage, cache).bind)
+        program = passes.simplify(ops.decompose(program, keep=INT8_KERNELS))
+        program = add_guards(program, self._on_host)
+        return Staged(program, lambda stage: _CompiledStage(self, stage, cache).bind, self._on_host)
+
+    def _on_host(self, node: fx.Node) -> bool:
+        if not isinstance(node.target, Operator):
+            return False
+        space, name = node.target.namespace, schema_of(node.target).name
+        if name in _BREAK_TIES or {space, name}.intersection(self.host_operations):
+            return True
+        return needs_host(node) if space == "aten" else has_side_effect(node)
 
 
 class _CompiledStage:
@@ -68,7 +90,7 @@ class _CompiledStage:
 
     def __init__(self, executor: OnnxRuntime, stage: Stage, cache: DiskCache) -> None:
         self._executor, self._stage, self._cache = executor, stage, cache
-        self._models: dict[Form, bytes] = {}
+        self._models: dict[Form, Translation] = {}
 
     def bind(self, weights: Weights) -> Run:
         indices = self._stage.weights
@@ -89,13 +111,13 @@ class _CompiledStage:
         program, executor = self._stage.program, self._executor
         if form not in self._models:
             key = ("onnxruntime", _translator_version(), program, form)
-            self._models[form] = self._cache.fetch(key, lambda: _translate(program, form))
-        baked = {f"w{i}": w for i, w in enumerate(weights) if i not in form.live}
+            data = self._cache.fetch(key, lambda: _translate(program, form).to_bytes())
+            self._models[form] = Translation.from_bytes(data)
+        names, model = self._models[form]
+        baked = {name: weights[int(name[1:])] for name in names}
         threads = 1 if _is_tiny(program) else executor.threads or torch.get_num_threads()
         try:
-            session = open_session(
-                self._models[form], baked, executor.providers, threads, executor.config
-            )
+            session = open_session(model, baked, executor.providers, threads, executor.config)
         except Exception as error:
             raise self._blame(form, error) from error
         return Session(session, program, {i: weights[i] for i in form.live}, careful).run
@@ -104,17 +126,15 @@ class _CompiledStage:
         """Find the operation that the runtime refuses, by offering it each one alone."""
         executor = self._executor
         for node, alone in single_operations(self._stage.program):
-            model = _translate(alone, form._replace(live=tuple(range(alone.weight_count))))
+            model = _translate(alone, form._replace(live=tuple(range(alone.weight_count)))).model
             try:
                 open_session(model, {}, executor.providers, 1, {})
             except Exception as refusal:
-                return DeviceError(
-                    f"ONNX Runtime cannot run {node.target} at {origin_of(node)}: {refusal}"
-                )
+                return cannot_run(node, refusal)
         return DeviceError(f"ONNX Runtime cannot load the program: {error}")
 
 
-def _translate(program: Program, form: Form) -> bytes:
+def _translate(program: Program, form: Form) -> Translation:
     # Imported here: it takes longer than all else in a start from a warm cache.
     import_extra("onnxscript", "onnxruntime")
     from structio.executors.onnx_runtime.translate import translate

@@ -1,10 +1,13 @@
-"""What a translation depends on, besides the program."""
+"""What the executor and the translator share. Unlike the translator, it is quick to import."""
 
 from typing import NamedTuple
 
 import torch
+from torch import fx
 
+from structio.errors import DeviceError
 from structio.ops import quantized
+from structio.program import origin_of
 
 #: ONNX's `TensorProto.DataType` for each dtype that ONNX Runtime computes with.
 ELEMENT_TYPES = {
@@ -39,6 +42,8 @@ SUSPECT = "suspect"
 
 
 class Form(NamedTuple):
+    """What a translation depends on, besides the program."""
+
     #: Weights that are fed to each run, because changes to them cannot be watched cheaply.
     live: tuple[int, ...] = ()
     #: The int8 weights that are within `INT8_WEIGHT_LIMIT`.
@@ -48,3 +53,25 @@ class Form(NamedTuple):
     #: A few fast kernels lose NaN or infinity. The usual form only reports that it met one, and
     #: the careful form, which is built when that first happens, then gives eager's answer.
     careful: bool = False
+
+
+class Translation(NamedTuple):
+    #: The names of the weights that the model expects to be given when it is opened.
+    weights: tuple[str, ...]
+    model: bytes
+
+    def to_bytes(self) -> bytes:
+        return " ".join(self.weights).encode() + b"\n" + self.model
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Translation":
+        names, _, model = data.partition(b"\n")
+        return cls(tuple(names.decode().split()), model)
+
+
+def cannot_run(node: fx.Node, reason: Exception) -> DeviceError:
+    name = "::".join(str(node.target).split(".")[:2])
+    return DeviceError(
+        f"ONNX Runtime cannot run {node.target} at {origin_of(node)}: {str(reason).rstrip('.')}.\n"
+        f"To have torch run it, pass the executor OnnxRuntime(host_operations=[{name!r}])."
+    )

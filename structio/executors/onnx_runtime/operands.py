@@ -13,34 +13,38 @@ from onnxscript import ir
 from torch import fx
 
 from structio.executors.onnx_runtime.form import Form
-from structio.executors.onnx_runtime.values import Value, cast, constant, dtype_of
+from structio.executors.onnx_runtime.values import (
+    Value,
+    cast,
+    constant,
+    dtype_of,
+    names,
+    number_as_tensor,
+)
 from structio.torch_private.operators import Operator, schema_of
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 #: Operations that only move elements, with kernels for every dtype.
-ANY_DTYPE = _names(
+ANY_DTYPE = names(
     """reshape view _unsafe_view view_copy squeeze unsqueeze flatten unflatten clone contiguous
     alias detach lift_fresh lift_fresh_copy permute transpose t slice select narrow cat stack split
     split_with_sizes unbind"""
 )
 #: Operations whose rules see their operands as they are.
-_UNTOUCHED = ANY_DTYPE | _names(
+_UNTOUCHED = ANY_DTYPE | names(
     """_to_copy to copy convert_element_type embedding index_select logical_and logical_or
     logical_xor logical_not any all"""
 )
 #: Operations, besides the pointwise ones, that first convert their operands to the result's dtype.
-_IN_RESULT_DTYPE = _names(
-    """sum prod mean cumsum cumprod softmax log_softmax floor_divide where masked_fill fill rsub
-    slice_scatter select_scatter index_put logsumexp linalg_vector_norm"""
+_IN_RESULT_DTYPE = names(
+    """sum prod mean cumsum cumprod softmax log_softmax slice_scatter
+    select_scatter index_put logsumexp linalg_vector_norm"""
 )
+#: Pointwise operations that lack the tag.
+_UNTAGGED = names("floor_divide where fill masked_fill rsub __lshift__ __rshift__")
 #: Parameters that select elements, and so take no part in promotion.
-_SELECTORS = _names("condition mask attn_mask index indices offsets")
+_SELECTORS = names("condition mask attn_mask index indices offsets")
 #: Parameters whose numbers are operands, which a rule gets as tensors.
-_NUMBERS = _names("self other exponent min max value")
+_NUMBERS = names("self other exponent min max value")
 _WIDER = {
     torch.bool: torch.int32,
     torch.int8: torch.int32,
@@ -85,7 +89,7 @@ def prepare(
     def wide(dtype: torch.dtype) -> torch.dtype:
         return dtype if form.native_half and dtype is torch.float16 else _WIDER.get(dtype, dtype)
 
-    elementwise = torch.Tag.pointwise in target.tags or name in ("floor_divide", "where", "fill")
+    elementwise = torch.Tag.pointwise in target.tags or name in _UNTAGGED
     common = result if elementwise or name in _IN_RESULT_DTYPE else None
     if elementwise and result is torch.bool:
         common = _promoted([v for k, v in named.items() if k in _NUMBERS and v is not None])
@@ -98,7 +102,7 @@ def prepare(
                 return _selector(item, wide(dtype_of(item)), parameter)
             return cast(cast(item, common or dtype_of(item)), wide(common or dtype_of(item)))
         if common and elementwise and parameter in _NUMBERS and isinstance(item, int | float):
-            exact = torch.tensor(item, dtype=torch.float64 if type(item) is float else None)
+            exact = number_as_tensor(item)
             return constant((exact.to(common) if rounds else exact).to(wide(common)))
         return item
 

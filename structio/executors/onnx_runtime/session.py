@@ -21,6 +21,8 @@ _CONFIG = {
     "session.strict_shape_type_inference": "1",
 }
 _FATAL_ONLY = 4
+#: Stands for the address of a tensor with no elements, since the runtime refuses a null one.
+_NOWHERE = 64
 
 
 @functools.cache
@@ -44,7 +46,7 @@ def open_session(
     options.log_severity_level = _FATAL_ONLY
     for key, value in {**_CONFIG, **config}.items():
         options.add_session_config_entry(key, value)
-    tensors = {name: w.cpu().contiguous() for name, w in weights.items() if w.numel()}
+    tensors = {name: w.cpu().contiguous() for name, w in weights.items()}
     values = {name: _value(tensor) for name, tensor in tensors.items()}
     if values:
         options.add_external_initializers(list(values), list(values.values()))
@@ -107,7 +109,7 @@ class Session:
         outputs = []
         for slot, allocate in self._outputs:
             outputs.append(allocate())
-            binding.bind_output(*slot, outputs[-1].data_ptr())
+            binding.bind_output(*slot, outputs[-1].data_ptr() or _NOWHERE)
         for device in self._gpus:
             # The session has a stream of its own, which it waits for before it returns.
             torch.cuda.current_stream(device).synchronize()

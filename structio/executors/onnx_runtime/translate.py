@@ -8,12 +8,12 @@ from typing import Any
 
 import onnxscript
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnxscript import ir
 from torch import fx
 
-from structio.errors import DeviceError
 from structio.executors.onnx_runtime import operands
-from structio.executors.onnx_runtime.form import SUSPECT, Form
+from structio.executors.onnx_runtime.form import SUSPECT, Form, Translation, cannot_run
 from structio.executors.onnx_runtime.rules import RULES, int8, library, static
 from structio.executors.onnx_runtime.values import (
     Call,
@@ -26,7 +26,7 @@ from structio.executors.onnx_runtime.values import (
     op,
     shape_of,
 )
-from structio.program import Program, TensorSpec, origin_of, spec_of
+from structio.program import Program, TensorSpec, spec_of
 from structio.torch_private.decompositions import Observer, decomposition_of
 from structio.torch_private.onnx_export import onnx_input, onnx_recorder
 from structio.torch_private.operators import Operator, named_arguments, schema_of
@@ -36,7 +36,7 @@ _IR_VERSION = 9
 _lock = threading.Lock()
 
 
-def translate(program: Program, form: Form) -> bytes:
+def translate(program: Program, form: Form) -> Translation:
     """Return a model with inputs `x0...`, outputs `y0...` and external weights `w0...`."""
     recorder = onnx_recorder(op)
     with _lock, onnxscript.evaluator.default_as(recorder), torch.device("cpu"), torch.no_grad():
@@ -53,15 +53,17 @@ def translate(program: Program, form: Form) -> bytes:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = translator.emit(node.target, args, kwargs, node.meta.get("spec"))
             except Exception as error:
-                raise DeviceError(
-                    f"ONNX Runtime cannot run {node.target} at {origin_of(node)}: {error}. "
-                    "The 'host' executor runs every operation."
-                ) from error
-        outputs = {f"y{i}": (values[node], spec_of(node)) for i, node in enumerate(program.outputs)}
-        results = [
-            _named(described(op.Identity(value), spec.dtype, spec.shape), name)
-            for name, (value, spec) in outputs.items()
-        ]
+                raise cannot_run(node, error) from error
+        results: list[Value] = []
+        for number, node in enumerate(program.outputs):
+            value, spec = values[node], spec_of(node)
+            if (
+                value in results
+                or value.producer() is None
+                or value.producer().op_type == "Constant"
+            ):
+                value = described(op.Identity(value), spec.dtype, spec.shape)
+            results.append(_named(value, f"y{number}"))
         if translator.suspects:
             either = op.Identity(functools.reduce(op.Or, translator.suspects))
             results.append(_named(described(either, torch.bool, ()), SUSPECT))
@@ -84,16 +86,11 @@ def _placeholder(name: str, spec: TensorSpec) -> Value:
 
 def _serialize(
     inputs: list[Value], weights: list[Value], outputs: list[Value], recorder: Any
-) -> bytes:
+) -> Translation:
     for weight in weights:
         weight.const_value = ir.ExternalTensor(
             "weights", 0, None, weight.dtype, shape=weight.shape, name=weight.name
         )
-    needed, nodes = {value.producer() for value in outputs}, []
-    for node in reversed(recorder.nodes):
-        if node in needed:
-            needed.update(value.producer() for value in node.inputs if value is not None)
-            nodes.append(node)
     functions = [
         ir.serde.deserialize_function(function.to_function_proto())
         for function in recorder.functions.values()
@@ -102,14 +99,17 @@ def _serialize(
     graph = ir.Graph(
         inputs,
         outputs,
-        nodes=nodes[::-1],
+        nodes=recorder.nodes,
         initializers=weights,
         opset_imports=imports,
         name="stage",
     )
     model = ir.Model(graph, ir_version=_IR_VERSION, functions=functions)
-    data: bytes = ir.serde.serialize_model(model).SerializeToString()
-    return data
+    # Unused outputs go too: with its indices, a MaxPool is denied the fast kernel.
+    RemoveUnusedNodesPass()(model)
+    return Translation(
+        tuple(graph.initializers), ir.serde.serialize_model(model).SerializeToString()
+    )
 
 
 class _Translator:
@@ -141,7 +141,7 @@ class _Translator:
         yield static.fold
         if name in operands.ANY_DTYPE:
             yield functools.partial(self._unsigned.move, self._apply_rule)
-        if name in RULES or f"{name}.{schema_of(target).overload_name}" in RULES:
+        if _rule_for(target):
             yield self._apply_rule
         if library.function_for(target):
             yield functools.partial(self._apply, library.call)
@@ -151,8 +151,7 @@ class _Translator:
             yield self._decompose
 
     def _apply_rule(self, target: Operator, args: Any, kwargs: Any, spec: Any) -> Any:
-        name = operands.name_of(target)
-        chosen = RULES.get(f"{name}.{schema_of(target).overload_name}") or RULES[name]
+        chosen = _rule_for(target)
         return self._apply(
             lambda call, _, named: chosen(call, *named.values()), target, args, kwargs, spec
         )
@@ -194,7 +193,7 @@ class _Translator:
                 raise Unsupported(f"its definition writes in place, with {step}")
             result = step(*args, **kwargs)
             tensors = [result] if isinstance(result, torch.Tensor) else result
-            specs = fx.node.map_aggregate(result, TensorSpec.of)
+            specs = [*map(TensorSpec.of, tensors)] if tensors is result else TensorSpec.of(result)
             made = self.emit(step, *fx.node.map_aggregate((args, kwargs), value_of), specs)
             values.update(zip(tensors, made if tensors is result else [made], strict=True))
             return result
@@ -212,6 +211,11 @@ class _Translator:
         if isinstance(spec, TensorSpec):
             return _finish(value_of(result), spec, None)
         return [_finish(value_of(t), s, None) for t, s in zip(result, spec, strict=True)]
+
+
+def _rule_for(target: Operator) -> Any:
+    name = operands.name_of(target)
+    return RULES.get(f"{name}.{schema_of(target).overload_name or 'default'}") or RULES.get(name)
 
 
 def _finish(value: Value, spec: TensorSpec | None, computed: torch.dtype | None) -> Value:

@@ -35,8 +35,13 @@ class Call:
     #: Takes a scalar bool which, if true at run time, asks for the careful form.
     suspect: Callable[[Value], None]
 
+    def suspect_unless_finite(self, x: Value) -> None:
+        total = op.ReduceSum(x, keepdims=0)
+        self.suspect(op.IsNaN(op.Sub(total, total)))
+
     def scalar(self, number: float) -> Value:
-        return constant(torch.tensor(number, dtype=self.dtype, device="cpu"))
+        exact = number_as_tensor(number)
+        return constant((exact.bool() if self.result is torch.bool else exact).to(self.dtype))
 
 
 #: By overload, as "add.Tensor", or for all of an operation's overloads, as "add". A rule takes
@@ -44,9 +49,13 @@ class Call:
 RULES: dict[str, Callable[..., Any]] = {}
 
 
-def rule(names: str) -> Callable[[F], F]:
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def rule(operations: str) -> Callable[[F], F]:
     def register(function: F) -> F:
-        RULES.update(dict.fromkeys(names.split(), function))
+        RULES.update(dict.fromkeys(names(operations), function))
         return function
 
     return register
@@ -85,13 +94,17 @@ def constant(tensor: torch.Tensor) -> Value:
     return described(op.Constant(value=ir.Tensor(array)), tensor.dtype, tensor.shape)
 
 
+def number_as_tensor(number: float) -> torch.Tensor:
+    return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None)
+
+
 def ints(numbers: Sequence[int] | int) -> Value:
-    return constant(torch.tensor(numbers, dtype=torch.int64, device="cpu"))
+    return constant(torch.tensor(numbers, dtype=torch.int64))
 
 
 def like(value: Value, number: float) -> Value:
     """Return a scalar of the dtype of `value`."""
-    return constant(torch.tensor(number, dtype=dtype_of(value), device="cpu"))
+    return constant(torch.tensor(number, dtype=dtype_of(value)))
 
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:

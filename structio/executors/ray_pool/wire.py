@@ -63,7 +63,9 @@ class PackedProgram(NamedTuple):
 
 
 def pack_program(program: Program) -> PackedProgram:
-    references = {node: _Reference(i) for i, node in enumerate(program.graph.nodes)}
+    references: dict[fx.Node, Any] = {
+        node: _Reference(i) for i, node in enumerate(program.graph.nodes)
+    }
     nodes = [
         _Node(
             node.op,

@@ -87,14 +87,14 @@ _RANGES: dict[object, Callable[[dict[str, Any]], Iterator[_Range]]] = {
 _DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
 
 
-def add_guards(program: Program) -> Program:
+def add_guards(program: Program, on_host: Callable[[fx.Node], bool] = needs_host) -> Program:
     """Return a copy of `program` whose stages check their indices and divisors."""
     program = program.copy()
     for node in program.operations:
         if not isinstance(node.target, Operator):
             continue
         family = node.target.overloadpacket
-        if (family not in _RANGES and family not in _DIVISIONS) or needs_host(node):
+        if (family not in _RANGES and family not in _DIVISIONS) or on_host(node):
             continue
         arguments = {**named_arguments(node.target, node.args, node.kwargs), "result": node}
         with program.graph.inserting_before(node):

@@ -4,7 +4,14 @@ Most come from ONNX Script's library or from torch's decompositions. An operatio
 where those differ from eager at some edge, or where a simpler graph is faster.
 """
 
-from structio.executors.onnx_runtime.rules import elementwise, layers, layout, reductions, windows
+from structio.executors.onnx_runtime.rules import (
+    elementwise,
+    indexing,
+    layers,
+    layout,
+    reductions,
+    windows,
+)
 from structio.executors.onnx_runtime.values import RULES
 
-__all__ = ["RULES", "elementwise", "layers", "layout", "reductions", "windows"]
+__all__ = ["RULES", "elementwise", "indexing", "layers", "layout", "reductions", "windows"]

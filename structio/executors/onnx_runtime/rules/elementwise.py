@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from structio.executors.onnx_runtime.values import (
     RULES,
     Call,
+    Unsupported,
     Value,
     cast,
+    described,
+    dtype_of,
+    like,
     op,
     rule,
     shape_of,
@@ -120,7 +125,10 @@ def _div(call: Call, a: Value, b: Value, rounding: str | None = None) -> Value:
     if rounding == "floor":
         return _floor_divide(call, a, b)
     quotient = op.Div(a, b)
-    return _trunc(call, quotient) if rounding and call.dtype.is_floating_point else quotient
+    if rounding is None or not call.dtype.is_floating_point:
+        return quotient
+    rounded = cast(described(quotient, call.dtype, call.shape), call.result)
+    return _trunc(call, cast(rounded, call.dtype))
 
 
 def _number(x: Value) -> float | None:
@@ -148,6 +156,23 @@ def _pow(call: Call, base: Value, exponent: Value) -> Value:
         square, rest = op.Mul(square, square), op.Div(rest, two)
     vanishes = op.And(op.Less(exponent, call.scalar(0)), op.Not(op.Equal(op.Abs(base), one)))
     return op.Where(vanishes, call.scalar(0), result)
+
+
+@rule("bitwise_left_shift __lshift__")
+def _left_shift(call: Call, x: Value, count: Value) -> Value:
+    return op.Mul(x, _power_of_two(call, count))
+
+
+@rule("bitwise_right_shift __rshift__")
+def _right_shift(call: Call, x: Value, count: Value) -> Value:
+    return _floor_divide(call, x, _power_of_two(call, count))
+
+
+def _power_of_two(call: Call, count: Value) -> Value:
+    known = _number(count)
+    if known is None or not 0 <= known < call.dtype.itemsize * 8 - 1:
+        raise Unsupported("it shifts only by a constant that is less than the width")
+    return call.scalar(1 << int(known))
 
 
 @rule("clamp")
@@ -198,3 +223,44 @@ def _expm1(call: Call, x: Value) -> Value:
         series = op.Add(op.Mul(series, op.Div(x, call.scalar(term))), call.scalar(1))
     small = op.Less(op.Abs(x), call.scalar(0.25))
     return op.Where(small, op.Mul(x, series), op.Sub(op.Exp(x), call.scalar(1)))
+
+
+def _is_negative(_: Call, x: Value) -> Value:
+    """Whether the sign bit is set, which only a reciprocal shows for a zero."""
+    zero = like(x, 0)
+    below = op.Less(x, zero)
+    return op.Or(below, op.Less(op.Reciprocal(x), zero)) if dtype_of(x).is_floating_point else below
+
+
+@rule("signbit")
+def _signbit(call: Call, x: Value) -> Value:
+    return described(_is_negative(call, x), torch.bool, call.shape)
+
+
+@rule("atan2")
+def _atan2(call: Call, y: Value, x: Value) -> Value:
+    def sign(value: Value) -> Value:
+        return op.Where(_is_negative(call, value), call.scalar(-1), call.scalar(1))
+
+    rise, run = op.Abs(y), op.Abs(x)
+    # Two zeros, or two infinities, have no ratio but do have an angle.
+    slope = op.Where(op.Equal(rise, run), op.Sign(rise), op.Div(rise, run))
+    angle = op.Atan(slope)
+    return op.Mul(
+        op.Where(_is_negative(call, x), op.Sub(call.scalar(math.pi), angle), angle), sign(y)
+    )
+
+
+@rule("hypot")
+def _hypot(call: Call, a: Value, b: Value) -> Value:
+    large, small = op.Max(op.Abs(a), op.Abs(b)), op.Min(op.Abs(a), op.Abs(b))
+    ratio = op.Where(op.Equal(large, small), call.scalar(1), op.Div(small, large))
+    length = op.Mul(large, op.Sqrt(op.Add(op.Mul(ratio, ratio), call.scalar(1))))
+    return op.Where(op.Or(op.IsInf(a), op.IsInf(b)), call.scalar(math.inf), length)
+
+
+def _skipping_nan(pick: Any) -> Callable[..., Value]:
+    return lambda _, a, b: op.Where(op.Equal(a, a), op.Where(op.Equal(b, b), pick(a, b), a), b)
+
+
+RULES.update(fmax=_skipping_nan(op.Max), fmin=_skipping_nan(op.Min))

@@ -8,7 +8,7 @@ from onnxscript import ir
 from torch import fx
 
 from structio.executors.onnx_runtime.form import Form
-from structio.executors.onnx_runtime.rules.windows import pool_window
+from structio.executors.onnx_runtime.rules.windows import batched, pool_window, unbatched
 from structio.executors.onnx_runtime.values import (
     Unsupported,
     Value,
@@ -98,7 +98,7 @@ def _max_pool2d(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
     window = pool_window(
         shape_of(x), shape, 2, a["kernel"], a["stride"], a["padding"], a["dilation"]
     )
-    return reshape(op.MaxPool(reshape(x, [1, *shape_of(x)][-4:]), **window)[0], shape)
+    return unbatched(op.MaxPool(batched(x, 2), **window)[0], shape, 2)
 
 
 KERNELS: dict[object, Callable[[dict[str, Any], Form, tuple[int, ...]], Value]] = {

@@ -1,6 +1,7 @@
 """Rules for the layers of networks, in the forms that the runtime fuses."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,11 @@ def _matmul(call: Call, a: Value, b: Value) -> Value:
 
 @rule("linear")
 def _linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
+    if call.dtype is torch.float32 and len(shape_of(weight)) == 2 and 0 not in shape_of(x):
+        # Gemm reads the weight as it lies, which spares transposing it when the session opens.
+        rows = reshape(x, [math.prod(call.shape[:-1]), shape_of(x)[-1]])
+        if bias is None or shape_of(bias) == call.shape[-1:]:
+            return reshape(op.Gemm(rows, weight, bias, transB=1), call.shape)
     product = op.MatMul(x, op.Transpose(weight) if len(shape_of(weight)) == 2 else weight)
     return product if bias is None else op.Add(product, bias)
 
@@ -69,6 +75,8 @@ def _convolution(
     x = x if batched else reshape(x, [1, *shape_of(x)])
     if transposed:
         window["output_padding"] = per_axis(output_padding, rank)
+        if any(map(operator.ge, window["output_padding"], window["strides"])):
+            raise Unsupported("it needs an output_padding below the stride")
     result = (op.ConvTranspose if transposed else op.Conv)(x, weight, bias, group=groups, **window)
     return result if batched else reshape(result, call.shape)
 
@@ -134,7 +142,13 @@ def _softmax(call: Call, x: Value, dim: int, _: Any) -> Value:
 
 @rule("log_softmax _log_softmax")
 def _log_softmax(call: Call, x: Value, dim: int, _: Any) -> Value:
-    return op.LogSoftmax(x, axis=dim) if call.shape else op.Sub(x, x)
+    if not call.shape:
+        return op.Sub(x, x)
+    if call.dtype is not torch.float64:
+        return op.LogSoftmax(x, axis=dim)
+    # The float64 kernel loses NaN.
+    shifted = op.Sub(x, op.ReduceMax(x, ints([dim])))
+    return op.Sub(shifted, op.Log(op.ReduceSum(op.Exp(shifted), ints([dim]))))
 
 
 @rule("scaled_dot_product_attention")
@@ -152,7 +166,13 @@ def _attention(call: Call, query: Value, key: Value, value: Value, *options: Any
     scores = op.Mul(scores, call.scalar(depth**-0.5 if scale is None else scale))
     hidden, zero = call.scalar(-math.inf), call.scalar(0)
     if causal:
-        scores = op.Add(scores, op.Trilu(op.Expand(hidden, ints([length, sources])), ints(1)))
+        future = op.Trilu(op.Expand(hidden, ints([length, sources])), ints(1))
+        if call.form.careful:
+            scores = op.Where(op.IsInf(future), hidden, scores)
+        else:
+            # Adding is faster than selecting, but would let a later NaN reach earlier positions.
+            call.suspect_unless_finite(key)
+            scores = op.Add(scores, future)
     if mask is None:
         return op.MatMul(op.Softmax(scores), value)
     bias = op.Where(mask, zero, hidden) if dtype_of(mask) is torch.bool else mask

@@ -9,23 +9,25 @@ from onnxscript.function_libs.torch_lib import ops, registration
 
 from structio.executors.onnx_runtime.form import ELEMENT_TYPES
 from structio.executors.onnx_runtime.operands import name_of
-from structio.executors.onnx_runtime.values import Call, Unsupported
+from structio.executors.onnx_runtime.values import Call, Unsupported, names
 from structio.torch_private.operators import Operator
 
 del ops  # Importing it fills the registry.
 
 #: Those that agree with eager on torch's own test samples, and on NaN, infinities and large
 #: integers in their place. The library has more, which do not.
-VERIFIED = frozenset(
-    """
-    """.split()
+_VERIFIED = names(
+    """abs neg acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh erf exp exp2 log log2
+    log10 sqrt rsqrt reciprocal isinf isfinite elu celu selu leaky_relu hardsigmoid hardswish mish
+    _prelu_kernel glu index _unsafe_index repeat tril triu col2im masked_scatter
+    grid_sampler_2d lstm gru"""
 )
 
 
 @functools.cache
 def function_for(target: Operator) -> Any:
     registry, name = registration.default_registry, target.name()
-    if (VERIFIED and name_of(target) not in VERIFIED) or name not in registry:
+    if name_of(target) not in _VERIFIED or name not in registry:
         return None
     return next(iter(registry[name].overloads), None)
 
@@ -37,12 +39,12 @@ def call(_: Call, target: Operator, named: dict[str, Any]) -> Any:
     # result's dtype is already that of the operands.
     options = ("dtype", "layout", "device", "pin_memory", "memory_format")
     values = [value for name, value in named.items() if name not in options]
-    names = [name for name in parameters if name not in options]
-    if len(values) > len(names):
+    keywords = [name for name in parameters if name not in options]
+    if len(values) > len(keywords):
         raise Unsupported
-    arguments = dict(zip(names, map(_plain, values), strict=False))
+    first, *rest = map(_plain, values)
     try:
-        return function(**arguments)
+        return function(first, **dict(zip(keywords[1:], rest, strict=False)))
     except Exception as error:
         raise Unsupported(f"ONNX Script says: {error}") from error
 

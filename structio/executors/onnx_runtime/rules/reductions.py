@@ -9,6 +9,7 @@ import torch
 from structio.executors.onnx_runtime.rules.layout import sliced
 from structio.executors.onnx_runtime.values import (
     Call,
+    Unsupported,
     Value,
     cast,
     described,
@@ -75,7 +76,9 @@ def _mean(call: Call, x: Value, *rest: Any) -> Value:
     axes, shape = _axes(x, _dims(rest)), shape_of(x)
     if len(shape) == 4 and axes == [2, 3] and call.dtype is torch.float32:
         # This kernel takes the blocked layout in which the runtime convolves.
-        return reshape(op.GlobalAveragePool(x), call.shape)
+        return reshape(
+            described(op.GlobalAveragePool(x), call.dtype, [*shape[:2], 1, 1]), call.shape
+        )
     return _reduce(op.ReduceMean, x, axes, call.shape)
 
 
@@ -104,9 +107,9 @@ def _all(call: Call, x: Value, *rest: Any) -> Value:
 
 
 def _extreme(largest: bool, x: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
-    if not dtype_of(x).is_floating_point:
-        return _reduce(op.ReduceMax if largest else op.ReduceMin, x, axes, shape)
     found = _reduce(op.ReduceMax if largest else op.ReduceMin, x, axes, shape)
+    if not dtype_of(x).is_floating_point:
+        return found
     return op.Where(_any(op.IsNaN(x), axes, shape), like(x, math.nan), found)
 
 
@@ -139,31 +142,26 @@ _extremes("max", True)
 _extremes("min", False)
 
 
-@rule("topk")
-def _topk(call: Call, x: Value, k: int, dim: int, largest: bool, _: bool = True) -> list[Value]:
+@rule("sort.default")
+def _sort(call: Call, x: Value, dim: int, descending: bool) -> list[Value]:
     if not call.shape:
         return [x, ints(0)]
 
-    def top(keys: Value, count: int) -> Value:
-        return op.TopK(keys, ints([count]), axis=dim, largest=int(largest))[1]
+    def ordered(keys: Value) -> Value:
+        return op.TopK(keys, ints([call.shape[dim]]), axis=dim, largest=int(descending))[1]
 
     if not call.dtype.is_floating_point:
-        order = top(x, k)
-    elif not call.form.careful:
-        call.suspect(_any(op.IsNaN(x), _axes(x, None), ()))
-        order = top(x, k)
+        order = ordered(x)
     else:
-        # NaN sorts above infinity: a second stable sort puts it there.
         lost = op.IsNaN(x)
-        order = top(op.Where(lost, like(x, 0), x), shape_of(x)[dim])
-        keys = op.GatherElements(cast(lost, torch.int32), order, axis=dim)
-        order = op.GatherElements(order, top(keys, k), axis=dim)
+        order = ordered(op.Where(lost, like(x, 0), x))
+        if call.form.careful:
+            # NaN sorts above infinity: a second stable sort puts it there.
+            keys = op.GatherElements(cast(lost, torch.int32), order, axis=dim)
+            order = op.GatherElements(order, ordered(keys), axis=dim)
+        else:
+            call.suspect(_any(lost, _axes(x, None), ()))
     return [op.GatherElements(x, order, axis=dim), order]
-
-
-@rule("sort.default")
-def _sort(call: Call, x: Value, dim: int, descending: bool) -> list[Value]:
-    return _topk(call, x, (call.shape or (1,))[dim], dim, descending)
 
 
 @rule("sort.stable")
@@ -178,3 +176,52 @@ def _variance(call: Call, x: Value, dims: Dims, correction: float | None, *_: An
     centered = op.Sub(x, op.ReduceMean(x, ints(axes)) if axes else x)
     total = _reduce(op.ReduceSum, op.Mul(centered, centered), axes, call.shape)
     return op.Div(total, call.scalar(max(count - (1 if correction is None else correction), 0)))
+
+
+@rule("linalg_vector_norm")
+def _vector_norm(call: Call, x: Value, order: float, dims: Dims, *_: Any) -> Value:
+    if order != 2:
+        raise Unsupported
+    return op.Sqrt(_reduce(op.ReduceSum, op.Mul(x, x), _axes(x, dims), call.shape))
+
+
+def _count_below(call: Call, edges: Value, x: Value, right: bool) -> Value:
+    """Count the sorted `edges` that come before each element. NaN comes after them all."""
+    if math.prod(call.shape) * shape_of(edges)[-1] > 2**26:
+        raise Unsupported("it would compare each value with each boundary, and they are too many")
+    common = torch.promote_types(dtype_of(edges), dtype_of(x))
+    rows = reshape(cast(edges, common), [*shape_of(edges)[:-1], 1, shape_of(edges)[-1]])
+    points = reshape(cast(x, common), [*(call.shape or [1]), 1])
+    before = op.Not((op.Greater if right else op.GreaterOrEqual)(rows, points))
+    return reshape(op.ReduceSum(cast(before, torch.int32), ints([-1])), call.shape)
+
+
+@rule("bucketize.Tensor")
+def _bucketize(call: Call, x: Value, edges: Value, _: bool, right: bool) -> Value:
+    return _count_below(call, edges, x, right)
+
+
+@rule("searchsorted.Tensor")
+def _searchsorted(call: Call, edges: Value, x: Value, *options: Any) -> Value:
+    _, right, side, sorter = options
+    if sorter is not None:
+        raise Unsupported("it takes no sorter")
+    return _count_below(call, edges, x, right or side == "right")
+
+
+@rule("isin.Tensor_Tensor")
+def _isin(call: Call, x: Value, pool: Value, _: bool, invert: bool) -> Value:
+    common = torch.promote_types(dtype_of(pool), dtype_of(x))
+    candidates = reshape(cast(pool, common), [math.prod(shape_of(pool))])
+    same = op.Equal(reshape(cast(x, common), [*call.shape, 1]), candidates)
+    found = _any(same, [len(call.shape)], call.shape)
+    return op.Not(found) if invert else found
+
+
+@rule("_cdist_forward")
+def _distances(call: Call, a: Value, b: Value, order: float, _: Any) -> Value:
+    if order not in (1, 2):
+        raise Unsupported("it has only the distances with p of 1 and 2")
+    gaps = op.Sub(op.Unsqueeze(a, ints([-2])), op.Unsqueeze(b, ints([-3])))
+    total = op.ReduceSum(op.Abs(gaps) if order == 1 else op.Mul(gaps, gaps), ints([-1]), keepdims=0)
+    return total if order == 1 else op.Sqrt(total)

@@ -16,6 +16,7 @@ from structio.executors.onnx_runtime.values import (
     described,
     dtype_of,
     ints,
+    names,
     op,
     reshape,
     shape_of,
@@ -24,14 +25,14 @@ from structio.program import TensorSpec
 from structio.torch_private.operators import Operator, named_arguments
 
 #: Operations that read only the shape and dtype of their tensor.
-_FILLS = frozenset(
+_FILLS = names(
     """zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty
-    new_empty_strided zero""".split()
+    new_empty_strided zero"""
 )
 #: Operations each of whose results is an element of an operand, or zero, whatever the values.
-MOVES = frozenset(
-    """diagonal diagonal_copy diagonal_scatter diag_embed unfold unfold_copy im2col pixel_shuffle
-    pixel_unshuffle channel_shuffle native_channel_shuffle rot90 block_diag""".split()
+MOVES = names(
+    """diagonal diagonal_copy diagonal_scatter diag_embed unfold unfold_copy im2col
+    channel_shuffle native_channel_shuffle rot90 block_diag"""
 )
 
 

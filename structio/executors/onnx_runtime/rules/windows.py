@@ -1,5 +1,6 @@
 """Rules for pooling and resizing."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,13 +46,18 @@ def pool_window(
     }
 
 
-def _batched(x: Value, rank: int) -> Value:
+def batched(x: Value, rank: int) -> Value:
     return reshape(x, [1, *shape_of(x)][-rank - 2 :])
+
+
+def unbatched(result: Value, shape: Ints, rank: int) -> Value:
+    # Even a Reshape that does nothing takes the runtime out of its blocked layout.
+    return result if len(shape) == rank + 2 else reshape(result, shape)
 
 
 def _max_pool(call: Call, rank: int, x: Value, *window: Any) -> list[Value]:
     """Return the maxima and where they are."""
-    x = _batched(x, rank)
+    x = batched(x, rank)
     shape = shape_of(x)
     described_window = pool_window(shape, call.shape, rank, *window[:4])
     pads = described_window.pop("pads")
@@ -62,10 +68,9 @@ def _max_pool(call: Call, rank: int, x: Value, *window: Any) -> list[Value]:
     )
     if not call.form.careful and fits and call.dtype is torch.float32:
         # A mean is the one reduction that takes the blocked layout in which the runtime convolves.
-        total = op.ReduceSum(op.GlobalAveragePool(x), keepdims=0)
-        call.suspect(op.IsNaN(op.Sub(total, total)))
+        call.suspect_unless_finite(op.GlobalAveragePool(x))
         plain = op.MaxPool(x, pads=pads, **described_window)
-        return [reshape(plain[0], call.shape)]
+        return [unbatched(plain[0], call.shape, rank)]
     edges = ints([0, 0, *pads[:rank], 0, 0, *pads[rank:]])
     lowest = call.scalar(-math.inf)
 
@@ -80,7 +85,6 @@ def _max_pool(call: Call, rank: int, x: Value, *window: Any) -> list[Value]:
 
 
 def _max_pool_positions(call: Call, rank: int, x: Value, *window: Any) -> list[Value]:
-    """Gather each window, so that ties and NaN resolve as in eager's scan."""
     sizes = shape_of(x)[-rank:]
     described_window = pool_window(sizes, call.shape, rank, *window[:4])
     pads, count = described_window["pads"], math.prod(sizes)
@@ -91,7 +95,26 @@ def _max_pool_positions(call: Call, rank: int, x: Value, *window: Any) -> list[V
             described_window[k][axis] for k in ("kernel_shape", "strides", "dilations")
         )
         places = places.unfold(axis, gap * (size - 1) + 1, step)[..., ::gap]
-    places = places[tuple(map(slice, call.shape[-rank:]))].flatten(rank)
+    return _window_maxima(call, x, places[tuple(map(slice, call.shape[-rank:]))].flatten(rank))
+
+
+@rule("adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max_pool(call: Call, x: Value, counts: Ints) -> list[Value]:
+    sizes = shape_of(x)[-len(counts) :]
+    numbers = torch.arange(math.prod(sizes)).view(sizes)
+    spans = [
+        [slice(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+        for size, count in zip(sizes, counts, strict=True)
+    ]
+    windows = [numbers[span].flatten() for span in itertools.product(*spans)]
+    places = torch.nn.utils.rnn.pad_sequence(windows, batch_first=True, padding_value=-1)
+    return _window_maxima(call, x, places.view(*counts, -1))
+
+
+def _window_maxima(call: Call, x: Value, places: torch.Tensor) -> list[Value]:
+    """Gather each window's `places`, so that ties and NaN resolve as in eager's scan."""
+    rank = places.dim() - 1
+    count = math.prod(shape_of(x)[-rank:])
     # Padding repeats the window's first element, which changes neither answer.
     first = places.gather(-1, (places >= 0).int().argmax(-1, keepdim=True))
     index = constant(torch.where(places < 0, first, places))
@@ -108,7 +131,7 @@ def _max_pool_positions(call: Call, rank: int, x: Value, *window: Any) -> list[V
 
 def _avg_pool(call: Call, rank: int, x: Value, *window: Any) -> Value:
     kernel, stride, padding, ceil_mode, include_pad, *divisor = window
-    x = _batched(x, rank)
+    x = batched(x, rank)
     options = pool_window(shape_of(x), call.shape, rank, kernel, stride, padding, [1])
     del options["dilations"]
     if not call.dtype.is_floating_point:
@@ -123,7 +146,7 @@ def _avg_pool(call: Call, rank: int, x: Value, *window: Any) -> Value:
     ratio = eager(ones, kernel, stride or kernel, padding, ceil_mode, include_pad, *divisor) / ours
     if not torch.allclose(ratio, torch.ones_like(ratio), rtol=1e-12, atol=0):
         result = op.Mul(result, constant(ratio.to(call.dtype)))
-    return reshape(result, call.shape)
+    return unbatched(result, call.shape, rank)
 
 
 def _separable(call: Call, x: Value, rank: int, resize: Callable[..., torch.Tensor]) -> Value:
@@ -136,9 +159,11 @@ def _separable(call: Call, x: Value, rank: int, resize: Callable[..., torch.Tens
         matrix = resize(lines.view(1, length, 1, length), axis).view(length, -1).T
         taps = matrix.abs().topk(int((matrix != 0).sum(1).max())).indices
         weights = matrix.gather(1, taps)
-        taps = torch.where(weights == 0, taps[:, :1], taps)
         factors = constant(weights.to(call.dtype).view(*taps.shape, *[1] * (-axis - 1)))
         terms = op.Mul(op.Gather(x, constant(taps), axis=axis), factors)
+        if not weights.all():
+            # Zero times infinity is not zero.
+            terms = op.Where(op.Equal(factors, call.scalar(0)), call.scalar(0), terms)
         shape = list(shape_of(x))
         shape[axis] = call.shape[axis]
         x = described(op.ReduceSum(terms, ints([axis]), keepdims=0), call.dtype, shape)
@@ -152,7 +177,7 @@ def _adaptive_avg_pool(call: Call, x: Value, sizes: Ints) -> Value:
     if all(size == 1 for size in sizes):
         if call.dtype is torch.float64:
             return op.ReduceMean(x, ints(range(-rank, 0)))
-        return reshape(op.GlobalAveragePool(_batched(x, rank)), call.shape)
+        return unbatched(op.GlobalAveragePool(batched(x, rank)), call.shape, rank)
     if call.dtype is not torch.float64 and all(before % after == 0 for before, after in pairs):
         kernel = [before // after for before, after in pairs]
         return _avg_pool(call, rank, x, kernel, kernel, [0], False, True)
@@ -190,10 +215,13 @@ def _interpolation(name: str, linear: bool = False) -> Callable[..., Value]:
     resize = getattr(torch.ops.aten, name).default
 
     def interpolate(call: Call, x: Value, _: Any, corners: bool, scales: Any) -> Value:
+        if not call.result.is_floating_point:
+            # Not `Unsupported`, for torch's decomposition also rounds otherwise than its kernel.
+            raise NotImplementedError("it interpolates only floats")
         rank = len(call.shape) - 2
         sizes = zip(shape_of(x)[2:], call.shape[2:], scales or [None] * rank, strict=True)
         plain = all(min(a, b) > 1 and (s is None or a * s == b) for a, b, s in sizes)
-        if linear and plain and call.result.is_floating_point and call.dtype is torch.float32:
+        if linear and plain and call.dtype is torch.float32:
             mode = "align_corners" if corners else "half_pixel"
             size = ints(call.shape)
             return op.Resize(
