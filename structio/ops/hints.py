@@ -1,0 +1,43 @@
+"""PopTorch's operations that leave values as they are, and whether a trace is running."""
+
+import threading
+from typing import Any
+
+import torch
+
+from structio.errors import Error
+
+
+class _Tracing(threading.local):
+    active = False
+
+
+#: `tracing.active` is true in a thread while it traces a model.
+tracing = _Tracing()
+
+
+def isRunningOnIpu() -> bool:
+    """Whether the calling code is being traced for an executor, and not run eagerly."""
+    return tracing.active
+
+
+def _print(tensor: torch.Tensor, title: str) -> None:
+    print(f"{title}: {tensor}" if title else tensor)
+
+
+_library = torch.library.Library("structio", "FRAGMENT")
+_library.define("print(Tensor tensor, str title) -> ()")
+_library.impl("print", _print, "CompositeExplicitAutograd")
+
+
+def ipu_print_tensor(tensor: torch.Tensor, title: str = "", *_: Any, **__: Any) -> torch.Tensor:
+    """Print a tensor on every call, and return it. PopTorch's formatting arguments are ignored."""
+    torch.ops.structio.print(tensor.detach(), title)
+    return tensor
+
+
+def set_available_memory(tensor: torch.Tensor, available_memory_proportion: float) -> torch.Tensor:
+    """Return `tensor`. PopTorch's hint has no meaning for structio's executors."""
+    if not 0 <= available_memory_proportion <= 1:
+        raise Error(f"The memory proportion must be from 0 to 1: {available_memory_proportion}.")
+    return tensor

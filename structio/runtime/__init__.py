@@ -1,0 +1,1 @@
+"""The wrapper, its cache of variants, batching, buckets and archives."""

@@ -1,0 +1,102 @@
+"""The signatures and variants that a wrapper holds, until `destroy()`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from structio.errors import SignatureError, TraceError
+from structio.executors.protocol import Context
+from structio.executors.weights import WeightStore
+from structio.runtime.conditions import Cause
+from structio.runtime.entry import Entry
+from structio.runtime.variant import Variant
+from structio.signature.compare import Signature
+
+#: Variants of one signature that may differ in one thing.
+MAX_VARIANTS_PER_CAUSE = 16
+#: Variants held in all, unless `max_signatures` asks for more.
+MAX_VARIANTS = 128
+#: Entries tried before the slow path, and entries kept for one variant.
+_MAX_FAST, _MAX_ENTRIES = 32, 8
+_MAX_LISTED = 50
+
+
+@dataclass(eq=False)
+class Family:
+    """The variants of one signature."""
+
+    signature: Signature
+    variants: list[Variant] = field(default_factory=list)
+
+    def check_room(self, name: str, cause: Cause | None) -> None:
+        if cause is None:
+            return
+        alike = sum(v.cause is None or v.cause.subject == cause.subject for v in self.variants)
+        if alike >= MAX_VARIANTS_PER_CAUSE:
+            raise TraceError(
+                f"{name} has been traced {MAX_VARIANTS_PER_CAUSE} times for these arguments, and "
+                f"would be again, because {cause}.\n{cause.remedy}"
+            )
+
+
+class Cache:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.store = WeightStore()
+        self.families: list[Family] = []
+        #: Most recently used first. Replaced whole, so that calls read it without a lock.
+        self.fast: tuple[Entry, ...] = ()
+        self.entries: dict[Variant, tuple[Entry, ...]] = {}
+
+    def variants(self) -> Iterator[Variant]:
+        return iter(list(self.entries))
+
+    def family_for(self, name: str, signature: Signature, remedy: str) -> Family:
+        """Return the signature's family, which is new if there is room for one."""
+        for family in self.families:
+            if family.signature.matches(signature):
+                return family
+        limit = self.context.options.max_signatures
+        if limit is not None and len(self.families) >= limit:
+            raise self.refusal(name, signature, remedy)
+        return Family(signature)
+
+    def refusal(self, name: str, signature: Signature, remedy: str = "") -> SignatureError:
+        """Describe how a signature differs from the closest one held."""
+        found = min((list(f.signature.mismatches(signature)) for f in self.families), key=len)
+        mismatches = list({mismatch.message: mismatch for mismatch in found}.values())
+        lines = [f"  {mismatch}" for mismatch in mismatches[:_MAX_LISTED]]
+        if len(mismatches) > _MAX_LISTED:
+            lines.append(f"  The error's `mismatches` has {len(mismatches) - _MAX_LISTED} more.")
+        count = len(self.families)
+        closest = f" The closest of its {count} signatures differs in:" if count > 1 else ""
+        heading = f"{name} was compiled for other arguments.{closest}"
+        return SignatureError("\n".join([heading, *lines, remedy]).strip(), mismatches)
+
+    def add(self, family: Family, variant: Variant) -> None:
+        limit = self.context.options.max_signatures
+        if len(self.entries) >= max(MAX_VARIANTS, limit or 0):
+            self.drop(min(self.entries, key=lambda held: held.used))
+        if family not in self.families:
+            self.families.append(family)
+        family.variants.append(variant)
+        self.entries[variant] = ()
+
+    def drop(self, variant: Variant) -> None:
+        dropped = self.entries.pop(variant, ())
+        self.fast = tuple(entry for entry in self.fast if entry not in dropped)
+        for family in [family for family in self.families if variant in family.variants]:
+            family.variants.remove(variant)
+            if not family.variants and self.context.options.max_signatures is None:
+                self.families.remove(family)
+
+    def keep(self, variant: Variant, entry: Entry) -> None:
+        if variant in self.entries:
+            self.entries[variant] = _to_front(entry, self.entries[variant], _MAX_ENTRIES)
+            self.promote(entry)
+
+    def promote(self, entry: Entry) -> None:
+        self.fast = _to_front(entry, self.fast, _MAX_FAST)
+
+
+def _to_front(entry: Entry, entries: tuple[Entry, ...], limit: int) -> tuple[Entry, ...]:
+    return (entry, *(other for other in entries if other is not entry))[:limit]

@@ -1,0 +1,61 @@
+"""From a traced program to an executable, at the precision asked for."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from structio.errors import DeviceError, Error
+from structio.executors.protocol import Context, Executable, Executor
+from structio.options import Int8
+from structio.program import Program
+from structio.runtime.subject import Subject
+from structio.runtime.variant import inputs_of, neutral_modes
+from structio.signature.binding import Call
+from structio.trace.places import Place
+
+Traced = tuple[Program, list[torch.Tensor], list[torch.Tensor]]
+
+
+def traced_program(subject: Subject, call: Call) -> Traced:
+    """Trace a call afresh, and return its program, weights and inputs."""
+    trace = subject.trace(call)
+    weights = [w.obj if isinstance(w, Place) else w for w in trace.weights]
+    return trace.program, weights, inputs_of(trace, call)
+
+
+def _calibration(subject: Subject, samples: Any) -> list[Traced]:
+    def bind(sample: Any) -> Call:
+        if isinstance(sample, Mapping):
+            return subject.bind((), sample)
+        return subject.bind(sample if type(sample) is tuple else (sample,), {})
+
+    return [traced_program(subject, bind(sample)) for sample in samples]
+
+
+def compile_program(
+    executor: Executor, program: Program, context: Context, subject: Subject
+) -> Executable:
+    precision = context.options.precision
+    with neutral_modes():
+        if isinstance(precision, Int8):
+            from structio.executors.int8 import quantized
+
+            calibration = functools.partial(_calibration, subject, precision.samples)
+            return quantized(executor, program, context, calibration)
+        try:
+            return executor.compile(at_precision(program, precision), context)
+        except Error:
+            raise
+        except Exception as error:
+            name = type(executor).__name__
+            raise DeviceError(f"{name} could not compile the program: {error!r}") from error
+
+
+def at_precision(program: Program, precision: str | None) -> Program:
+    if precision is None:
+        return program
+    from structio.program.passes.precision import with_precision
+
+    return with_precision(program, getattr(torch, precision))

@@ -1,0 +1,95 @@
+"""What sets one variant of a signature apart from another, short of the model's state."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from structio.signature.binding import Call, Spelling
+from structio.signature.compare import Signature
+from structio.torch_private.dispatch import autocast_enabled
+from structio.trace.layout import real_strides
+from structio.tree.structure import Structure
+
+
+class Cause(NamedTuple):
+    """Why a variant does not serve a call."""
+
+    #: How far the comparison got. The variant that gets furthest explains a new trace.
+    rank: int
+    #: What differs. Variants are counted by this.
+    subject: str
+    detail: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.subject} {self.detail}"
+
+
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    if not autocast_enabled():
+        return ()
+    enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps"))
+    return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+
+
+@dataclass(frozen=True, eq=False)
+class Conditions:
+    signature: Signature
+    #: For each tensor, its strides and whether it is a conjugate or negative view.
+    layouts: tuple[tuple[tuple[int, ...], bool, bool], ...]
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    inference_mode: bool
+    #: None if the model cannot tell spellings apart.
+    spelling: Spelling | None
+
+    @classmethod
+    def of(cls, call: Call, sees_spelling: bool) -> "Conditions":
+        tensors = call.flat.tensors
+        return cls(
+            Signature(call.flat.structure, call.positional),
+            tuple((real_strides(t.shape, t.stride()), t.is_conj(), t.is_neg()) for t in tensors),
+            autocast_state(),
+            torch.is_inference_mode_enabled(),
+            call.spelling if sees_spelling else None,
+        )
+
+    @property
+    def structure(self) -> Structure:
+        return self.signature.structure
+
+    def differ(self, now: "Conditions") -> Cause | None:
+        """Compare with another call of the same signature."""
+        alike = "Make that the same in every call."
+        if self.structure != now.structure:
+            return _structure_cause(self.structure, now.structure)
+        if self.layouts != now.layouts:
+            index = _first_difference(self.layouts, now.layouts)
+            subject = f"the strides of {self.structure.paths[index]}"
+            return Cause(1, subject, "differ", "Pass it as .contiguous().")
+        if self.spelling is not None and self.spelling != now.spelling:
+            return Cause(2, "the order and naming of the arguments", "differ", alike)
+        if self.autocast != now.autocast:
+            return Cause(3, "autocast", f"is now {dict(now.autocast) or 'off'}", alike)
+        if self.inference_mode != now.inference_mode:
+            return Cause(3, "inference mode", f"is {'on' if now.inference_mode else 'off'}", alike)
+        return None
+
+
+def _first_difference(old: Any, new: Any) -> int:
+    return next(i for i, (a, b) in enumerate(zip(old, new, strict=True)) if a != b)
+
+
+def _structure_cause(old: Structure, new: Structure) -> Cause:
+    if old.node_keys == new.node_keys:
+        index = min(later for later, _ in old.same.items() ^ new.same.items())
+        subject = f"which other argument is the same object as {old.node_paths[index]}"
+        return Cause(0, subject, "differs", "Pass separate objects.")
+    index = _first_difference(old.node_keys, new.node_keys)
+    path = old.node_paths[index] or "the keyword arguments"
+    if (
+        old.nodes[index].meta is not new.nodes[index].meta
+        and old.nodes[index].kind.name == "parsed"
+    ):
+        return Cause(0, f"the parser of {path}", "is another", "Register it once.")
+    return Cause(0, f"the order of the keys of {path}", "differs", "Build it in one order.")

@@ -1,0 +1,237 @@
+"""The path of one call: try the generated entries, or else bind, find or trace, and run."""
+
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from structio import progress
+from structio.errors import Error, SignatureError, TraceError
+from structio.executors.protocol import Context, Executable
+from structio.executors.registry import resolve_executor
+from structio.ops.hints import tracing
+from structio.options import Options
+from structio.program import CHECKS, CheckFailed, Program
+from structio.runtime.cache import Cache, Family
+from structio.runtime.compiler import compile_program
+from structio.runtime.conditions import Cause, Conditions
+from structio.runtime.entry import Counts, generate_entry
+from structio.runtime.failures import device_error, diagnose
+from structio.runtime.hooks import compile_hooks
+from structio.runtime.subject import Subject
+from structio.runtime.variant import Rejected, Variant
+from structio.signature.binding import Call
+from structio.signature.fast_check import MISS
+from structio.torch_private.dispatch import dispatch_mode_count
+from structio.trace.result import Trace
+from structio.tree.structure import Structure
+
+logger = logging.getLogger("structio")
+
+#: How often a call looks again after another thread has changed the model under it.
+_ATTEMPTS = 200
+
+
+class _Search(NamedTuple):
+    """What the cache holds for a call: a variant to try, or else why there is none."""
+
+    conditions: Conditions
+    family: Family
+    variant: Variant | None
+    cause: Cause | None
+
+
+class Engine:
+    remedy = (
+        "Call destroy() to compile for the new arguments, "
+        "or allow more with Options(max_signatures=...)."
+    )
+
+    def __init__(self, subject: Subject, options: Options) -> None:
+        self.subject, self.options = subject, options
+        self.executor = resolve_executor(options.executor)
+        self.counts = Counts()
+        self.cache = Cache(Context(options))
+        #: Held while tracing, and while running a variant that changes the model.
+        self.lock = threading.RLock()
+        #: Sees each new trace and its arguments, and raises if the options cannot serve it.
+        self.vet: Callable[[Trace, Structure], None] = lambda trace, arguments: None
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        failures: tuple[Rejected, ...] = ()
+        entries = self.cache.fast
+        for entry in entries:
+            try:
+                result = entry(args, kwargs)
+            except Rejected as failure:
+                failures += (_bare(failure),)
+                continue
+            if result is not MISS:
+                if entry is not entries[0]:
+                    self.cache.promote(entry)
+                return result
+        if tracing.active:
+            return self.subject.call(*args, **kwargs)
+        try:
+            return self._call_slowly(args, kwargs, list(failures))
+        except (SignatureError, TraceError) as error:
+            raise error.with_traceback(None) from error.__cause__
+
+    def _call_slowly(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], failures: list[Rejected]
+    ) -> Any:
+        call = self.subject.bind(args, kwargs)
+        traced = False
+        for _ in range(_ATTEMPTS):
+            with self.lock:
+                cache = self.cache
+                search = self._search(cache, call, failures)
+                variant = search.variant or self._add_variant(cache, call, search, failures)
+                traced = traced or search.variant is None
+            try:
+                result = self._run(cache, variant, call, args, kwargs)
+            except Rejected as failure:
+                failures.append(_bare(failure))
+                continue
+            if result is not MISS:
+                self.counts.misses += traced
+                return result
+        raise Error(
+            f"The arguments or the state of {self.subject.parameters.name} change each time that "
+            "they are looked at. A parser must yield alike tensors for one object every time."
+        )
+
+    def _run(
+        self,
+        cache: Cache,
+        variant: Variant,
+        call: Call,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        for entry in cache.entries.get(variant, ()):
+            if (result := entry(args, kwargs)) is not MISS:
+                cache.promote(entry)
+                return result
+        entry = generate_entry(variant, call, self.counts, self.lock)
+        # One made under a dispatch mode could not tell that mode from another model's trace.
+        if not dispatch_mode_count():
+            cache.keep(variant, entry)
+        return entry(args, kwargs)
+
+    def _search(self, cache: Cache, call: Call, failures: Sequence[Rejected]) -> _Search:
+        conditions = Conditions.of(call, self.subject.sees_spelling())
+        family = cache.family_for(self.subject.parameters.name, conditions.signature, self.remedy)
+        failed = {failure.variant for failure in failures}
+        causes = []
+        for variant in sorted(family.variants, key=lambda variant: -variant.used):
+            if variant not in failed:
+                cause = variant.objection(call, conditions)
+                if cause is None:
+                    return _Search(conditions, family, variant, None)
+                causes.append(cause)
+        return _Search(conditions, family, None, max(causes, key=lambda c: c.rank, default=None))
+
+    def _reason(self, cache: Cache, search: _Search) -> str:
+        if search.cause is not None:
+            return str(search.cause)
+        if search.family in cache.families or not cache.families:
+            return "nothing is compiled for these arguments yet"
+        closest = cache.refusal("", search.conditions.signature).mismatches
+        return f"this is a new signature ({' '.join(map(str, closest[:5]))})"
+
+    def _add_variant(
+        self, cache: Cache, call: Call, search: _Search, failures: Sequence[Rejected]
+    ) -> Variant:
+        name, started = self.subject.parameters.name, time.perf_counter()
+        conditions, family, _, cause = search
+        if not failures:
+            family.check_room(name, cause)
+        with compile_hooks(), progress.waiting(f"compiling {name}"):
+            # If a run failed because eager fails too, the model's own exception comes from here.
+            trace = self._trace(cache, call, search, failures)
+            self.counts.traces += 1
+            self.vet(trace, conditions.structure)
+            if failures:
+                found = diagnose(trace, failures)
+                if isinstance(found, Rejected):
+                    trace, cause = self._retry_exactly(cache, trace, found), found.variant.cause
+                else:
+                    family.check_room(name, cause := found)
+                search = search._replace(cause=cause)
+            if logger.isEnabledFor(logging.INFO):
+                logger.info("Traced %s, because %s.", name, self._reason(cache, search))
+            variant = self.make_variant(cache, conditions, trace, cause)
+            variant.refresh()
+        cache.add(family, variant)
+        self.counts.compile_seconds += time.perf_counter() - started
+        return variant
+
+    def _trace(
+        self, cache: Cache, call: Call, search: _Search, failures: Sequence[Rejected]
+    ) -> Trace:
+        return self.subject.trace(call)
+
+    def _retry_exactly(self, cache: Cache, trace: Trace, failure: Rejected) -> Trace:
+        """A check failed on the very path that eager takes: rounding must have decided it."""
+        if failure.variant.trace.program.exact or not isinstance(failure.error, CheckFailed):
+            raise device_error(type(self.executor).__name__, failure) from failure.error
+        cache.drop(failure.variant)
+        return dataclasses.replace(trace, program=dataclasses.replace(trace.program, exact=True))
+
+    def make_variant(
+        self, cache: Cache, conditions: Conditions, trace: Trace, cause: Cause | None
+    ) -> Variant:
+        variant = Variant(
+            conditions, trace, self._executable(cache, trace.program), cache.store, cause
+        )
+        variant.used = self.counts.runs
+        return variant
+
+    def _executable(self, cache: Cache, program: Program) -> Executable:
+        size = len(program.graph.nodes)
+        for variant in cache.variants():
+            other = variant.trace.program
+            if len(other.graph.nodes) == size and other.fingerprint == program.fingerprint:
+                return variant.executable
+        executable = compile_program(self.executor, program, cache.context, self.subject)
+        self.counts.compiles += 1
+        return executable
+
+    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Variant:
+        """Compile for a call without making it."""
+        call = self.subject.bind(args, kwargs)
+        with self.lock:
+            cache = self.cache
+            search = self._search(cache, call, ())
+            variant = search.variant or self._add_variant(cache, call, search, ())
+            if not cache.entries[variant] and not dispatch_mode_count():
+                cache.keep(variant, generate_entry(variant, call, self.counts, self.lock))
+        return variant
+
+    def explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        name = self.subject.parameters.name
+        try:
+            with self.lock:
+                cache = self.cache
+                search = self._search(cache, self.subject.bind(args, kwargs), ())
+                if search.variant is None:
+                    search.family.check_room(name, search.cause)
+                    return f"This call would trace, because {self._reason(cache, search)}."
+        except Error as error:
+            return f"This call would be refused. {error}"
+        checks = sum(node.target in CHECKS for node in search.variant.trace.program.operations)
+        unless = f", unless one of its {checks} checks on tensors' values fails" if checks else ""
+        return f"This call would hit the cache{unless}."
+
+    def destroy(self) -> None:
+        """Start a new cache. Calls in flight finish with the old one."""
+        self.cache = Cache(Context(self.options))
+
+
+def _bare(failure: Rejected) -> Rejected:
+    """Drop the frames of a failure, which hold the run's tensors in a cycle."""
+    failure.error.__traceback__ = failure.__context__ = None
+    return failure.with_traceback(None)

@@ -1,0 +1,152 @@
+"""Generate the fast path: one function that checks a call, runs it and rebuilds the result."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from structio.runtime.conditions import autocast_state
+from structio.runtime.variant import Variant
+from structio.signature.binding import Call
+from structio.signature.fast_check import emit_check, tensor_name
+from structio.source import Source, tuple_text
+from structio.torch_private.dispatch import autocast_disabled
+from structio.trace.layout import span
+from structio.trace.places import Place
+from structio.trace.result import Outside
+from structio.tree import kinds
+from structio.tree.builder import emit_build
+
+#: Takes `args` and `kwargs`. Returns the result or `MISS`, or raises `Rejected`.
+Entry = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+
+
+@dataclass(slots=True)
+class Counts:
+    runs: int = 0
+    #: The runs that needed a trace first.
+    misses: int = 0
+    traces: int = 0
+    compiles: int = 0
+    compile_seconds: float = 0.0
+
+
+def generate_entry(variant: Variant, call: Call, counts: Counts, lock: threading.RLock) -> Entry:
+    """Return the entry for calls that are spelled and laid out like `call`."""
+    trace = variant.trace
+    source = Source({"variant": variant, "state": trace.state, "counts": counts})
+    emit_check(source, call, torch.empty(0, device="cpu"), trace.distinct)
+    emitter = _Emitter(source, variant, call)
+    emitter.check_surroundings()
+    emitter.run()
+    emitter.finish()
+    entry = source.define("call", "args, kwargs")
+    if not trace.changes_model:
+        return entry
+
+    def one_at_a_time(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with lock:
+            return entry(args, kwargs)
+
+    return one_at_a_time
+
+
+class _Emitter:
+    def __init__(self, source: Source, variant: Variant, call: Call) -> None:
+        self.source, self.trace, self.variant = source, variant.trace, variant
+        self.arguments = call.flat.structure
+        leaves = zip(self.arguments.leaves, call.flat.tensors, strict=True)
+        self.need_gradients = {index for index, tensor in leaves if tensor.requires_grad}
+
+    def object(self, outside: Outside) -> str:
+        return (
+            f"{self.source.bind(outside, 'place')}.obj"
+            if isinstance(outside, Place)
+            else f"v{outside}"
+        )
+
+    def tensor(self, outside: Outside) -> str:
+        """Spell a tensor from outside, cut off from autograd."""
+        if isinstance(outside, Place):
+            return f"{self.source.bind(_without_history)}({self.object(outside)})"
+        return tensor_name(self.arguments, outside) + ".detach()" * (outside in self.need_gradients)
+
+    def check_surroundings(self) -> None:
+        add, bind, trace = self.source.add, self.source.bind, self.trace
+        settings = dict(trace.settings)
+        if autocast := self.variant.conditions.autocast:
+            settings[autocast_state] = autocast
+        for setting, value in settings.items():
+            add(f"if {bind(setting, setting.__name__)}() != {bind(value)}: return MISS")
+        for index, pinned in trace.pinned.items():
+            add(f"if v{index} is not {bind(pinned)}: return MISS")
+        stale = "not state.unchanged()" + " or variant.weights.changed()" * bool(trace.weights)
+        add(f"if ({stale}) and not variant.refresh(): return MISS")
+
+    def run(self) -> None:
+        add, bind, trace = self.source.add, self.source.bind, self.trace
+        writes = trace.program.writes
+        inputs = [self.tensor(outside) for outside in trace.inputs]
+        if writes:
+            add(f"inputs = {tuple_text(inputs)}")
+            add(f"if variant.overlap(*inputs) != {bind(trace.overlap)}: return MISS")
+            # An executor may write in place, which must not show through another input.
+            inputs = [f"*map({bind(_private_copy)}, inputs)" if trace.overlap else "*inputs"]
+        states = "()"
+        if trace.generators:
+            states = "draws"
+            add(f"draws = {tuple_text([f'{bind(g)}.get_state()' for g in trace.generators])}")
+        outputs = tuple_text([f"o{i}" for i in range(len(trace.program.outputs))])
+        add("try:")
+        guard = f"with {bind(autocast_disabled)}(): " if self.variant.conditions.autocast else ""
+        add(f"    {guard}{outputs} = variant.run({', '.join(inputs)})")
+        add("except Exception as error:")
+        add(f"    raise variant.rejection(error, {states})")
+        for output, index in writes.items():
+            add(f"if o{output} is not inputs[{index}]: inputs[{index}].copy_(o{output})")
+
+    def finish(self) -> None:
+        add, bind = self.source.add, self.source.bind
+        result, *stored = emit_build(self.source, self.trace.result, self.leaf)
+        for (target, edit), values in zip(self.trace.edits, stored, strict=True):
+            add(f"{bind(edit, 'edit')}.apply({self.object(target)}, {values})")
+        add("variant.used = counts.runs = counts.runs + 1")
+        add(f"return {result}")
+
+    def leaf(self, index: int) -> str:
+        result, bind = self.trace.result, self.source.bind
+        node = result.nodes[index]
+        if node.kind is kinds.REFERENCE:
+            return self.object(node.meta)
+        output, outside, view, parameter = self.trace.leaves[index]
+        if outside is None:
+            text = f"o{output}"
+        elif (
+            view is None
+            and isinstance(outside, Place)
+            and (node.kind is kinds.ARRAY and not outside.is_tensor or index >= result.ends[1])
+        ):
+            return self.object(outside)
+        else:
+            text = self.tensor(outside)
+        if view is not None:
+            text = f"{bind(view, 'view')}.of({text})"
+        if parameter:
+            text = f"{bind(torch.nn.Parameter)}({text}, {node.meta.dtype.is_floating_point})"
+        if node.kind is kinds.ARRAY:
+            text += ".numpy()"
+        if not text.isidentifier():
+            self.source.add(f"r{index} = {text}")
+            text = f"r{index}"
+        return text
+
+
+def _without_history(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _private_copy(tensor: torch.Tensor) -> torch.Tensor:
+    whole = tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
+    return whole.clone().as_strided(tensor.shape, tensor.stride())

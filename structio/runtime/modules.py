@@ -1,0 +1,63 @@
+"""The wrapper of a module is a module, so that it can be a part of another."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from structio.runtime.wrapper import CompiledModel, P, R
+
+
+class CompiledModule(CompiledModel[P, R], torch.nn.Module):  # type: ignore[misc]
+    """It has no state of its own: `nn.Module`'s methods act on the model."""
+
+    @property
+    def forward(self) -> Callable[P, R]:  # type: ignore[override]
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if inspect.ismethod(value) and value.__self__ is self.model:
+            return value.__func__.__get__(_calling_through(self))
+        return value
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.model[key]
+
+
+def _calling_through(wrapper: CompiledModule[Any, Any]) -> torch.nn.Module:
+    """Return the model as its own methods should see it: `generate` must call the wrapper."""
+    model = wrapper.model
+    cache = vars(wrapper)
+    if cache.get("class") is not type(model):
+
+        @functools.wraps(type(model).forward)
+        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return wrapper(*args, **kwargs)
+
+        members = {"forward": forward, "__call__": forward, "__module__": type(model).__module__}
+        twin = object.__new__(type(model).__class__(type(model).__name__, (type(model),), members))
+        object.__setattr__(twin, "__dict__", vars(model))
+        cache.update({"class": type(model), "twin": twin})
+    found: torch.nn.Module = cache["twin"]
+    return found
+
+
+def _forwarding(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(torch.nn.Module, name))
+    def method(self: CompiledModule[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.model, name)(*args, **kwargs)
+        return self if result is self.model else result
+
+    return method
+
+
+for _name, _member in vars(torch.nn.Module).items():
+    if (
+        inspect.isfunction(_member)
+        and not _name.startswith("__")
+        and _name not in ("compile", "forward")
+    ):
+        setattr(CompiledModule, _name, _forwarding(_name))

@@ -1,0 +1,97 @@
+"""The model behind a wrapper: what its parameters are, and how it is traced."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from structio.signature.binding import BindingError, Call, Parameters
+from structio.torch_private.dispatch import has_forward_hooks
+from structio.trace.result import Trace
+from structio.trace.tracer import trace
+from structio.tree.constants import type_name
+
+
+class Subject(Protocol):
+    """A live model, or one loaded from a file."""
+
+    @property
+    def model(self) -> Any: ...
+
+    @property
+    def parameters(self) -> Parameters: ...
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call: ...
+
+    def sees_spelling(self) -> bool:
+        """Whether the model can tell an argument given by position from one given by name."""
+
+    def trace(self, call: Call, keep: list[Any] | None = None) -> Trace:
+        """Trace a call. What the model returned is appended to `keep`."""
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run inside another model's trace."""
+
+
+class LiveModel:
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self.model = model
+
+    def _callee(self) -> Callable[..., Any]:
+        """After `model.forward = inferenceModel(model)`, calling the model would come back here."""
+        model: Any = self.model
+        if isinstance(model, torch.nn.Module):
+            if getattr(vars(model).get("forward"), "model", None) is model:
+                return type(model).forward.__get__(model)  # type: ignore[no-any-return]
+        return self.model
+
+    def _function(self) -> Callable[..., Any]:
+        callee = self._callee()
+        return callee.forward if isinstance(callee, torch.nn.Module) else callee
+
+    @property
+    def parameters(self) -> Parameters:
+        function = self._function()
+        owner = getattr(function, "__self__", None)
+        name = getattr(function, "__name__", type_name(type(function)))
+        if inspect.ismethod(function):
+            name = f"{type_name(type(owner))}.{name}"
+        return Parameters.of(name, function)
+
+    def sees_spelling(self) -> bool:
+        callee, function = self._callee(), self._function()
+        if isinstance(callee, torch.nn.Module) and (
+            has_forward_hooks(callee) or type(callee).__call__ is not torch.nn.Module.__call__
+        ):
+            return True
+        plain = inspect.isfunction(function) or inspect.ismethod(function)
+        return not plain or hasattr(function, "__wrapped__") or hasattr(function, "__signature__")
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        parameters = self.parameters
+        try:
+            return parameters.bind(args, kwargs)
+        except BindingError:
+            if not self.sees_spelling():
+                raise
+        # A hook or decorator may take other arguments than `forward`. If not, it will say so.
+        return parameters.unnamed().bind(args, kwargs)
+
+    def trace(self, call: Call, keep: list[Any] | None = None) -> Trace:
+        callee, parameters, as_written = self._callee(), self.parameters, self.sees_spelling()
+
+        def run(values: list[Any]) -> Any:
+            args, kwargs = (
+                call.respell(values) if as_written else parameters.spell_out(call, values)
+            )
+            returned = callee(*args, **kwargs)
+            if keep is not None:
+                keep.append(returned)
+            return returned
+
+        # A method's object is the root, so that its weights have their usual names.
+        return trace([getattr(callee, "__self__", callee), callee], call.flat, run)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._callee()(*args, **kwargs)

@@ -1,0 +1,134 @@
+"""One trace of a signature, with its executable and loaded weights."""
+
+import contextlib
+import operator
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from structio.errors import Error
+from structio.executors.protocol import Executable, Run
+from structio.executors.weights import Weights, WeightStore
+from structio.runtime.conditions import Cause, Conditions
+from structio.signature.binding import Call
+from structio.torch_private.dispatch import autocast_disabled
+from structio.trace.layout import overlaps
+from structio.trace.places import Place
+from structio.trace.result import Trace
+
+_STATE_REMEDY = "Keep a value that changes in a tensor, or pass it as a tensor argument."
+
+
+class Rejected(Exception):
+    """A variant's run failed, and has had no effect. `error` says how."""
+
+    def __init__(self, variant: "Variant", error: Exception) -> None:
+        self.variant, self.error = variant, error
+
+
+@contextlib.contextmanager
+def neutral_modes() -> Iterator[None]:
+    """Set aside the caller's modes, for work whose results outlive the call."""
+    with autocast_disabled(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class _Unloaded:
+    @staticmethod
+    def changed() -> bool:
+        return True
+
+
+class Variant:
+    run: Run
+
+    def __init__(
+        self,
+        conditions: Conditions,
+        trace: Trace,
+        executable: Executable,
+        store: WeightStore,
+        cause: Cause | None,
+    ) -> None:
+        self.conditions, self.trace, self.executable = conditions, trace, executable
+        self.cause = cause
+        #: When it last ran, by the wrapper's count of runs.
+        self.used = 0
+        self.weights: Weights | _Unloaded = _Unloaded()
+        self._store = store
+        self._loaded: Sequence[torch.Tensor] = ()
+        self._lock = threading.RLock()
+
+    @property
+    def loaded(self) -> bool:
+        return isinstance(self.weights, Weights)
+
+    def weight_tensors(self) -> list[torch.Tensor]:
+        return [w.obj if isinstance(w, Place) else w for w in self.trace.weights]
+
+    def refresh(self) -> bool:
+        """Follow changes to the model's weights. Return False if its state has left the trace's."""
+        with self._lock:
+            if self.trace.state.rematch() is not None:
+                return False
+            tensors = self.weight_tensors()
+            if self.weights.changed() or not all(map(operator.is_, tensors, self._loaded)):
+                weights = Weights(tensors, self._store)
+                with neutral_modes():
+                    # In this order, so that no thread finds new weights with the old run.
+                    self.run = self.executable.bind(weights)
+                self.weights, self._loaded = weights, tensors
+            self.trace.state.arm()
+            return True
+
+    def unload(self) -> None:
+        """Have the next call load the weights again."""
+        with self._lock:
+            self.weights = _Unloaded()
+            self.trace.state.unchanged = bool
+            self.run = self._load_and_run
+
+    def _load_and_run(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Serve a call that had passed its checks when the weights were unloaded."""
+        with neutral_modes():
+            run = self.executable.bind(Weights(self.weight_tensors(), self._store))
+        return run(*inputs)
+
+    def overlap(self, *inputs: torch.Tensor) -> frozenset[tuple[int, int, int]]:
+        weights = [w.obj for w in self.trace.weights if isinstance(w, Place)]
+        return overlaps([*inputs, *weights], set(self.trace.program.writes.values()))
+
+    def rejection(self, error: Exception, generator_states: Sequence[torch.Tensor]) -> Exception:
+        for generator, state in zip(self.trace.generators, generator_states, strict=True):
+            generator.set_state(state)
+        return error if isinstance(error, Error) else Rejected(self, error)
+
+    def objection(self, call: Call, conditions: Conditions) -> Cause | None:
+        """Say why this variant does not serve a call, as far as can be told without running."""
+        trace, flat = self.trace, call.flat
+        if cause := self.conditions.differ(conditions):
+            return cause
+        for setting, value in trace.settings.items():
+            if setting() != value:
+                return Cause(4, f"{setting.__name__}()", f"is now {setting()}", "Set it once.")
+        for index, pinned in trace.pinned.items():
+            if flat.objects[index] is not pinned:
+                path = flat.structure.node_paths[index]
+                return Cause(5, path, "is no longer a part of the model", "Pass a copy of it.")
+        with self._lock:
+            if changed := trace.state.rematch():
+                return Cause(6, changed.path, changed.detail, _STATE_REMEDY)
+        if trace.program.writes and self.overlap(*self.inputs(call)) != trace.overlap:
+            subject = "the overlap of the tensors that the model writes"
+            return Cause(7, subject, "differs", "Pass tensors that share no memory.")
+        return None
+
+    def inputs(self, call: Call) -> list[Any]:
+        return inputs_of(self.trace, call)
+
+
+def inputs_of(trace: Trace, call: Call) -> list[torch.Tensor]:
+    tensors = dict(zip(call.flat.structure.leaves, call.flat.tensors, strict=True))
+    return [(s.obj if isinstance(s, Place) else tensors[s]).detach() for s in trace.inputs]

@@ -1,0 +1,232 @@
+"""The object that users hold."""
+
+import copy
+import datetime
+import inspect
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+import torch
+from typing_extensions import ParamSpec, Self
+
+from structio.errors import Error
+from structio.options import Options
+from structio.poptorch_names import OMITTED_METHODS, refuse_name
+from structio.runtime.compiler import Traced, traced_program
+from structio.runtime.engine import Engine
+from structio.runtime.stages import Pipeline
+from structio.runtime.subject import LiveModel
+from structio.trace.places import READERS
+
+if TYPE_CHECKING:
+    from structio.executors.simulator import Report
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+Latency = tuple[float, float, float]
+
+
+class CacheInfo(NamedTuple):
+    """Counts over a wrapper's life, then what it holds now."""
+
+    #: Runs that needed no trace.
+    hits: int
+    traces: int
+    compiles: int
+    signatures: int
+    variants: int
+
+
+class CompiledModel(Generic[P, R]):
+    """A model whose calls run compiled. Other attributes are the model's own."""
+
+    # `__call__` is a slot, which saves each call a Python frame.
+    __slots__ = ("__call__", "_engine", "_pipeline")
+    _engine: Engine
+    _pipeline: Pipeline
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    def __init__(self, engine: Engine) -> None:
+        pipeline = Pipeline(engine)
+        for name, value in (
+            ("_engine", engine),
+            ("_pipeline", pipeline),
+            ("__call__", pipeline.call),
+        ):
+            object.__setattr__(self, name, value)
+
+    @property
+    def model(self) -> Any:
+        return self._engine.subject.model
+
+    @property
+    def options(self) -> Options:
+        """A copy of the options in force."""
+        return self._pipeline.options.clone()
+
+    def compile(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Compile for these arguments, and for every bucket, without making the call."""
+        self._pipeline.compile(args, kwargs)
+
+    def isCompiled(self) -> bool:
+        return bool(self._engine.cache.entries)
+
+    def destroy(self) -> None:
+        """Release the executables. The next call traces again, and may have another signature."""
+        self._pipeline.destroy()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.destroy()
+
+    def cache_info(self) -> CacheInfo:
+        counts, cache = self._engine.counts, self._engine.cache
+        hits = counts.runs - counts.misses
+        return CacheInfo(
+            hits, counts.traces, counts.compiles, len(cache.families), len(cache.entries)
+        )
+
+    def explain(self, *args: P.args, **kwargs: P.kwargs) -> str:
+        """Say whether this call would hit the cache, trace or be refused, and why."""
+        return self._pipeline.explain(args, kwargs)
+
+    def program(self, *args: P.args, **kwargs: P.kwargs) -> Traced:
+        """Trace this call, and return its `Program` with the weights and inputs that it takes."""
+        engine = self._engine
+        with engine.lock:
+            return traced_program(engine.subject, engine.subject.bind(args, kwargs))
+
+    def save(self, filename: str | os.PathLike[str]) -> None:
+        """Write every compiled signature and the weights to one file, for `structio.load`."""
+        from structio.runtime.archive.saving import save
+
+        self._require_compiled("save")
+        save(self._pipeline, filename)
+
+    def compileAndExport(
+        self, filename: str | os.PathLike[str], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        self.compile(*args, **kwargs)
+        self.save(filename)
+
+    def _require_compiled(self, action: str) -> None:
+        if not self.isCompiled():
+            raise Error(f"{action}() needs a compiled model. Call the model, or compile(), first.")
+
+    def isAttachedToDevice(self) -> bool:
+        return any(variant.loaded for variant in self._engine.cache.variants())
+
+    def attachToDevice(self) -> None:
+        """Load the weights again after `detachFromDevice`."""
+        self._require_compiled("attachToDevice")
+        if self.isAttachedToDevice():
+            raise Error("The model is already attached to its device.")
+        self.copyWeightsToDevice()
+
+    def detachFromDevice(self) -> None:
+        """Release the loaded weights and keep the executables. The next call attaches again."""
+        self._require_compiled("detachFromDevice")
+        if not self.isAttachedToDevice():
+            raise Error("The model is not attached to a device.")
+        for variant in self._engine.cache.variants():
+            variant.unload()
+
+    def copyWeightsToDevice(self) -> None:
+        """Load changed weights now. Otherwise the next call does."""
+        self._require_compiled("copyWeightsToDevice")
+        for variant in self._engine.cache.variants():
+            variant.refresh()
+
+    def copyWeightsToHost(self) -> None:
+        """Nothing is left to copy: each call writes the buffers that it changes to the model."""
+        self._require_compiled("copyWeightsToHost")
+
+    def compilationTime(self) -> datetime.timedelta:
+        """The time spent so far in tracing, compiling and first loading weights."""
+        self._require_compiled("compilationTime")
+        return datetime.timedelta(seconds=self._engine.counts.compile_seconds)
+
+    def report(self) -> "Report":
+        """The simulator's estimates for the latest call."""
+        self._require_compiled("report")
+        report: Report = self._pipeline.report()
+        return report
+
+    def cycleCount(self) -> int:
+        return self.report().cycles
+
+    def getLatency(self) -> Latency:
+        return self._latency("latency")
+
+    def getHostIpuLatency(self) -> Latency:
+        return self._latency("host_to_device_latency")
+
+    def getComputeLatency(self) -> Latency:
+        return self._latency("compute_latency")
+
+    def getIpuHostLatency(self) -> Latency:
+        return self._latency("device_to_host_latency")
+
+    def _latency(self, name: str) -> Latency:
+        return getattr(self.report(), name) if self.isCompiled() else (0.0, 0.0, 0.0)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in CompiledModel.__slots__ or name == "__wrapped__":
+            raise AttributeError(name)
+        if name == "__signature__":
+            return self._engine.subject.parameters.signature
+        if name in OMITTED_METHODS and not hasattr(self.model, name):
+            refuse_name("The wrapper", name, OMITTED_METHODS)
+        return getattr(self.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.model, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(type(self)), *dir(self.model)})
+
+    def __repr__(self) -> str:
+        return f"structio.inferenceModel({self.model!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (type(self),), (self._engine.subject, self._pipeline.options)
+
+    def __setstate__(self, state: tuple[Any, Options]) -> None:
+        subject, options = state
+        CompiledModel.__init__(self, Engine(subject, options.clone()))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Copy the model. The copy compiles for itself, on the same executor."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__((copy.deepcopy(self._engine.subject, memo), self._pipeline.options))
+        return twin
+
+
+READERS[CompiledModel] = (lambda wrapper: {"model": wrapper.model}, False)
+
+
+def inferenceModel(model: Callable[P, R], options: Options | None = None) -> CompiledModel[P, R]:
+    """Wrap a module, or any callable, so that its calls are traced once and then run compiled."""
+    from structio.runtime.modules import CompiledModule
+
+    if options is not None and not isinstance(options, Options):
+        raise Error(f"The second argument must be a structio.Options, not {options!r}.")
+    if isinstance(model, CompiledModel):
+        subject = model._engine.subject
+    elif inspect.isclass(model) and issubclass(model, torch.nn.Module):
+        raise Error(f"inferenceModel takes an instance: write {model.__name__}(...).")
+    elif callable(model):
+        subject = LiveModel(model)
+    else:
+        raise Error(f"inferenceModel takes a module or a callable, not a {type(model).__name__}.")
+    cls = CompiledModule if isinstance(subject.model, torch.nn.Module) else CompiledModel
+    return cls(Engine(subject, options.clone() if options else Options()))

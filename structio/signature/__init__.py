@@ -1,0 +1,1 @@
+"""Bind a call, describe it, and compare two descriptions."""

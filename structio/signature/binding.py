@@ -1,0 +1,116 @@
+"""Give each argument of a call its name, however the call was spelled."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from structio.errors import SignatureError
+from structio.tree.flatten import Flat, take_apart
+from structio.tree.structure import Arguments
+
+_Parameter = inspect.Parameter
+_POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
+_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+
+
+class Spelling(NamedTuple):
+    """How a call was written: its number of positional arguments, and its keywords in order."""
+
+    positional: int
+    keywords: tuple[str, ...]
+
+
+class Call(NamedTuple):
+    """A call, flattened from a root that holds each argument under its name."""
+
+    flat: Flat
+    spelling: Spelling
+    #: Where each argument came from: a position, a keyword, or None for a default.
+    sources: tuple[int | str | None, ...]
+    #: How many arguments fill positional parameters, `*args` included.
+    positional: int
+
+    def respell(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Write the call as its caller did, with `values` for its arguments."""
+        given = dict(zip(self.sources, values, strict=True))
+        count, keywords = self.spelling
+        return [given[i] for i in range(count)], {key: given[key] for key in keywords}
+
+
+class Parameters:
+    """The parameters of a model."""
+
+    def __init__(self, name: str, signature: inspect.Signature) -> None:
+        self.name = name
+        self.signature = signature
+        every = signature.parameters.values()
+        self._positional = [p for p in every if p.kind in _POSITIONAL]
+        self._keyword_only = [p for p in every if p.kind is _Parameter.KEYWORD_ONLY]
+        self._rest = next((p.name for p in every if p.kind is _Parameter.VAR_POSITIONAL), None)
+        self._open = any(p.kind is _Parameter.VAR_KEYWORD for p in every)
+
+    @classmethod
+    def of(cls, name: str, function: Callable[..., Any]) -> "Parameters":
+        try:
+            return cls(name, inspect.signature(function))
+        except ValueError:  # Many built-in functions do not describe their parameters.
+            return cls(name, _ANYTHING)
+
+    def unnamed(self) -> "Parameters":
+        return Parameters(self.name, _ANYTHING)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        values = Arguments()
+        sources: list[int | str | None] = []
+        left = dict(kwargs)
+        problems = []
+
+        def take(name: str, source: int | str | None, value: Any) -> None:
+            # A keyword may repeat the name of a positional-only parameter.
+            values[f"**{name}" if name in values else name] = value
+            sources.append(source)
+
+        def by_name(parameter: inspect.Parameter) -> None:
+            name = parameter.name
+            if name in left and parameter.kind is not _Parameter.POSITIONAL_ONLY:
+                take(name, name, left.pop(name))
+            elif parameter.default is not _Parameter.empty:
+                take(name, None, parameter.default)
+            else:
+                problems.append(f"Mandatory parameter {name} missing.")
+
+        for position, parameter in enumerate(self._positional):
+            if position >= len(args):
+                by_name(parameter)
+                continue
+            take(parameter.name, position, args[position])
+            if parameter.name in left and parameter.kind is not _Parameter.POSITIONAL_ONLY:
+                del left[parameter.name]
+                problems.append(f"Parameter {parameter.name} was passed twice.")
+        named = len(self._positional)
+        if len(args) > named and self._rest is None:
+            problems.append(f"Too many positional arguments: it takes {named}, not {len(args)}.")
+        for position in range(named, len(args)):
+            take(f"{self._rest}[{position - named}]", position, args[position])
+        for parameter in self._keyword_only:
+            by_name(parameter)
+        if left and not self._open:
+            problems.append(f"Unexpected arguments: {', '.join(left)}.")
+        if problems:
+            lines = "".join(f"\n  {problem}" for problem in problems)
+            raise BindingError(f"{self.name} cannot be called with these arguments.{lines}")
+        for name, value in left.items():
+            take(name, name, value)
+        spelling = Spelling(len(args), tuple(kwargs))
+        return Call(take_apart(values), spelling, tuple(sources), max(named, len(args)))
+
+    def spell_out(self, call: Call, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Write a call with nothing left to a default."""
+        names = [p.name for p in self._keyword_only]
+        keywords = [*names, *map(str, call.sources[call.positional + len(names) :])]
+        count = call.positional
+        return list(values[:count]), dict(zip(keywords, values[count:], strict=True))
+
+
+class BindingError(SignatureError, TypeError):
+    """A call that Python itself would refuse."""

@@ -1,0 +1,113 @@
+"""Every difference between two signatures, by path."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from structio.errors import Mismatch
+from structio.tree import kinds
+from structio.tree.constants import constant_key, same_constant, show, type_name
+from structio.tree.structure import DATA, Node, Structure
+
+_TENSOR_ASPECTS = ("Data type", "Shape", "Device")
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """What a caller passed, as far as it decides whether a wrapper takes the call."""
+
+    structure: Structure
+    #: How many of the arguments are positional.
+    positional: int
+
+    def mismatches(self, actual: "Signature") -> Iterator[Mismatch]:
+        """Yield how `actual` differs. The order of keys and shared objects make no difference."""
+        comparison = _Comparison(self.structure, actual.structure)
+        want, got = (comparison.entries(s.structure, 0) for s in (self, actual))
+        if self.positional != actual.positional:
+            yield Mismatch(
+                "",
+                self.positional,
+                actual.positional,
+                f"Number of positional arguments mismatch: expected {self.positional} arguments "
+                f"but got {actual.positional}.",
+            )
+            shared = min(self.positional, actual.positional)
+            for entries, count in ((want, self.positional), (got, actual.positional)):
+                for key in list(entries)[shared:count]:
+                    del entries[key]
+        yield from comparison.keyed(0, want, got)
+
+    def matches(self, actual: "Signature") -> bool:
+        return len(self.structure.nodes) == len(actual.structure.nodes) and not any(
+            self.mismatches(actual)
+        )
+
+
+_Entries = dict[Hashable, tuple[Any, int]]
+
+
+@dataclass
+class _Comparison:
+    expected: Structure
+    actual: Structure
+
+    def differ(self, aspect: str, index: int, want: object, got: object, say: Any) -> Mismatch:
+        path = self.expected.node_paths[index]
+        message = f"{aspect} mismatch for {path}: expected {say(want)} but got {say(got)}."
+        return Mismatch(path, want, got, message)
+
+    def nodes(self, i: int, j: int) -> Iterator[Mismatch]:
+        want, got = self.expected.nodes[i], self.actual.nodes[j]
+        if want.form.cls is not got.form.cls or want.kind is not got.kind:
+            if want.form.cls is got.form.cls:
+                yield self.differ("Registration", i, want.kind, got.kind, str)
+            else:
+                yield self.differ("Type", i, want.form.cls, got.form.cls, type_name)
+        elif want.kind in DATA:
+            for aspect, a, b in zip(_TENSOR_ASPECTS, want.meta, got.meta, strict=True):
+                if a != b:
+                    yield self.differ(aspect, i, a, b, str)
+        else:
+            if _has_value(want) and not same_constant(want.meta, got.meta):
+                yield self.differ("Value", i, want.meta, got.meta, show)
+            if want.keys is None and want.size != got.size:
+                yield self.lengths(i, want, got)
+            elif want.arity or got.arity:
+                entries = self.entries(self.expected, i), self.entries(self.actual, j)
+                yield from self.keyed(i, *entries)
+
+    def lengths(self, index: int, want: Node, got: Node) -> Mismatch:
+        if want.kind is not kinds.PARSED:
+            return self.differ("Length", index, want.size, got.size, str)
+        aspect = f"{type_name(type(got.meta))}.yieldTensors count"
+        return self.differ(aspect, index, want.size - 1, got.size - 1, "{} tensors".format)
+
+    @staticmethod
+    def entries(structure: Structure, index: int) -> _Entries:
+        node = structure.nodes[index]
+        keys = range(node.size) if node.keys is None else node.keys
+        labels = [*((constant_key(k), k) for k in keys), *(((".", n), n) for n in node.names)]
+        children = zip(labels, structure.children(index), strict=True)
+        return {identity: (label, child) for (identity, label), child in children}
+
+    def keyed(self, index: int, want: _Entries, got: _Entries) -> Iterator[Mismatch]:
+        if want.keys() != got.keys():
+            path = self.expected.node_paths[index]
+            message = f"Keys mismatch for {path}:" if path else "Keys mismatch:"
+            for word, have, lack in (("Missing", want, got), ("Unexpected", got, want)):
+                if odd := [_label(key) for k, (key, _) in have.items() if k not in lack]:
+                    message += f" {word} arguments: {', '.join(odd)}."
+            labels = ([key for key, _ in entries.values()] for entries in (want, got))
+            yield Mismatch(path, next(labels), next(labels), message)
+        for key, (_, child) in want.items():
+            if key in got:
+                yield from self.nodes(child, got[key][1])
+
+
+def _has_value(node: Node) -> bool:
+    return node.kind not in (kinds.SEALED, kinds.FIELDS, kinds.PARSED)
+
+
+def _label(key: object) -> str:
+    return key if isinstance(key, str) and key.isidentifier() else show(key)

@@ -1,0 +1,153 @@
+"""Seeing one thread's operations, and running them from inside the dispatcher."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.modules import module as _module
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from structio.torch_private.operators import Operator
+
+_C: Any = torch._C
+_Key: Any = _C.DispatchKey
+_has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+aten: Any = torch.ops.aten
+
+Handler = Callable[[Operator, Sequence[Any], Mapping[str, Any]], Any]
+
+autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+autocast_disabled: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
+function_modes_off: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+pop_function_mode: Callable[[], TorchFunctionMode] = _C._pop_torch_function_stack
+push_function_mode: Callable[[TorchFunctionMode], None] = _C._push_on_torch_function_stack
+
+#: The code that runs a module's hooks and its `forward`.
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+#: The hooks that run for every module.
+GLOBAL_HOOKS = (_module._global_forward_pre_hooks, _module._global_forward_hooks)
+#: Where a module keeps what it offers as attributes.
+MODULE_MEMBERS = frozenset({"_modules", "_parameters", "_buffers"})
+#: A module's own bookkeeping that no forward pass depends on, or that changes only with its hooks.
+MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())).difference(
+    MODULE_MEMBERS, {"training", "_forward_hooks", "_forward_pre_hooks"}
+) | {"_compiled_call_impl"}
+
+#: `nn.TransformerEncoder`'s way of skipping padding.
+nested_from_mask = torch._nested_tensor_from_mask
+mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
+
+to_copy = aten._to_copy.default
+read_scalar = aten._local_scalar_dense.default
+batch_norm_updating = aten._native_batch_norm_legit.default
+#: Views that their schemas do not declare, or that assume strides, and what they mean.
+RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
+#: Composite operations whose kernels read an argument's values behind the dispatcher's back.
+DIRECT_READERS = frozenset(
+    {aten._pad_packed_sequence.default, aten._pack_padded_sequence.default}
+    | {getattr(aten, name).data for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
+    | {aten.ctc_loss.Tensor}
+)
+#: Operations that give Python a fact about a tensor's metadata.
+METADATA_QUERIES = frozenset(
+    {aten.is_same_size.default, aten.is_pinned.default, aten._fused_sdp_choice.default}
+)
+
+
+class OperationMode(TorchDispatchMode):
+    """Sends each ATen operation of the entering thread to `handler`, composite ones whole."""
+
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operation imports torch._dynamo, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _C.DisableTorchFunction():
+            return self.handler(func, args, kwargs or {})
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        # `with self` would also set flags that are shared by all threads.
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # A cached cast would hide its weight.
+        _C._push_on_torch_dispatch_stack(self)
+        try:
+            with _C._AutoDispatchBelowADInplaceOrView(), torch.jit.optimized_execution(False):
+                yield
+        finally:
+            _C._pop_torch_dispatch_stack(None)
+            torch.set_autocast_cache_enabled(cached)
+
+    def decompose(self, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """From the handler, run a composite operation as eager does, handling each part."""
+        _C._push_on_torch_dispatch_stack(self)
+        try:
+            with _C._RestorePythonTLSSnapshot(), contextlib.ExitStack() as stack:
+                if has_autocast_rule(op):
+                    stack.enter_context(autocast_disabled())
+                return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+        finally:
+            _C._pop_torch_dispatch_stack(None)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the block's tensor operations from every mode."""
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        yield
+
+
+def caller_autocasts() -> bool:
+    """From a handler, whether autocast was on where the operation was called."""
+    with _C._RestorePythonTLSSnapshot():
+        return autocast_enabled()
+
+
+@contextlib.contextmanager
+def lazy_conjugation() -> Iterator[None]:
+    """From a handler, bring back the handling of conjugate views that kernels count on."""
+    switch = _C._SetExcludeDispatchKeyGuard
+    with switch(_Key.Conjugate, False), switch(_Key.Negative, False):
+        yield
+
+
+@functools.cache
+def is_composite(op: Operator) -> bool:
+    name = op.name()
+    return bool(
+        _C._dispatch_has_kernel(name)
+        and _has_kernel(name, _Key.CompositeImplicitAutograd)
+        and not _has_kernel(name, _Key.CPU)
+    )
+
+
+@functools.cache
+def has_autocast_rule(op: Operator) -> bool:
+    return bool(_has_kernel(op.name(), _Key.AutocastCPU))
+
+
+def default_device() -> torch.device | None:
+    """The device set by `torch.set_default_device` or `with torch.device(...)`, if any."""
+    for index in reversed(range(_C._len_torch_function_stack())):
+        device = getattr(_C._get_function_stack_at(index), "device", None)
+        if isinstance(device, torch.device):
+            return device
+    return None
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks or any(GLOBAL_HOOKS))
+
+
+def class_dict(cls: type) -> dict[str, Any]:
+    """Return the dict behind a class's read-only `__dict__`, whose version can be watched."""
+    found: dict[str, Any] = gc.get_referents(vars(cls))[0]
+    return found

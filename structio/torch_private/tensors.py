@@ -1,0 +1,51 @@
+"""Facts about tensors that the public API gives slowly or not at all."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+_guards: Any = _C._dynamo.guards
+
+#: The identity of a tensor's storage.
+storage_id: Callable[[torch.Tensor], int] = _C._storage_address
+#: A number that changes whenever a dict does.
+dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Return `data_ptr()`, without the write access that ends copy-on-write."""
+    start: int = _C._data_address(tensor)
+    return start + int(tensor.storage_offset()) * tensor.element_size()
+
+
+def unsupported_tensor(tensor: torch.Tensor) -> str | None:
+    """Say what sets a tensor apart from a plain, strided one."""
+    cls = type(tensor)
+    if cls is not torch.Tensor and cls is not torch.nn.Parameter:
+        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            return "not initialised yet (call a lazy module once before wrapping it)"
+        plain = cls.__torch_function__ is _C._disabled_torch_function_impl  # type: ignore[comparison-overlap]
+        if not plain or cls.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl:
+            return f"a {cls.__qualname__}, a subclass of Tensor with its own behaviour"
+    if tensor.is_nested:
+        return "a nested tensor"
+    if tensor.layout is not torch.strided:
+        return f"a tensor with layout {tensor.layout}"
+    if tensor.is_quantized:
+        return "a quantized tensor"
+    if not _C._has_storage(tensor):
+        return "a tensor inside vmap or grad"
+    return None
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Return a check that its arguments are distinct tensors just like these.
+
+    It compares class, dtype, shape, strides, device and `requires_grad`, and the thread's
+    autocast, inference mode and dispatch mode with what they are now.
+    """
+    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guards.check
+    return check

@@ -1,0 +1,1 @@
+"""Run a model once, to get a `Program` and all that it relied on."""

@@ -1,0 +1,122 @@
+"""The copy of a call's arguments that the model is traced on."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from structio.errors import TraceError
+from structio.torch_private.dispatch import unobserved
+from structio.trace.escapes import Escapes
+from structio.tree import kinds
+from structio.tree.constants import same_constant, type_name
+from structio.tree.edits import Edit, difference
+from structio.tree.flatten import Flat
+from structio.tree.forms import Contents
+
+
+class Sealed:
+    """Stands in for an object that could not be taken apart, and refuses to be looked at."""
+
+    __slots__ = ("_cls", "_refuse")
+
+    def __init__(self, cls: type, refuse: Callable[[], Exception]) -> None:
+        self._cls, self._refuse = cls, refuse
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._cls
+
+    def __getattr__(self, *args: Any) -> NoReturn:
+        raise self._refuse()
+
+    __bool__ = __len__ = __iter__ = __next__ = __getitem__ = __call__ = __getattr__
+    __enter__ = __exit__ = __str__ = __format__ = __eq__ = __hash__ = __getattr__
+
+
+class TracedArguments:
+    """Stand-ins for the caller's objects: they show the same values, and take the changes."""
+
+    def __init__(self, flat: Flat, escapes: Escapes) -> None:
+        self.flat, self.escapes = flat, escapes
+        self.structure = flat.structure
+        self.objects: list[Any] = []
+        #: The node of each stand-in that the caller has an object for.
+        self.nodes: dict[int, int] = {}
+        #: The caller's own containers that the model gets, since they hold nothing to replace.
+        self.lent: list[int] = []
+        self._before: dict[int, Contents] = {}
+
+    def build(self) -> list[Any]:
+        """Return a stand-in for each argument. Parsers run here, so their work is traced."""
+        structure, recorder = self.structure, self.escapes.recorder
+        given: dict[int, Any] = {}
+        for index, tensor in zip(structure.leaves, self.flat.tensors, strict=True):
+            if index not in structure.same:
+                # A new object, so that a weight passed as an argument is still told from itself.
+                with unobserved():
+                    given[index] = tensor.detach()
+                    recorder.memory.add_external(given[index], index, structure.node_paths[index])
+                if structure.nodes[index].kind is kinds.ARRAY:
+                    given[index] = self.escapes.arrays.expose(given[index])
+                    self.nodes[id(given[index])] = index
+        replaced = [0] * (len(structure.nodes) + 1)
+        for index, node in enumerate(structure.nodes):
+            if node.kind is kinds.SEALED:
+                given[index] = self._seal(index)
+                self.nodes[id(given[index])] = index
+            swapped = index in given or index in structure.same or node.kind is kinds.PARSED
+            replaced[index + 1] = replaced[index] + swapped
+        containers = list(self._containers())
+        for index in containers:
+            if replaced[structure.ends[index]] == replaced[index]:
+                given[index] = self.flat.objects[index]
+                self.lent.append(index)
+        self.objects = structure.rebuild(given.get)
+        for index in containers:
+            value = self.objects[index] = given.get(index, self.objects[index])
+            if structure.nodes[index].form.mutable and index not in structure.same:
+                self.nodes[id(value)] = index
+                self._before[index] = structure.nodes[index].form.open(value)
+        return [self.objects[index] for index in structure.children(0)]
+
+    def _containers(self) -> Iterator[int]:
+        """Yield the containers outside parsed objects, which are a parser's own business."""
+        nodes, index = self.structure.nodes, 1
+        while index < len(nodes):
+            kind = nodes[index].kind
+            if kind is kinds.PARSED or index in self.structure.same:
+                index = self.structure.ends[index]
+                continue
+            if kind.mutable or kind.base:
+                yield index
+            index += 1
+
+    def _seal(self, index: int) -> Sealed:
+        cls, recorder = self.structure.nodes[index].form.cls, self.escapes.recorder
+        problem = (
+            f"uses {self.structure.node_paths[index]}, a {type_name(cls)}, which cannot be taken "
+            "apart. Have a parser (see registerCustomArgParser) yield what the model needs of it"
+        )
+        return Sealed(cls, lambda: recorder.refuse(problem))
+
+    def changes(self) -> Iterator[tuple[int, Edit, list[Any]]]:
+        """Yield each change that the model has made to a container."""
+        for index, before in self._before.items():
+            form = self.structure.nodes[index].form
+            after = form.open(self.objects[index])
+            change = difference(form, before, after)
+            registered = form.kind in (kinds.OPTREE, kinds.PYTREE)
+            if (change and registered) or not same_constant(before.meta, after.meta):
+                raise TraceError(
+                    f"The model changes {self.structure.node_paths[index]}, a "
+                    f"{type_name(form.cls)} that can be rebuilt but not changed in place. "
+                    "Have the model return a new one."
+                )
+            if change:
+                yield index, *change
+
+    def roll_back(self) -> None:
+        for index in self.lent:
+            form, value = self.structure.nodes[index].form, self.flat.objects[index]
+            if index in self._before and form.kind not in (kinds.OPTREE, kinds.PYTREE):
+                if change := difference(form, form.open(value), self._before[index]):
+                    change[0].apply(value, change[1])

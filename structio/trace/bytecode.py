@@ -1,0 +1,97 @@
+"""What a function's bytecode says about the state that it can reach."""
+
+import dis
+import functools
+import itertools
+import sys
+from dataclasses import dataclass
+from types import CodeType
+
+#: Built-in functions that reach attributes without naming them in the code.
+REFLECTION = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "globals"})
+_REFLECTIVE_NAMES = frozenset({"__dict__", "attrgetter", "methodcaller", "__reduce_ex__"})
+#: These get their attribute's name from a caller whose code spells it.
+_FORWARDERS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "structio", "typing_extensions"}
+
+
+def is_library(module: object) -> bool:
+    """Whether a module's own variables are taken to be no part of any model."""
+    top = str(module).partition(".")[0]
+    if top not in _LIBRARIES:
+        return False
+    # A user's file may share its name with a module of the standard library.
+    file = getattr(sys.modules.get(top), "__file__", None)
+    return top not in sys.stdlib_module_names or not file or file.startswith(_STDLIB)
+
+
+_STDLIB = (str(dis.__file__).rpartition("dis.py")[0], sys.base_prefix, sys.base_exec_prefix)
+
+
+@dataclass(frozen=True)
+class Usage:
+    #: Every attribute name that the code could spell.
+    names: frozenset[str]
+    #: Whether it may use attributes that it does not spell: through a call, or at any point.
+    reflects_by_call: bool = False
+    reflects_anywhere: bool = False
+    globals: frozenset[str] = frozenset()
+    imports: frozenset[str] = frozenset()
+    #: The variables and attributes that it loads for something other than `.append`.
+    reads: frozenset[str] = frozenset()
+    compares_identity: bool = False
+
+
+def _strings(constants: object) -> list[str]:
+    if isinstance(constants, tuple | frozenset):
+        return [text for constant in constants for text in _strings(constant)]
+    return constants.split(".") if isinstance(constants, str) and len(constants) < 200 else []
+
+
+@functools.lru_cache(maxsize=4096)
+def usage_of(code: CodeType, module: str) -> Usage:
+    strings = frozenset(_strings(code.co_consts))
+    names = strings.union(code.co_names)
+    reflects = code.co_name not in _FORWARDERS and module != "torch.nn.modules.module"
+    anywhere = reflects and not _REFLECTIVE_NAMES.isdisjoint(names)
+    if is_library(module):
+        return Usage(names, reflects and not REFLECTION.isdisjoint(names), anywhere, reads=names)
+
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    reads, by_call, identity = set(strings), False, "id" in code.co_names
+    for position, (step, following) in enumerate(itertools.pairwise(steps)):
+        if step.opname.startswith("LOAD_") and isinstance(step.argval, str):
+            if not (following.opname in _ATTRIBUTE_LOADS and following.argval == "append"):
+                reads.add(step.argval)
+            if step.argval in REFLECTION:
+                by_call = by_call or not _names_its_attribute(steps, position)
+        identity = identity or (following.opname == "IS_OP" and step.opname not in _CONSTANT_LOADS)
+    return Usage(
+        names,
+        reflects and by_call,
+        anywhere,
+        frozenset(s.argval for s in steps if s.opname.endswith(("_GLOBAL", "LOAD_NAME"))),
+        frozenset(s.argval for s in steps if s.opname == "IMPORT_NAME"),
+        frozenset(reads),
+        identity,
+    )
+
+
+def _names_its_attribute(steps: list[dis.Instruction], position: int) -> bool:
+    """Whether the call that starts here is like `getattr(self.config, "name")`."""
+    if not steps[position].argval.endswith("attr") or len(steps) < position + 5:
+        return False
+    holder, *rest = steps[position + 1 : position + 10]
+    rest = list(itertools.dropwhile(lambda step: step.opname == "LOAD_ATTR", rest))
+    if not holder.opname.startswith("LOAD_") or not isinstance(holder.argval, str):
+        return False
+    # `"layer" + suffix` and f-strings start with a constant too, but then combine it.
+    until_call = list(itertools.takewhile(lambda step: "CALL" not in step.opname, rest))
+    return (
+        0 < len(until_call) < min(len(rest), 3)
+        and until_call[0].opname == "LOAD_CONST"
+        and all(step.opname.startswith("LOAD_") for step in until_call)
+        and not any(step.opname in _ATTRIBUTE_LOADS for step in until_call)
+    )

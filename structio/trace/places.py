@@ -1,0 +1,222 @@
+"""The objects that make up a model's state, and how each is read."""
+
+import array
+import contextvars
+import dataclasses
+import functools
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from structio.torch_private.dispatch import MODULE_BOOKKEEPING, MODULE_MEMBERS
+from structio.trace.bytecode import is_library
+from structio.tree import kinds
+from structio.tree.constants import show
+from structio.tree.forms import Contents, Form, attribute_form, own_form
+
+
+class Namespace:
+    """A module's global variables, as attributes."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self.__dict__ = variables
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ReaderForm(Form):
+    """For an object whose state is what `read` returns."""
+
+    read: Callable[[Any], Mapping[str, Any]] = vars
+    #: Whether what `read` returns can change.
+    changes: bool = True
+
+    def attributes(self, value: Any) -> Mapping[str, Any]:
+        return dict(self.read(value))
+
+    def set_attribute(self, value: Any, name: str, child: Any) -> None:
+        if isinstance(value, contextvars.ContextVar):
+            value.set(child)
+        elif name == "contents":
+            memoryview(value).cast("B")[:] = child
+        else:
+            setattr(value, name, child)
+
+    def delete_attribute(self, value: Any, name: str) -> None:
+        delattr(value, name)
+
+
+class Cell:
+    """A function's free variable, as a slot."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        self.cell = cell
+
+    def __get__(self, function: object) -> Any:
+        try:
+            return self.cell.cell_contents
+        except ValueError:
+            raise AttributeError from None
+
+    def __set__(self, function: object, value: Any) -> None:
+        self.cell.cell_contents = value
+
+    def __delete__(self, function: object) -> None:
+        del self.cell.cell_contents
+
+
+def _fields(*names: str) -> Callable[[Any], Mapping[str, Any]]:
+    return lambda value: {name: getattr(value, name) for name in names}
+
+
+def _bytes(value: Any) -> Mapping[str, Any]:
+    contents = value.tobytes() if hasattr(value, "tobytes") else bytes(value)
+    return {"contents": contents, "shape": getattr(value, "shape", None)}
+
+
+def _script(module: Any) -> Mapping[str, Any]:
+    members = (*module.named_parameters(), *module.named_buffers())
+    return {"training": module.training, **dict(members)}
+
+
+#: How to read objects that keep their state in C, and whether that state can change.
+READERS: dict[type, tuple[Callable[[Any], Mapping[str, Any]], bool]] = {
+    types.MethodType: (_fields("__self__", "__func__"), False),
+    types.BuiltinMethodType: (_fields("__self__", "__name__"), False),
+    functools.partial: (_fields("func", "args", "keywords"), False),
+    property: (_fields("fget", "fset"), False),
+    staticmethod: (_fields("__func__"), False),
+    classmethod: (_fields("__func__"), False),
+    functools.cached_property: (_fields("func", "attrname"), False),
+    weakref.ref: (lambda reference: {"target": reference()}, True),
+    contextvars.ContextVar: (lambda variable: {"value": variable.get(None)}, True),
+    threading.local: (vars, True),
+    types.MappingProxyType: (lambda proxy: {show(k): v for k, v in proxy.items()}, True),
+    bytearray: (_bytes, True),
+    array.array: (_bytes, True),
+    torch.jit.ScriptModule: (_script, True),
+}
+_CLASS = ReaderForm(type, kinds.OBJECT)
+_FUNCTION_SLOTS = {
+    name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")
+}
+#: The standard library's plain holders of data. Its other objects count by identity alone.
+_DATA_MODULES = ("builtins", "collections", "types", "argparse")
+
+
+def state_form(value: Any) -> Form | None:
+    """Return how to read a part of the model, or None for a constant."""
+    cls = type(value)
+    if cls is tuple or cls is torch.Size:
+        return own_form(cls) if any(map(state_form, value)) else None
+    if cls is types.FunctionType:
+        if not value.__closure__ and is_library(value.__module__):
+            return None
+        cells = zip(value.__code__.co_freevars, map(Cell, value.__closure__ or ()), strict=True)
+        return Form(cls, kinds.OBJECT, True, {**_FUNCTION_SLOTS, **dict(cells)})
+    if cls is types.BuiltinMethodType and isinstance(
+        value.__self__, types.ModuleType | type | None
+    ):
+        return None
+    if issubclass(cls, type):
+        patchable = value.__module__.startswith("torch.nn.") and value is not torch.nn.Module
+        return _CLASS if patchable or not is_library(value.__module__) else None
+    return _form_by_class(cls)
+
+
+@functools.lru_cache(maxsize=2048)
+def _form_by_class(cls: type) -> Form | None:
+    form = own_form(cls)
+    if form.kind is kinds.ARRAY:
+        return ReaderForm(cls, kinds.OBJECT, read=_bytes)
+    for base in cls.__mro__:
+        if base in READERS:
+            read, changes = READERS[base]
+            return ReaderForm(cls, kinds.OBJECT, read=read, changes=changes)
+    if cls is torch.Generator or hasattr(cls, "cache_info"):
+        return attribute_form(cls, kinds.SEALED)
+    if form.kind is kinds.CONSTANT:
+        return None
+    top = cls.__module__.partition(".")[0]
+    if form.kind is not kinds.TENSOR and top != "torch" and is_library(top):
+        return (
+            form
+            if top in _DATA_MODULES and form.kind is not kinds.SEALED
+            else Form(cls, kinds.SEALED)
+        )
+    return attribute_form(cls, kinds.SEALED) if form.kind is kinds.SEALED else form
+
+
+class Place:
+    """One object of a model's state, as the trace found it."""
+
+    __slots__ = (
+        *("before", "form", "links", "named", "obj", "parent", "referrers", "rigid", "step"),
+        *("via", "wanted"),
+    )
+
+    def __init__(self, obj: Any, form: Form, parent: "Place | None", step: Any) -> None:
+        #: The object that stands here now. `State` moves it on when an equal one replaces it.
+        self.obj = obj
+        self.form, self.parent, self.step = form, parent, step
+        self.before: Contents = form.open(obj)
+        #: The places of its items, by position, and of its attributes, by name.
+        self.links: dict[int | str, Place] = {}
+        #: The names of the attributes that matter, present or not. None stands for all.
+        self.wanted: set[str] | None = None
+        #: Whether `wanted` is the set of all names that the model's code spells.
+        self.named = False
+        #: The variables and attributes that hold it; None if it was reached some other way.
+        self.via: set[str | None] = set()
+        self.referrers = 0
+        #: Whether only this very object will do.
+        self.rigid = parent is None or form.kind is kinds.SEALED or isinstance(obj, _RIGID)
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.form.kind is kinds.TENSOR
+
+    def relied_on(self, contents: Contents) -> Contents:
+        """Narrow `contents` to the attributes that matter."""
+        if not contents.attributes:
+            return contents
+        wanted = self.wanted
+        ignored = MODULE_BOOKKEEPING if issubclass(self.form.cls, torch.nn.Module) else _IGNORED
+        kept = {
+            name: value
+            for name, value in contents.attributes.items()
+            if (wanted is None or name in wanted) and name not in ignored
+        }
+        return contents._replace(attributes=kept)
+
+    def path_to(self, step: int | str) -> str:
+        if isinstance(step, str):
+            return f"{self.path}.{step}"
+        key = step if self.before.keys is None else self.before.keys[step]
+        if self.parent is not None and self.step in MODULE_MEMBERS:
+            return f"{self.parent.path}.{key}"
+        return f"{self.path}[{show(key)}]"
+
+    @property
+    def path(self) -> str:
+        return str(self.step) if self.parent is None else self.parent.path_to(self.step)
+
+    @property
+    def name(self) -> str:
+        """The path as `state_dict` would spell it."""
+        return self.path.removeprefix("model").removeprefix(".")
+
+    def descendants(self) -> Iterator["Place"]:
+        """Yield this place, and those that were first reached through it."""
+        pending = [self]
+        while pending:
+            yield (place := pending.pop())
+            pending += (child for child in place.links.values() if child.parent is place)
+
+
+_RIGID = (type, types.FunctionType, contextvars.ContextVar, threading.local, torch.jit.ScriptModule)
+#: Python's own caches, which it adds to classes and modules at any time.
+_IGNORED = frozenset({"__slotnames__", "__annotations__", "__warningregistry__", "__builtins__"})

@@ -1,0 +1,54 @@
+"""What a trace yields: a program, and how it connects to the call and the model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from structio.program import Program
+from structio.trace.layout import View
+from structio.trace.places import Place
+from structio.trace.state import State
+from structio.tree.edits import Edit
+from structio.tree.structure import Structure
+
+#: An object from outside the program: a node of the arguments, or a place in the model.
+Outside = int | Place
+
+
+class Leaf(NamedTuple):
+    """How to get one tensor of the result: from a program's output, or else from outside."""
+
+    output: int | None
+    outside: Outside | None = None
+    view: View | None = None
+    parameter: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    program: Program
+    #: One for each of the program's weights. A tensor is a constant of the trace.
+    weights: Sequence[Place | torch.Tensor]
+    inputs: Sequence[Outside]
+    #: A list of the model's result, then the values stored by each of `edits`.
+    result: Structure
+    leaves: Mapping[int, Leaf]
+    edits: Sequence[tuple[Outside, Edit]]
+    state: State
+    #: Settings that the model asked for, with their values.
+    settings: Mapping[Callable[[], Any], Any]
+    #: Arguments that are also parts of the model, by node.
+    pinned: Mapping[int, Any]
+    #: Whether it matters that separate containers in the arguments stay separate.
+    distinct: bool
+    #: `overlaps` of the inputs and the model's weights.
+    overlap: frozenset[tuple[int, int, int]]
+    generators: Sequence[torch.Generator]
+
+    @property
+    def changes_model(self) -> bool:
+        written = (self.inputs[index] for index in self.program.writes.values())
+        targets = (target for target, _ in self.edits)
+        return any(isinstance(outside, Place) for outside in (*written, *targets))

@@ -1,0 +1,102 @@
+"""The list of operations that a trace saw, and the `Program` made from it."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from structio.program import Origin, Program, TensorSpec
+from structio.program.graph import draws
+from structio.torch_private.operators import Operator, returns_nothing
+
+
+class Step:
+    """One operation, or a placeholder if it has no target. Cheaper to make than a graph node."""
+
+    __slots__ = ("args", "kwargs", "origin", "spec", "target")
+
+    def __init__(
+        self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], spec: Any, origin: Origin
+    ) -> None:
+        self.target, self.args, self.kwargs = target, args, kwargs
+        self.spec, self.origin = spec, origin
+
+
+def map_arguments(value: Any, cls: type, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to each instance of `cls` in an operation's arguments."""
+    if isinstance(value, cls):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return [map_arguments(item, cls, function) for item in value]
+    if isinstance(value, dict):
+        return {key: map_arguments(item, cls, function) for key, item in value.items()}
+    return value
+
+
+def tensors_in(*values: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_arguments(values, torch.Tensor, found.append)
+    return found
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.constants: dict[Step, torch.Tensor] = {}
+        #: Where the model is now.
+        self.origin = Origin()
+
+    def add(self, target: Any, args: Sequence[Any], spec: Any, **kwargs: Any) -> Step:
+        step = Step(target, args, kwargs, spec, self.origin)
+        self.steps.append(step)
+        return step
+
+    def pick(self, step: Step, index: int) -> Step:
+        """Take one of an operation's several results."""
+        return self.add(operator.getitem, (step, index), step.spec[index])
+
+    def placeholder(self, spec: TensorSpec) -> Step:
+        return Step(None, (), {}, spec, self.origin)
+
+    def constant(self, tensor: torch.Tensor) -> Step:
+        with torch.inference_mode(False):
+            kept = tensor.detach().resolve_conj().resolve_neg().clone()
+        step = self.placeholder(TensorSpec.of(kept))
+        self.constants[step] = kept
+        return step
+
+    def needed(self, outputs: Sequence[Step]) -> set[Step]:
+        """Return the steps that the outputs and side effects depend on."""
+        live = set(outputs)
+        for step in reversed(self.steps):
+            op = step.target
+            if step in live or (
+                isinstance(op, Operator)
+                and (returns_nothing(op) or draws(op, step.args, step.kwargs))
+            ):
+                live.add(step)
+                map_arguments((step.args, step.kwargs), Step, live.add)
+        return live
+
+    def program(
+        self,
+        live: set[Step],
+        weights: Mapping[Step, str],
+        inputs: Mapping[Step, str],
+        outputs: Sequence[Step],
+        writes: Mapping[int, int],
+    ) -> Program:
+        graph = fx.Graph()
+        nodes: dict[Step, fx.Node] = {}
+        for prefix, placeholders in (("weight", weights), ("input", inputs)):
+            for number, (step, name) in enumerate(placeholders.items()):
+                node = nodes[step] = graph.placeholder(f"{prefix}_{number}")
+                node.meta.update(spec=step.spec, name=name)
+        for step in filter(live.__contains__, self.steps):
+            args, kwargs = map_arguments((step.args, step.kwargs), Step, nodes.__getitem__)
+            node = nodes[step] = graph.call_function(step.target, tuple(args), kwargs)
+            node.meta.update(spec=step.spec, origin=step.origin)
+        graph.output(tuple(nodes[step] for step in outputs))
+        return Program(graph, len(weights), writes)

@@ -1,0 +1,1 @@
+"""Python objects to tensors plus a `Structure`, and back."""

@@ -1,0 +1,175 @@
+"""Take a tree apart."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from structio.errors import SignatureError
+from structio.torch_private.tensors import unsupported_tensor
+from structio.tree import kinds
+from structio.tree.constants import type_name
+from structio.tree.forms import Form, form_of, readable_fields, registered_form
+from structio.tree.parsers import parser_for, tensors_of
+from structio.tree.structure import Node, Structure, TensorType
+
+MAX_DEPTH = 200
+MAX_NODES = 1_000_000
+
+_TENSOR = registered_form(torch.Tensor, kinds.TENSOR)
+_REFERENCE = Form(object, kinds.REFERENCE)
+
+
+class Flat(NamedTuple):
+    structure: Structure
+    #: The object at each node.
+    objects: list[Any]
+    #: One for each of `structure.leaves`.
+    tensors: list[torch.Tensor]
+
+
+def flatten(tree: Any) -> tuple[list[torch.Tensor], Structure]:
+    """Return a tree's tensors, and the `Structure` that puts it together again."""
+    flat = take_apart(tree)
+    return flat.tensors, flat.structure
+
+
+def array_to_tensor(array: Any) -> torch.Tensor:
+    """View a NumPy array as a tensor. One whose layout torch lacks is copied."""
+    if not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.from_numpy(array)
+
+
+def take_apart(
+    tree: Any,
+    find: Callable[[Any], Any] | None = None,
+    convert: Callable[[Any], torch.Tensor] = array_to_tensor,
+    lenient: Callable[[int], bool] = lambda position: False,
+) -> Flat:
+    """Flatten `tree`.
+
+    An object for which `find` returns something becomes a reference to that. `convert` turns
+    arrays into tensors. Below the root's children for which `lenient` holds, an object that cannot
+    be taken apart is sealed instead of refused.
+    """
+    walk = _Walk(find, convert, lenient)
+    walk.visit(tree, False)
+    return Flat(Structure(tuple(walk.nodes), walk.same), walk.objects, walk.tensors)
+
+
+class _Walk:
+    def __init__(
+        self,
+        find: Callable[[Any], Any] | None,
+        convert: Callable[[Any], torch.Tensor],
+        lenient: Callable[[int], bool],
+    ) -> None:
+        self.find, self.convert, self.lenient = find, convert, lenient
+        self.nodes: list[Node] = []
+        self.objects: list[Any] = []
+        self.tensors: list[torch.Tensor] = []
+        self.same: dict[int, int] = {}
+        self.first: dict[int, int] = {}
+        self.converted: dict[int, torch.Tensor] = {}
+        #: The containers being visited, outermost first: their node, and the child reached.
+        self.trail: dict[tuple[int, bool], list[int]] = {}
+        self.promised = 1
+
+    def visit(self, value: Any, lenient: bool, parse: bool = True) -> None:
+        cls = type(value)
+        index = len(self.nodes)
+        self.objects.append(value)
+        parser = parser_for(cls) if parse else None
+        form = registered_form(cls, kinds.PARSED) if parser else form_of(cls)
+        kind = form.kind
+        if kind is kinds.CONSTANT:
+            self.nodes.append(Node(form, value))
+            return
+        if kind is kinds.TENSOR or kind is kinds.ARRAY:
+            self._note_repeat(value, index)
+            self._add_data(value, form)
+            return
+        if self.find and parse and (found := self.find(value)) is not None:
+            self.nodes.append(Node(_REFERENCE, found))
+            return
+        if parser:
+            children = [*tensors_of(parser, value), value]
+            node = Node(form, parser, None, len(children))
+        elif kind is not kinds.SEALED:
+            meta, keys, items, attributes = form.open(value)
+            children = [*items, *attributes.values()]
+            node = Node(form, meta, keys, len(items), tuple(attributes))
+        elif not parse:
+            fields = readable_fields(value)
+            children = list(fields.values())
+            node = Node(registered_form(cls, kinds.FIELDS), value, None, 0, tuple(fields))
+        elif lenient:
+            self.nodes.append(Node(form, value))
+            return
+        else:
+            self._refuse(
+                f"is a {type_name(cls)}, which cannot be taken apart into tensors and constants. "
+                "Say how with registerCustomArgParser(its class or the one that holds it, parser)."
+            )
+        if parse and (form.mutable or parser):
+            self._note_repeat(value, index)
+        self.nodes.append(node)
+        if not children:
+            return
+        mark = self._enter(value, parse, index, len(children))
+        # Beside its items, a container subclass may carry things that no model looks at.
+        extras = node.size if kind.base else len(children)
+        root = index == 0
+        for position, child in enumerate(children):
+            mark[1] = position
+            loose = lenient or parser is not None or position >= extras
+            self.visit(
+                child, loose or (root and self.lenient(position)), child is not value or not parser
+            )
+        del self.trail[id(value), parse]
+
+    def _note_repeat(self, value: Any, index: int) -> None:
+        if (first := self.first.setdefault(id(value), index)) != index:
+            self.same[index] = first
+
+    def _add_data(self, value: Any, form: Form) -> None:
+        if form.kind is kinds.TENSOR:
+            if problem := unsupported_tensor(value):
+                self._refuse(f"is {problem}, which structio does not take.")
+            tensor, form = value, _TENSOR
+        else:
+            form = registered_form(form.cls.__mro__[-2], kinds.ARRAY)
+            if id(value) not in self.converted:
+                try:
+                    self.converted[id(value)] = self.convert(value)
+                except TypeError:
+                    self._refuse(f"is an array of {value.dtype}, which no tensor can hold.")
+            tensor = self.converted[id(value)]
+        self.tensors.append(tensor)
+        self.nodes.append(Node(form, TensorType(tensor.dtype, tensor.shape, tensor.device)))
+
+    def _enter(self, value: Any, parse: bool, index: int, count: int) -> list[int]:
+        self.promised += count
+        if (id(value), parse) in self.trail:
+            outer = self._path(list(self.trail).index((id(value), parse)))
+            self._refuse(f"is {outer} again: a cycle cannot be flattened.")
+        if len(self.trail) > MAX_DEPTH:
+            self._refuse(f"is nested more than {MAX_DEPTH} deep, which is the limit.", 6)
+        if self.promised > MAX_NODES:
+            self._refuse(f"takes the tree past {MAX_NODES:,} values, which is the limit.", 6)
+        mark = self.trail[id(value), parse] = [index, 0]
+        return mark
+
+    def _path(self, depth: int | None = None) -> str:
+        trail = list(self.trail.values())[:depth]
+        return "".join(self.nodes[i].steps()[position] for i, position in trail) or "The value"
+
+    def _refuse(self, problem: str, depth: int | None = None) -> NoReturn:
+        cut = "..." if depth is not None and depth < len(self.trail) else ""
+        raise SignatureError(f"{self._path(depth)}{cut} {problem}") from None

@@ -1,0 +1,160 @@
+"""What one class holds: its kind of items, and where its attributes are."""
+
+import dataclasses
+import functools
+import sys
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from structio.torch_private import pytree
+from structio.tree import kinds
+from structio.tree.constants import is_constant_type
+from structio.tree.kinds import Keys, Kind
+
+_HEAP_TYPE, _IMMUTABLE_TYPE, _NOT_INSTANTIABLE = 1 << 9, 1 << 8, 1 << 7
+_NO_ATTRIBUTES: Mapping[str, Any] = types.MappingProxyType({})
+
+
+class Contents(NamedTuple):
+    """One level of a container, at one moment."""
+
+    meta: Any
+    keys: Keys
+    items: tuple[Any, ...]
+    attributes: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Form:
+    cls: type
+    kind: Kind
+    has_dict: bool = False
+    slots: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def mutable(self) -> bool:
+        return self.kind.mutable or self.has_dict
+
+    def open(self, value: Any) -> Contents:
+        kind = self.kind
+        keys = kind.keys and tuple(kind.keys(value))
+        return Contents(kind.meta(value), keys, tuple(kind.items(value)), self.attributes(value))
+
+    def attributes(self, value: Any) -> Mapping[str, Any]:
+        if not (self.has_dict or self.slots):
+            return _NO_ATTRIBUTES
+        found = {}
+        if self.has_dict:
+            own = instance_dict(value)
+            # A dict may serve as its own attributes, to give `d.key` for `d["key"]`.
+            found = {"__dict__": None} if own is value else own.copy()
+            if self.kind is kinds.USER_DICT:
+                del found["data"]
+        for name, slot in self.slots.items():
+            try:
+                found[name] = slot.__get__(value)
+            except AttributeError:
+                continue
+        return found
+
+    def build(self, meta: Any, keys: Keys, names: Sequence[str], children: Sequence[Any]) -> Any:
+        """Create an instance from its items, followed by the values of its attributes."""
+        kind, size = self.kind, len(children) - len(names)
+        value = kind.create(self.cls, meta, children[:size])
+        if keys:
+            holder, put = kind.holder(value), kind.base.__setitem__
+            for key, child in zip(keys, children, strict=False):
+                put(holder, key, child)
+        for name, child in zip(names, children[size:], strict=True):
+            self.set_attribute(value, name, child)
+        return value
+
+    def set_attribute(self, value: Any, name: str, child: Any) -> None:
+        if name in self.slots:
+            self.slots[name].__set__(value, child)
+        elif name == "__dict__":
+            object.__setattr__(value, name, value)
+        else:
+            instance_dict(value)[name] = child
+
+    def delete_attribute(self, value: Any, name: str) -> None:
+        if name in self.slots:
+            self.slots[name].__delete__(value)
+        else:
+            del instance_dict(value)[name]
+
+
+def instance_dict(value: object) -> dict[str, Any]:
+    found: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    return found
+
+
+def _is_native(cls: type) -> bool:
+    """Whether a class keeps state in C, where attributes do not reach."""
+    if cls in kinds.BY_BASE or cls in (object, types.SimpleNamespace):
+        return False
+    flags = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE | _NOT_INSTANTIABLE)
+    own_new = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+    return cls.__module__ != "typing" and (flags != _HEAP_TYPE or own_new)
+
+
+def attribute_form(cls: type, kind: Kind) -> Form:
+    """Return the form that sees all of a class's Python attributes."""
+    slots = {
+        name: member
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
+    return Form(cls, kind, cls.__dictoffset__ != 0, slots)
+
+
+@functools.lru_cache(maxsize=2048)
+def own_form(cls: type) -> Form:
+    """Return the form that a class has by itself, whatever is registered for it."""
+    numpy = sys.modules.get("numpy")
+    if issubclass(cls, torch.Tensor):
+        return Form(cls, kinds.TENSOR)
+    if numpy and issubclass(cls, numpy.ndarray):
+        return Form(cls, kinds.ARRAY)
+    native = any(map(_is_native, cls.__mro__))
+    if native and issubclass(cls, tuple):
+        return Form(cls, kinds.NATIVE_TUPLE)
+    if is_constant_type(cls, native):
+        return Form(cls, kinds.CONSTANT)
+    # A copy of an object with a finaliser would release what the original still uses.
+    if native or hasattr(cls, "__del__"):
+        return Form(cls, kinds.SEALED)
+    kind = next((kinds.BY_BASE[b] for b in cls.__mro__ if b in kinds.BY_BASE), kinds.OBJECT)
+    return attribute_form(cls, kind)
+
+
+@functools.lru_cache(maxsize=2048)
+def registered_form(cls: type, kind: Kind) -> Form:
+    return Form(cls, kind)
+
+
+def form_of(cls: type) -> Form:
+    """Return the form by which instances of `cls` are flattened, custom parsers aside."""
+    form = own_form(cls)
+    if form.kind in (kinds.OBJECT, kinds.SEALED) and not dataclasses.is_dataclass(cls):
+        if kinds.optree_registration(cls):
+            return registered_form(cls, kinds.OPTREE)
+        if pytree.registration(cls):
+            return registered_form(cls, kinds.PYTREE)
+    return form
+
+
+def readable_fields(value: object) -> dict[str, Any]:
+    """Return the attributes and native properties of an object that cannot be copied."""
+    cls = type(value)
+    found = dict(attribute_form(cls, kinds.OBJECT).attributes(value))
+    for base in filter(_is_native, cls.__mro__):
+        for name, member in vars(base).items():
+            if hasattr(member, "__set__") and not name.startswith("__"):
+                found[name] = getattr(value, name, None)
+    return found

@@ -1,0 +1,151 @@
+"""How each kind of container is opened, created and refilled, without running its own code."""
+
+import collections
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from structio.torch_private import pytree
+
+Keys = tuple[Any, ...] | None
+
+
+def _no_meta(value: Any) -> None:
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """One kind of node. Leaves use only `name`."""
+
+    name: str
+    #: The built-in class that holds the items.
+    base: Any = None
+    #: Returns the items, as a view or an iterable.
+    items: Callable[[Any], Any] = lambda value: ()
+    #: Returns the items' keys. Without it, items go by position.
+    keys: Callable[[Any], Any] | None = None
+    #: Returns the constant that goes with the items, such as a `default_factory`.
+    meta: Callable[[Any], Any] = _no_meta
+    #: Takes the class, the constant and the items by position; a mapping is created empty.
+    create: Callable[[Any, Any, Sequence[Any]], Any] = lambda cls, meta, items: object.__new__(cls)
+    #: Returns the object on which `base`'s methods act.
+    holder: Callable[[Any], Any] = lambda value: value
+    mutable: bool = True
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _initialised(base: Any, arguments: Callable[[Any, Sequence[Any]], Any]) -> Any:
+    def create(cls: type, meta: Any, items: Sequence[Any]) -> Any:
+        value = base.__new__(cls)
+        base.__init__(value, *arguments(meta, items))
+        return value
+
+    return create
+
+
+def _mapping(name: str, base: Any, meta: Callable[[Any], Any] = _no_meta) -> Kind:
+    create = _initialised(base, lambda factory, items: () if factory is None else (factory,))
+    return Kind(name, base, base.values, base.keys, meta, create)
+
+
+def _create_user_dict(cls: type, meta: None, items: Sequence[Any]) -> Any:
+    value: Any = object.__new__(cls)
+    vars(value)["data"] = {}
+    return value
+
+
+def _data(value: Any) -> Any:
+    return vars(value)["data"]
+
+
+def _open_optree(value: Any) -> tuple[Any, Any]:
+    children, meta, *_ = optree_registration(type(value)).flatten_func(value)
+    return children, meta
+
+
+def optree_registration(cls: type) -> Any:
+    # Nothing is registered with optree before it is imported, so `import structio` need not.
+    optree = sys.modules.get("optree")
+    return optree and optree.register_pytree_node.get(cls)
+
+
+TENSOR = Kind("tensor", mutable=False)
+ARRAY = Kind("array", mutable=False)
+CONSTANT = Kind("constant", mutable=False)
+#: An object that cannot be taken apart, in a place where the model may never look.
+SEALED = Kind("sealed", mutable=False)
+#: An object that exists outside the tree, and is found again instead of rebuilt.
+REFERENCE = Kind("reference", mutable=False)
+#: A custom parser's type. Its children are the tensors yielded, then the object's own fields.
+PARSED = Kind("parsed", mutable=False)
+#: The fields of a parsed object that cannot be copied.
+FIELDS = Kind("fields", mutable=False)
+
+OBJECT = Kind("object", create=lambda cls, meta, items: nearest_new(cls)(cls))
+TUPLE = Kind(
+    "tuple",
+    tuple,
+    tuple.__iter__,
+    create=lambda cls, meta, items: tuple.__new__(cls, items),
+    mutable=False,
+)
+#: `torch.Size`, `torch.return_types` and their like, which only their own constructor makes.
+NATIVE_TUPLE = Kind("native tuple", tuple, iter, create=lambda c, _, items: c(items), mutable=False)
+LIST = Kind("list", list, list.__iter__, create=_initialised(list, lambda _, items: (items,)))
+SET = Kind("set", set, set.__iter__, create=_initialised(set, lambda _, items: (items,)))
+DEQUE = Kind(
+    "deque",
+    collections.deque,
+    collections.deque.__iter__,
+    meta=lambda value: value.maxlen,
+    create=_initialised(collections.deque, lambda maxlen, items: (items, maxlen)),
+)
+DICT = _mapping("dict", dict)
+ORDERED_DICT = _mapping("ordered dict", collections.OrderedDict)
+DEFAULT_DICT = _mapping("default dict", collections.defaultdict, lambda d: d.default_factory)
+USER_DICT = Kind(
+    "user dict",
+    dict,
+    lambda value: _data(value).values(),
+    lambda value: _data(value).keys(),
+    create=_create_user_dict,
+    holder=_data,
+)
+OPTREE = Kind(
+    "optree node",
+    items=lambda value: _open_optree(value)[0],
+    meta=lambda value: _open_optree(value)[1],
+    create=lambda cls, meta, items: optree_registration(cls).unflatten_func(meta, tuple(items)),
+)
+PYTREE = Kind(
+    "pytree node",
+    items=lambda value: pytree.registration(type(value)).flatten_fn(value)[0],
+    meta=lambda value: pytree.registration(type(value)).flatten_fn(value)[1],
+    create=lambda cls, meta, items: pytree.registration(cls).unflatten_fn(list(items), meta),
+)
+
+
+def nearest_new(cls: type) -> Any:
+    """Return the `__new__` of the nearest built-in base."""
+    return next(
+        new
+        for base in cls.__mro__
+        if isinstance(new := vars(base).get("__new__"), type(object.__new__))
+    )
+
+
+BY_BASE: dict[type, Kind] = {
+    tuple: TUPLE,
+    list: LIST,
+    set: SET,
+    dict: DICT,
+    collections.deque: DEQUE,
+    collections.OrderedDict: ORDERED_DICT,
+    collections.defaultdict: DEFAULT_DICT,
+    collections.UserDict: USER_DICT,
+}
+BY_NAME = {kind.name: kind for kind in list(globals().values()) if isinstance(kind, Kind)}

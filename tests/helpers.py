@@ -1,0 +1,73 @@
+"""Comparisons with eager PyTorch that do not go through structio's own flattening."""
+
+import collections
+import copy
+import enum
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+
+def assert_same(actual, expected, tolerance=1e-4, path="result"):
+    """Compare types, key order, attributes and constants exactly, and tensors within rounding."""
+    if isinstance(expected, torch.Tensor | np.ndarray):
+        assert isinstance(actual, torch.Tensor) == isinstance(expected, torch.Tensor), path
+        torch.testing.assert_close(
+            actual,
+            expected,
+            rtol=tolerance,
+            atol=tolerance,
+            equal_nan=True,
+            msg=lambda text: f"{path}: {text}",
+        )
+        return
+    assert type(actual) is type(expected), f"{path}: {type(actual)} is not {type(expected)}"
+    if actual is expected:
+        return
+    compound = isinstance(expected, Mapping | list | tuple | collections.deque)
+    if isinstance(expected, Mapping):
+        assert [(type(k), k) for k in actual] == [(type(k), k) for k in expected], path
+        for key in expected:
+            assert_same(actual[key], expected[key], tolerance, f"{path}[{key!r}]")
+    elif compound:
+        assert len(actual) == len(expected), path
+        for index, (a, b) in enumerate(zip(actual, expected, strict=True)):
+            assert_same(a, b, tolerance, f"{path}[{index}]")
+    fields = None if isinstance(expected, enum.Enum) else _attributes(expected)
+    if fields:
+        assert_same(_attributes(actual), fields, tolerance, f"vars({path})")
+    elif isinstance(expected, float) and math.isnan(expected):
+        assert math.isnan(actual), path
+    elif not compound and type(expected).__eq__ is not object.__eq__:
+        assert actual == expected, f"{path}: {actual!r} is not {expected!r}"
+
+
+def _attributes(value):
+    slots = (name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()))
+    found = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return {**getattr(value, "__dict__", {}), **found}
+
+
+def assert_matches_eager(compiled, model, *args, tolerance=1e-4, **kwargs):
+    """Call both on their own copies of the arguments; compare results and the arguments after."""
+    ours, theirs = copy.deepcopy((args, kwargs)), copy.deepcopy((args, kwargs))
+    with torch.no_grad():
+        actual, expected = compiled(*ours[0], **ours[1]), model(*theirs[0], **theirs[1])
+    assert_same(actual, expected, tolerance)
+    assert_same(ours, theirs, tolerance, "arguments")
+    return actual
+
+
+class Fn(torch.nn.Module):
+    """A module whose forward is `body(module, *args)`, with the given attributes."""
+
+    def __init__(self, body, **attributes):
+        super().__init__()
+        self.body = body
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.body(self, *args, **kwargs)
