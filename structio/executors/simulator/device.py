@@ -34,16 +34,22 @@ class Link:
         self._lock = threading.Lock()
 
     def upload(self, node: fx.Node, value: torch.Tensor, slot: torch.Tensor) -> None:
+        value, slot = _once(value, slot), _once(slot, slot)
         store(node, value, slot)
         self._count(Transfers(to_device=1, to_device_bytes=slot.nbytes))
 
     def download(self, node: fx.Node, slot: torch.Tensor) -> torch.Tensor:
-        self._count(Transfers(to_host=1, to_host_bytes=slot.nbytes))
+        self._count(Transfers(to_host=1, to_host_bytes=_once(slot, slot).nbytes))
         return slot.to(spec_of(node).dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _count(self, more: Transfers) -> None:
         with self._lock:
             self.transfers = Transfers(*map(sum, zip(self.transfers, more, strict=True)))
+
+
+def _once(value: torch.Tensor, slot: torch.Tensor) -> torch.Tensor:
+    """Drop the repeats along the dimensions that `slot` broadcasts: an element crosses once."""
+    return value[tuple(slice(None if step else 1) for step in slot.stride())]
 
 
 def store(node: fx.Node, value: torch.Tensor, slot: torch.Tensor) -> None:
@@ -96,7 +102,7 @@ def load_weights(
     for fold in folds:
         nodes = [next(remaining) for _ in fold.results]
         make = functools.partial(upload, fold, nodes)
-        loaded = weights.derive((Address, fold.key), fold.indices, make)
+        loaded = weights.derive((Address, fold.key, schedule.program.exact), fold.indices, make)
         addresses.update(zip(nodes, loaded, strict=True))
     return addresses
 

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from structio.executors.simulator.host_ends import host_ends
 from structio.executors.simulator.planner import Buffer, Plan, pack, plan
-from structio.executors.simulator.profile import Profile
+from structio.executors.simulator.profile import Profile, operation_name
 from structio.program import Program, TensorSpec, spec_of
-from structio.torch_private.operators import Operator, is_view
+from structio.program.passes.editing import is_pointwise
+from structio.torch_private.operators import is_view
 
 
 class Place(NamedTuple):
@@ -32,6 +34,16 @@ class Place(NamedTuple):
         """The bytes that reading it touches: a broadcast element counts once."""
         sizes = (n if step else min(n, 1) for n, step in zip(self.shape, self.stride, strict=True))
         return math.prod(sizes) * self.dtype.itemsize
+
+    @property
+    def extent(self) -> int:
+        """The elements from the start of its buffer to its own end."""
+        last = sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
+        return self.offset + (last + 1 if all(self.shape) else 0)
+
+    @property
+    def buffer_size(self) -> int:
+        return self.extent * self.dtype.itemsize
 
 
 class Step(NamedTuple):
@@ -63,15 +75,15 @@ class Schedule:
 
 
 def lower(program: Program, profile: Profile) -> Schedule:
-    before, after = _host_ends(program, profile)
+    before, after = host_ends(program, profile)
     on_host = {*before, *after}
     on_device = [node for node in program.operations if node not in on_host]
     read_by_device = {source for node in on_device for source in node.all_input_nodes}
     read_by_host = {*program.outputs, *(source for n in after for source in n.all_input_nodes)}
 
     uploads = [node for node in (*program.inputs, *before) if node in read_by_device]
-    places = {node: _own_place(node, profile) for node in (*program.weights, *uploads)}
-    offsets, weight_bytes = pack([places[node].nbytes for node in program.weights])
+    places = {n: _own_place(n, profile, program.exact) for n in (*program.weights, *uploads)}
+    offsets, weight_bytes = pack([places[node].buffer_size for node in program.weights])
     weights = dict(zip(program.weights, offsets, strict=True))
     steps = []
     for node in on_device:
@@ -96,45 +108,45 @@ def lower(program: Program, profile: Profile) -> Schedule:
         for owner in (places[node].owner for node in nodes):
             if owner not in weights:
                 first = buffers[owner].first if owner in buffers else time
-                buffers[owner] = Buffer(places[owner].nbytes, first, time)
+                buffers[owner] = Buffer(places[owner].buffer_size, first, time)
+    places = _reuse_operands(steps, places, buffers)
     arena = plan(list(buffers.values()))
     order = before, uploads, steps, downloads, after
     return Schedule(program, *order, places, buffers, arena, weights, weight_bytes)
 
 
-def _host_ends(program: Program, profile: Profile) -> tuple[list[fx.Node], list[fx.Node]]:
-    """Find the host's operations at the two ends of a program, with the views around them."""
-    if not profile.host_operations:
-        return [], []
+def _reuse_operands(
+    steps: list[Step], places: dict[fx.Node, Place], buffers: dict[fx.Node, Buffer]
+) -> dict[fx.Node, Place]:
+    """Let each elementwise operation overwrite an operand that nothing reads later.
 
-    def rearranges_what_device_lacks(node: fx.Node) -> bool:
-        target, spec = node.target, node.meta.get("spec")
-        if target is not operator.getitem and not _rearranges(target):
-            return False
-        specs = [spec] if isinstance(spec, TensorSpec) else spec or ()
-        return not all(profile.holds(each.dtype) for each in specs)
+    The result's buffer is merged into the operand's. Returns the places with their new owners.
+    """
+    merged: dict[fx.Node, fx.Node] = {}
 
-    candidates = [
-        node
-        for node in program.operations
-        if profile.leaves_to_host(node.target) or rearranges_what_device_lacks(node)
-    ]
-    before = dict.fromkeys(program.inputs)
-    for node in candidates:
-        if all(source in before for source in node.all_input_nodes):
-            before[node] = None
-    after = {program.graph.output_node()}
-    for node in reversed(candidates):
-        if node not in before and all(user in after for user in node.users):
-            after.add(node)
-    return [n for n in candidates if n in before], [n for n in candidates if n in after]
+    def moved(node: fx.Node) -> Place:
+        place = places[node]
+        return place._replace(owner=merged.get(place.owner, place.owner))
+
+    for node in (step.node for step in steps if _is_elementwise(step.node)):
+        operands, result = [moved(source) for source in node.all_input_nodes], buffers[node]
+        for owner in (place.owner for place in operands if place.owner in buffers):
+            over = places[node]._replace(owner=owner)
+            in_step = all(place == over for place in operands if place.owner is owner)
+            dying = buffers[owner]
+            if in_step and (dying.size, dying.last) == (result.size, result.first):
+                buffers[owner] = dying._replace(last=buffers.pop(node).last)
+                merged[node] = owner
+                break
+    return {node: moved(node) for node in places}
 
 
-def _rearranges(target: object) -> bool:
-    return isinstance(target, Operator) and (is_view(target) or target is _CLONE)
+_ELEMENTWISE = ("aten.batch_norm", "structio.int8_add", "structio.int8_mul")
 
 
-_CLONE = torch.ops.aten.clone.default
+def _is_elementwise(node: fx.Node) -> bool:
+    one_result = isinstance(node.meta.get("spec"), TensorSpec)
+    return one_result and (is_pointwise(node) or operation_name(node.target) in _ELEMENTWISE)
 
 
 def _results(
@@ -158,12 +170,12 @@ def pick(result: Any, path: tuple[int, ...]) -> torch.Tensor:
     return tensor
 
 
-def _own_place(node: fx.Node, profile: Profile) -> Place:
-    """Lay a value out as eager did, so that kernels round alike, but without gaps or overlap."""
+def _own_place(node: fx.Node, profile: Profile, exact: bool = False) -> Place:
+    """Lay a value out as eager did, so that kernels round alike. Only `exact` keeps its gaps."""
     spec = spec_of(node)
     stride, size = list(spec.stride), 1
     for dim in sorted(range(len(stride)), key=lambda d: (spec.stride[d] or math.inf, -d)):
-        if spec.shape[dim] != 1:
+        if spec.shape[dim] != 1 and not exact:
             stride[dim], size = size, size * spec.shape[dim]
     return Place(node, profile.stored(spec.dtype), spec.shape, tuple(stride))
 
@@ -181,8 +193,7 @@ def _view_places(
     (source,) = node.all_input_nodes
     place, dtype = places[source], spec_of(source).dtype
     # On a tensor without data, torch works out the view's strides, or shows that it has to copy.
-    extent = 1 + sum(max(n - 1, 0) * s for n, s in zip(place.shape, place.stride, strict=True))
-    memory = torch.empty(place.offset + extent, dtype=dtype, device="meta")
+    memory = torch.empty(place.extent, dtype=dtype, device="meta")
     returned = op(
         memory.as_strided(place.shape, place.stride, place.offset), *node.args[1:], **node.kwargs
     )

@@ -66,8 +66,7 @@ def estimate(schedule: Schedule, profile: Profile) -> Estimate:
 
 
 def _transfer(name: str, node: fx.Node, schedule: Schedule, profile: Profile) -> Event:
-    place = schedule.places[node]
-    size = math.prod(place.shape) * place.dtype.itemsize
+    size = schedule.places[node].nbytes
     seconds = profile.host_latency + size / profile.host_bandwidth
     return Event(name, Origin(), math.ceil(seconds * profile.clock), LINK, size)
 
