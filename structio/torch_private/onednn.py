@@ -29,18 +29,13 @@ def multiplies_natively(dtype: torch.dtype) -> bool:
     return bool(test())
 
 
+@functools.cache
 def convolution() -> Operator:
     """`(x, weight, bias, padding, stride, dilation, groups, activation, scalars, algorithm)`.
 
     With a packed weight, the result is channels-last.
     """
     op: Operator = torch.ops.mkldnn._convolution_pointwise.default
-    return op
-
-
-def convolution_onto() -> Operator:
-    """`(x, other, weight, bias, padding, stride, dilation, groups, "add", None, activation, ...)`."""
-    op: Operator = torch.ops.mkldnn._convolution_pointwise.binary
     return op
 
 

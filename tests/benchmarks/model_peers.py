@@ -7,14 +7,16 @@ import resource
 import time
 import warnings
 
-import onnxruntime
 import torch
 import torch._inductor.config
 
 import structio
 import structio.executors.host
 import tests.benchmarks.model_cases  # noqa: F401  Imported once, before processes are forked.
+from structio.executors.onnx_runtime.session import load_runtime
 from tests.benchmarks.timing import once
+
+onnxruntime = load_runtime()  # With its telemetry off.
 
 
 def compile_frozen(model, inputs):

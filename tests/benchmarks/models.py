@@ -103,7 +103,7 @@ def main():
     parser.add_argument("--keep", type=Path, metavar="FOLDER")
     parser.add_argument("--seconds", type=float, default=1.0, help="steady timing for each peer")
     options = parser.parse_args()
-    os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     cases = options.models or list(UNTUNED if options.untuned else TUNED)
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).resolve()

@@ -2,6 +2,5 @@
 
 from structio.executors.host.executable import Host
 from structio.executors.host.kernels import allocates
-from structio.executors.host.plan import register_lowering
 
-__all__ = ["Host", "allocates", "register_lowering"]
+__all__ = ["Host", "allocates"]

@@ -1,23 +1,26 @@
 """Decide which operations overwrite their argument, and which outputs need a copy."""
 
+import bisect
 import enum
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch import fx
 
-from structio.executors.host.kernels import IN_PLACE, POINTWISE, SCATTERS, returns_own_memory
+from structio.executors.host.kernels import IN_PLACE, POINTWISE, returns_own_memory
 from structio.executors.host.layouts import with_strides
 from structio.program import CHECKS, Program, TensorSpec, spec_of
 from structio.program.passes.editing import (
     VALIDATING,
+    are_alike,
     arguments_of,
     aten,
     is_pure,
     operand_of,
     packet_of,
 )
+from structio.program.passes.views import SCATTERS, window_of
 from structio.torch_private.operators import Operator, is_view
 
 #: Views in which no two elements share memory.
@@ -33,7 +36,15 @@ _WRITABLE_VIEWS = {
     with_strides,
 }
 _COMMUTATIVE = {aten.add.Tensor, aten.mul.Tensor}
-_ACCUMULATING = POINTWISE | {aten.index_add.default, aten.scatter_add.default}
+#: Updates that give the same when they are made twice, unless they are told to accumulate.
+_REPEATABLE = {
+    *SCATTERS,
+    aten.copy.default,
+    aten.index_copy.default,
+    aten.index_put.default,
+    aten.scatter.src,
+    aten.scatter.value,
+}
 
 
 class Delivery(enum.Enum):
@@ -91,6 +102,8 @@ class _Planner:
         self.base: dict[fx.Node, fx.Node] = {}
         self.overlapping: set[fx.Node] = set()
         self.buffers: dict[fx.Node, _Buffer] = {}
+        #: For each result that is computed in place, the node that first had that very memory.
+        self.first: dict[fx.Node, fx.Node] = {}
         for node in self.position:
             if node.op != "output" and _is_view(node):
                 source = operand_of(node)
@@ -111,7 +124,10 @@ class _Planner:
 
     def plan(self) -> Buffers:
         for node in self.position:
-            if node.target in IN_PLACE and node not in self.result.skipped:
+            if node.target in SCATTERS and self.is_already_there(node):
+                self.result.skipped.add(node)
+                self.take_over(node, operand_of(node))
+            elif node.target in IN_PLACE:
                 swaps = node.target in _COMMUTATIVE and not node.kwargs
                 any(self.overwrite(node, i) for i in range(2 if swaps else 1))
             elif node not in self.base and node.meta.get("spec") and not self.buffers[node].private:
@@ -126,33 +142,62 @@ class _Planner:
         x = node.args[position]
         if not isinstance(x, fx.Node) or x in self.overlapping:
             return False
-        buffer, scatters = self.buffer_of(x), _scatters_back(node, x)
-        if not (buffer.private and _alike(x, node) and self.may_write(node, buffer)):
-            return False
-        last = [node, *scatters]
-        if buffer.readers[-len(last) :] != last:
+        buffer = self.buffer_of(x)
+        if not (buffer.private and are_alike(x, node) and self.may_write(node, buffer)):
             return False
         twice = _nodes_in(node.args).count(x) > 1 and node.target not in POINTWISE
         if twice or any(n is not x and self.buffer_of(n) is buffer for n in node.all_input_nodes):
             return False
-        # Overwriting a small part would keep the rest alive.
-        if node.target in POINTWISE and not scatters and not _covers(x, buffer):
+        if not all(self.discards(reader, x) for reader in self.readers_after(node, buffer)):
             return False
-        readers = {reader for each in last for reader in self.buffers[each].readers}
-        buffer.readers = sorted(readers, key=self.position.__getitem__)
-        self.buffers.update(dict.fromkeys(last, buffer))
+        # Overwriting a small part would keep the rest alive.
+        if node.target not in _REPEATABLE and buffer.readers[-1] is node and not _covers(x, buffer):
+            return False
+        self.take_over(node, x)
         self.result.in_place[node] = position
-        self.result.skipped.update(scatters)
         if buffer.root in self.targets:
             self.result.written.add(buffer.root)
         return True
+
+    def readers_after(self, node: fx.Node, buffer: _Buffer) -> Iterator[fx.Node]:
+        start = bisect.bisect(buffer.readers, self.position[node], key=self.position.__getitem__)
+        return map(buffer.readers.__getitem__, range(start, len(buffer.readers)))
+
+    def take_over(self, node: fx.Node, x: fx.Node) -> None:
+        buffer = self.buffer_of(x)
+        readers = {*self.readers_after(node, buffer), *self.buffers[node].readers}
+        buffer.readers = sorted(readers, key=self.position.__getitem__)
+        self.buffers[node], self.first[node] = buffer, self.first.get(x, x)
+
+    def writes_to(self, scatter: fx.Node, view: fx.Node) -> bool:
+        """Whether `view` is the very memory that a scatter replaces."""
+        if view.target is not SCATTERS[scatter.target] or window_of(scatter) != window_of(view):
+            return False
+        a, b = operand_of(scatter), operand_of(view)
+        return self.first.get(a, a) is self.first.get(b, b)
+
+    def is_already_there(self, scatter: fx.Node) -> bool:
+        source = operand_of(scatter, 1)
+        return source in self.first and self.writes_to(scatter, self.first[source])
+
+    def discards(self, reader: fx.Node, x: fx.Node) -> bool:
+        """Whether a reader of the memory around `x` replaces all of `x` without looking at it."""
+        if reader.target not in SCATTERS or self.buffer_of(operand_of(reader, 1)) is self.buffer_of(
+            x
+        ):
+            return False
+        while (x := self.first.get(x, x)) in self.base:
+            if self.writes_to(reader, x):
+                return True
+            x = operand_of(x)
+        return False
 
     def may_write(self, node: fx.Node, buffer: _Buffer) -> bool:
         if buffer.root not in self.targets:
             # A result takes its operand's layout, which could change a later sum's rounding.
             return not self.program.exact
         # After an error the model is run again, which must not add to the input a second time.
-        repeatable = node.target not in _ACCUMULATING and not arguments_of(node).get("accumulate")
+        repeatable = node.target in _REPEATABLE and not arguments_of(node).get("accumulate")
         barrier = self.last_check if repeatable else self.last_failure
         return self.lineage.get(node) is buffer.root and self.position[node] >= barrier
 
@@ -176,28 +221,9 @@ def _nodes_in(arguments: fx.node.Argument) -> list[fx.Node]:
     return nodes
 
 
-def _alike(a: fx.Node, b: fx.Node) -> bool:
-    return spec_of(a)._replace(stride=()) == spec_of(b)._replace(stride=())
-
-
 def _covers(node: fx.Node, buffer: _Buffer) -> bool:
     whole = buffer.root.meta.get("spec")
     return isinstance(whole, TensorSpec) and whole.nbytes == spec_of(node).nbytes
-
-
-def _scatters_back(node: fx.Node, view: fx.Node) -> list[fx.Node]:
-    """Return the scatters that put `node` back where `view` was taken from, innermost first."""
-    scatters = []
-    while scatter := next((user for user in node.users if _undoes(user, node, view)), None):
-        scatters.append(scatter)
-        node, view = scatter, operand_of(view)
-    return scatters
-
-
-def _undoes(scatter: fx.Node, source: fx.Node, view: fx.Node) -> bool:
-    if SCATTERS.get(scatter.target) is not view.target or scatter.kwargs or view.kwargs:
-        return False
-    return scatter.args == (view.args[0], source, *view.args[1:])
 
 
 def _lineage(output: fx.Node) -> set[fx.Node]:

@@ -12,6 +12,13 @@ from structio.program import Program
 class Host:
     """Runs a program as generated Python that calls torch's kernels."""
 
+    @property
+    def int8_weight_limit(self) -> int:
+        """The largest int8 weight that this processor multiplies at full speed."""
+        from structio.executors.int8.host import weight_limit
+
+        return weight_limit()
+
     def compile(self, program: Program, context: Context) -> "HostExecutable":
         return HostExecutable(program)
 

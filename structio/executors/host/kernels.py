@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from structio.program import CHECKS, spec_of
 from structio.program.passes.editing import arguments_of, aten, operand_of, packet_of, shape_of
+from structio.program.passes.views import SCATTERS
 from structio.torch_private import bindings
 from structio.torch_private.operators import Operator, is_view
 
@@ -44,8 +45,8 @@ DIRECT = (
         eq.Tensor expand flip gather ge.Scalar ge.Tensor group_norm gt.Scalar gt.Tensor index_select
         layer_norm le.Scalar le.Tensor linear log_softmax.int lt.Scalar lt.Tensor matmul max_pool2d
         maximum mean mean.dim minimum mm ne.Scalar ne.Tensor permute reshape rms_norm roll
-        scaled_dot_product_attention select.int softmax.int split.Tensor split_with_sizes
-        squeeze.dim stack sum sum.dim_IntList t topk transpose.int unbind.int unsqueeze where.self
+        scaled_dot_product_attention select.int softmax.int
+        squeeze.dim stack sum sum.dim_IntList t topk transpose.int unsqueeze where.self
     """)
 )
 #: The same holds for these, which have no such binding.
@@ -152,11 +153,6 @@ def _scatter_into(view: Operator) -> Callable[..., Tensor]:
     return scatter
 
 
-#: Each operation that writes a view back into its base, with that view.
-SCATTERS = {
-    aten.slice_scatter.default: aten.slice.Tensor,
-    aten.select_scatter.default: aten.select.int,
-}
 #: For each operation that has one, a function that gives the same result in its first argument.
 IN_PLACE: dict[object, Callable[..., Any]] = {
     **{op: _binding(op, "_") for op in POINTWISE | UPDATES},

@@ -5,15 +5,20 @@ runs as a 1x1 convolution, whose kernel is the faster of the two.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from structio.executors.host.epilogue import activation_after
-from structio.program import Program, spec_of
+from structio.executors.host.bounds import bound_layers
+from structio.executors.host.epilogue import (
+    Epilogue,
+    convolve_and_clamp,
+    epilogue_of,
+)
+from structio.program import Program, origin_of, spec_of
 from structio.program.passes.editing import Editor, arguments_of, aten, calls, shape_of
 from structio.program.passes.layers import is_plain_linear
 from structio.program.passes.weight_only import weight_only_nodes
@@ -24,6 +29,8 @@ from structio.torch_private.storage import borrowed
 _SMALLEST_PRODUCT = 6_000_000
 #: With fewer rows than this, reading the weights takes the time.
 _FEWEST_ROWS = 32
+#: From this many rows, torch's own product beats oneDNN's on weights that are not packed.
+_MOST_UNPACKED_ROWS = 256
 #: torch's own kernel for a small convolution unfolds its input first.
 _SMALLEST_CONVOLUTION = 200_000
 
@@ -59,47 +66,61 @@ def lower_to_onednn(program: Program) -> None:
     if not onednn.is_available():
         return
     known = weight_only_nodes(program)
-    for node in calls(program, _LOWERINGS):
-        x, weight, bias = list(arguments_of(node).values())[:3]
-        specs = [spec_of(each) for each in (node, x, weight, bias) if each is not None]
-        if x not in known and all(
-            spec.dtype == torch.float32 and spec.device.type == "cpu" and spec.numel
-            for spec in specs
-        ):
-            _LOWERINGS[node.target](node, known)
+    for weight in program.weights:
+        weight.meta["weight"] = True
+    layers = dict.fromkeys(node for node in calls(program, _LOWERINGS) if _suits(node, known))
+    bounds = bound_layers(program, layers, known)
+    for node in layers:
+        _LOWERINGS[node.target](node, arguments_of(node)["weight"] in known, bounds.get(node))
 
 
-def _lower_linear(node: fx.Node, known: set[fx.Node]) -> None:
+def _suits(node: fx.Node, known: set[fx.Node]) -> bool:
+    specs = map(spec_of, (node, *node.all_input_nodes))
+    return (
+        node.args[0] not in known
+        and all(s.dtype == torch.float32 and s.device.type == "cpu" and s.numel for s in specs)
+        and (node.target is not aten.linear.default or is_plain_linear(node))
+    )
+
+
+def _lower_linear(node: fx.Node, constant: bool, bound: fx.Node | None) -> None:
     x, weight, bias = arguments_of(node).values()
-    rows = math.prod(shape_of(x)[:-1])
-    if not is_plain_linear(node) or not _is_large(rows, weight):
+    rows, (outputs, inputs) = math.prod(shape_of(x)[:-1]), shape_of(weight)
+    if not _is_large(rows, weight):
         return
-    activation, last = activation_after(node)
-    edit = Editor(last)
-    outputs, inputs = shape_of(weight)
     as_stored = weight.op == "placeholder" and spec_of(weight).stride == (inputs, 1)
-    if as_stored and (rows == 1 or (weight not in known and rows < 8 * _FEWEST_ROWS)):
+    if as_stored and (rows == 1 or (not constant and rows < _MOST_UNPACKED_ROWS)):
         # One row reads each weight once whatever its layout, so packing would gain nothing.
-        operands = edit.reshape(x, (rows, inputs)), _lent(edit, weight), bias and _lent(edit, bias)
-        result = edit.call(onednn.linear(), *operands, *activation, shape=(rows, outputs))
-    elif weight in known:
+        epilogue = epilogue_of(node, None)
+        edit = Editor(epilogue.last)
+        operands = edit.reshape(x, (rows, inputs)), _lent(edit, weight), _lent(edit, bias)
+        result = edit.call(onednn.linear(), *operands, *epilogue.activation, shape=(rows, outputs))
+    elif constant:
+        epilogue = epilogue_of(node, bound)
+        edit = Editor(epilogue.last)
         image = edit.permute(edit.reshape(x, (1, rows, 1, inputs)), (0, 3, 1, 2))
         kernel = edit.reshape(weight, (outputs, inputs, 1, 1))
-        shape = (1, outputs, rows, 1)
-        result = _convolve(edit, image, kernel, bias, Geometry(), activation, shape)
+        result = _convolve(edit, image, kernel, bias, Geometry(), epilogue, (1, outputs, rows, 1))
         result = edit.permute(result, (0, 2, 3, 1))
     else:
         return
-    edit.replace(edit.reshape(result, shape_of(last)))
+    _finish(edit, result, node)
+
+
+def _finish(edit: Editor, result: fx.Node, layer: fx.Node) -> None:
+    result.meta["origin"] = origin_of(layer)
+    edit.replace(edit.reshape(result, shape_of(edit.node)))
 
 
 def _is_large(rows: int, weight: fx.Node) -> bool:
     return max(rows, _FEWEST_ROWS) * spec_of(weight).numel >= _SMALLEST_PRODUCT
 
 
-def _lent(edit: Editor, x: fx.Node) -> fx.Node:
+def _lent(edit: Editor, x: fx.Node | None) -> fx.Node | None:
     """oneDNN's kernels ask for writable pointers, which would look like writes to the weight."""
-    return x if x.meta.get("live") or x.op != "placeholder" else edit.call(borrowed, x)
+    if x is None or x.meta.get("live") or not x.meta.get("weight"):
+        return x
+    return edit.call(borrowed, x)
 
 
 def _geometry(named: dict[str, Any], kernel: Sequence[int]) -> Geometry | None:
@@ -117,35 +138,33 @@ def _geometry(named: dict[str, Any], kernel: Sequence[int]) -> Geometry | None:
     return Geometry(padding, each("stride"), each("dilation"), named["groups"])
 
 
-def _lower_convolution(node: fx.Node, known: set[fx.Node]) -> None:
-    named = arguments_of(node)
+def _lower_convolution(node: fx.Node, constant: bool, bound: fx.Node | None) -> None:
+    named, shape = arguments_of(node), shape_of(node)
     x, weight, bias = named["input"], named["weight"], named["bias"]
     geometry = _geometry(named, shape_of(weight)[2:])
-    if geometry is None or weight not in known or len(shape_of(x)) != len(shape_of(weight)):
+    if geometry is None or not constant or len(shape) != len(shape_of(weight)):
         return
-    rows = spec_of(node).numel // shape_of(node)[1]
+    epilogue = epilogue_of(node, bound)
+    rows = spec_of(node).numel // shape[1]
     if geometry == Geometry() and shape_of(weight)[2:] == (1, 1):
-        if rows == shape_of(node)[0] and not _is_large(rows, weight):
+        if rows == shape[0] and not _is_large(rows, weight):
             return _as_product(node, x, weight, bias)
     elif geometry.groups == 1 and rows * spec_of(weight).numel < _SMALLEST_CONVOLUTION:
         return
-    activation, last = activation_after(node)
-    edit, shape = Editor(last), shape_of(node)
+    edit = Editor(epilogue.last)
     if len(shape) == 3:
         x, weight = (edit.reshape(t, (*shape_of(t)[:2], 1, shape_of(t)[2])) for t in (x, weight))
         padding, stride, dilation, groups = geometry
         geometry = Geometry((0, *padding), (1, *stride), (1, *dilation), groups)
         shape = (*shape[:2], 1, shape[2])
-    result = _convolve(edit, x, weight, bias, geometry, activation, shape)
-    edit.replace(edit.reshape(result, shape_of(last)))
+    _finish(edit, _convolve(edit, x, weight, bias, geometry, epilogue, shape), node)
 
 
 def _as_product(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None) -> None:
     """Rewrite a 1x1 convolution of a 1x1 image, as in squeeze-and-excitation, as `linear`."""
     edit = Editor(node)
     x, weight = (edit.reshape(t, shape_of(t)[:2]) for t in (x, weight))
-    result = edit.call(aten.linear.default, x, weight, bias, shape=shape_of(node)[:2])
-    edit.replace(edit.reshape(result, shape_of(node)))
+    _finish(edit, edit.call(aten.linear.default, x, weight, bias, shape=shape_of(node)[:2]), node)
 
 
 def _convolve(
@@ -154,15 +173,17 @@ def _convolve(
     weight: fx.Node,
     bias: fx.Node | None,
     geometry: Geometry,
-    activation: Sequence[Any],
+    epilogue: Epilogue,
     shape: Sequence[int],
 ) -> fx.Node:
     packed = edit.call(Packer(geometry, shape_of(weight), shape_of(x)), weight)
-    operands = x, packed, bias and _lent(edit, bias)
-    return edit.call(onednn.convolution(), *operands, *geometry, *activation, shape=shape)
+    arguments = x, packed, _lent(edit, bias), *geometry, *epilogue.activation
+    if epilogue.bound is None:
+        return edit.call(onednn.convolution(), *arguments, shape=shape)
+    return edit.call(convolve_and_clamp, epilogue.bound, *arguments, like=spec_of(x), shape=shape)
 
 
-_LOWERINGS = {
+_LOWERINGS: dict[object, Callable[[fx.Node, bool, fx.Node | None], None]] = {
     aten.linear.default: _lower_linear,
     **dict.fromkeys(
         (

@@ -3,11 +3,13 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from structio.executors.host.attention import fuse_attention
 from structio.executors.host.buffers import plan_buffers
 from structio.executors.host.code import Code, generate
 from structio.executors.host.layouts import drop_copies, pin_layouts
 from structio.executors.host.linear import lower_small_linear
 from structio.executors.host.packing import lower_to_onednn
+from structio.ops import quantized
 from structio.program import Program, passes
 from structio.program.passes import Fold, Pass
 from structio.program.passes.weight_only import find_folds, keep_live
@@ -19,27 +21,19 @@ _REWRITES: tuple[Pass, ...] = (
     passes.collapse_views,
     passes.share_common_subexpressions,
     passes.recognise_activations,
+    fuse_attention,
     passes.recognise_linear,
     passes.fold_batch_norm,
     passes.compute_only_used_rows,
     passes.share_common_subexpressions,
     passes.merge_projections,
+    passes.split_large_batches,
     lower_to_onednn,
+    passes.remove_dead_code,
     lower_small_linear,
     passes.collapse_views,
+    passes.share_common_subexpressions,
 )
-_lowerings: list[Pass] = []
-
-
-def register_lowering(lower: Pass) -> None:
-    """Have the host run `lower` on every program, after its own passes and even if it is `exact`.
-
-    `lower` edits the program in place. Its new nodes may call any function that leaves its
-    arguments alone. Those that depend on weights alone, such as packing, run once for each bind,
-    and may return any object.
-    """
-    if lower not in _lowerings:
-        _lowerings.append(lower)
 
 
 @dataclass(frozen=True)
@@ -55,8 +49,10 @@ def make_plan(program: Program, live: Collection[int] = ()) -> Plan:
         program = program.copy()
         keep_live(program, live)
     program = passes.apply_passes(program, _REWRITES)
-    for lower in _lowerings:
-        lower(program)
+    if program.graph.find_nodes(op="call_function", target=quantized.quantize):
+        from structio.executors.int8.host import use_int8_kernels
+
+        use_int8_kernels(program)
     folds = find_folds(program)
     folded = {node for fold in folds for node in fold.operations}
     steps = [node for node in program.operations if node not in folded]

@@ -12,6 +12,7 @@ from structio.program.passes.layers import recognise_linear
 from structio.program.passes.narrowing import compute_only_used_rows
 from structio.program.passes.projections import merge_projections
 from structio.program.passes.redundancy import remove_dead_code, share_common_subexpressions
+from structio.program.passes.tiling import split_large_batches
 from structio.program.passes.views import collapse_views
 from structio.program.passes.weight_only import Fold, split_weight_only
 
@@ -52,5 +53,6 @@ __all__ = [
     "remove_dead_code",
     "share_common_subexpressions",
     "simplify",
+    "split_large_batches",
     "split_weight_only",
 ]

@@ -26,7 +26,7 @@ _TANH_ARGUMENTS = (
 )
 _ERF_ARGUMENTS = ((aten.div.Tensor, X, math.sqrt(2)), (_MUL, X, math.sqrt(0.5)))
 
-_PATTERNS: list[tuple[object, Any, dict[str, str]]] = [
+_PATTERNS: list[tuple[object, Any, dict[str, Any]]] = [
     ((_MUL, X, (aten.sigmoid.default, X)), aten.silu.default, {}),
     *((_gelu(aten.erf.default, each), aten.gelu.default, {}) for each in _ERF_ARGUMENTS),
     *(

@@ -8,7 +8,7 @@ from structio.program.passes.editing import Editor, arguments_of, aten, calls, s
 from structio.program.passes.weight_only import weight_only_nodes
 
 #: Each layer, with the dimension of its weight that runs over output channels.
-_LAYERS = {
+_LAYERS: dict[object, int] = {
     aten.linear.default: 0,
     aten.conv1d.default: 0,
     aten.conv2d.default: 0,

@@ -65,6 +65,12 @@ def shape_of(node: fx.Node) -> tuple[int, ...]:
     return spec_of(node).shape
 
 
+def are_alike(a: fx.Node, b: fx.Node) -> bool:
+    """Whether two results have the same dtype, shape and device."""
+    x, y = spec_of(a), spec_of(b)
+    return (x.dtype, x.shape, x.device) == (y.dtype, y.shape, y.device)
+
+
 def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
@@ -111,9 +117,15 @@ class Editor:
         spec = like or spec_of(args[0])
         if shape is not None:
             spec = spec._replace(shape=tuple(shape), stride=dense_strides(shape))
+        new = self.compute(target, *args, **kwargs)
+        new.meta["spec"] = spec
+        return new
+
+    def compute(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        """Add a call whose result is not a tensor."""
         with self.node.graph.inserting_before(self.node):
             new = self.node.graph.create_node("call_function", target, args, kwargs, name="t")
-        new.meta.update(spec=spec, origin=origin_of(self.node))
+        new.meta.update(spec=None, origin=origin_of(self.node))
         return new
 
     def reshape(self, x: fx.Node, shape: Sequence[int]) -> fx.Node:

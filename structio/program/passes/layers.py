@@ -7,7 +7,7 @@ from structio.program.passes.editing import Editor, arguments_of, aten, calls, s
 from structio.program.passes.weight_only import weight_only_nodes
 
 #: Each product, with the names of its input, its matrix and its bias.
-_PRODUCTS = {
+_PRODUCTS: dict[object, tuple[str, str, str]] = {
     aten.addmm.default: ("mat1", "mat2", "self"),
     aten.mm.default: ("self", "mat2", ""),
     aten.matmul.default: ("self", "other", ""),

@@ -3,23 +3,20 @@
 A classifier reads one token of its last layer, and a language model the last row of its logits.
 """
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import fx
 
-from structio.program.graph import Program, TensorSpec, spec_of
+from structio.program.graph import Program, spec_of
 from structio.program.passes.editing import (
     Editor,
     arguments_of,
     aten,
-    is_pointwise,
-    is_pure,
     operand_of,
     shape_of,
 )
-from structio.program.passes.layers import is_plain_linear
+from structio.program.passes.rows import sources_of_rows
 
 #: A slice that keeps more than this share saves less than the strided reads cost.
 _LARGEST_SHARE = 0.5
@@ -29,64 +26,6 @@ class _Rows(NamedTuple):
     dim: int
     start: int
     end: int
-
-
-#: For rows along a dimension of a node's result: the dimension of each argument, by position, that
-#: they come from. The other arguments are read whole. None if rows are not independent.
-_Sources = Mapping[int, int] | None
-
-
-def _broadcast(node: fx.Node, dim: int, positions: range) -> dict[int, int]:
-    back = dim - len(shape_of(node))
-    operands = {i: x for i, x in enumerate(node.args) if i in positions and isinstance(x, fx.Node)}
-    return {
-        i: len(shape_of(x)) + back
-        for i, x in operands.items()
-        if len(shape_of(x)) >= -back and shape_of(x)[back] > 1
-    }
-
-
-def _pointwise(node: fx.Node, dim: int) -> _Sources:
-    if any(isinstance(value, fx.Node) for value in node.kwargs.values()):
-        return None
-    return _broadcast(node, dim, range(len(node.args)))
-
-
-def _linear(node: fx.Node, dim: int) -> _Sources:
-    return {0: dim} if is_plain_linear(node) and dim < len(shape_of(node)) - 1 else None
-
-
-def _norm(node: fx.Node, dim: int) -> _Sources:
-    normalized = arguments_of(node)["normalized_shape"]
-    return {0: dim} if dim < len(shape_of(node)) - len(normalized) else None
-
-
-def _permute(node: fx.Node, dim: int) -> _Sources:
-    return {0: arguments_of(node)["dims"][dim] % len(shape_of(node))}
-
-
-def _reshape(node: fx.Node, dim: int) -> _Sources:
-    shape, before = shape_of(node), shape_of(operand_of(node))
-    for other, size in enumerate(before):
-        if size == shape[dim] and math.prod(before[:other]) == math.prod(shape[:dim]):
-            return {0: other}
-    return None
-
-
-def _attention(node: fx.Node, dim: int) -> _Sources:
-    if dim != len(shape_of(node)) - 2 or arguments_of(node)["is_causal"]:
-        return None
-    return _broadcast(node, dim, range(0, 4, 3))  # The query and the mask.
-
-
-_RULES: dict[object, Callable[[fx.Node, int], _Sources]] = {
-    aten.linear.default: _linear,
-    aten.layer_norm.default: _norm,
-    aten.rms_norm.default: _norm,
-    aten.permute.default: _permute,
-    aten.reshape.default: _reshape,
-    aten.scaled_dot_product_attention.default: _attention,
-}
 
 
 def _rows_taken(user: fx.Node) -> _Rows | None:
@@ -106,11 +45,8 @@ def compute_only_used_rows(program: Program) -> None:
     narrowed: dict[fx.Node, tuple[_Rows, Mapping[int, int]]] = {}
     useful = False
     for node in reversed(program.operations):
-        rule = _RULES.get(node.target, _pointwise if is_pointwise(node) else None)
-        if rule is None or not isinstance(node.meta.get("spec"), TensorSpec):
-            continue
         rows = _rows_needed(node, narrowed)
-        if rows and is_pure(node) and (sources := rule(node, rows.dim)) is not None:
+        if rows and (sources := sources_of_rows(node, rows.dim)) is not None:
             narrowed[node] = rows, sources
             useful = useful or node.target is aten.linear.default
     if useful:

@@ -1,5 +1,7 @@
 """Compute a float32 program's matrix products in sixteen bits."""
 
+from typing import Any
+
 import torch
 from torch import fx
 
@@ -65,7 +67,8 @@ def with_precision(program: Program, dtype: torch.dtype) -> Program:
                     packet_of(node) is aten.scaled_dot_product_attention and x in node.args[3:]
                 )
                 low[x] = edit.cast(_within_range(edit, x, dtype) if is_mask else x, dtype)
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: low.get(x, x))
+        arguments: Any = fx.node.map_arg((node.args, node.kwargs), lambda x: low.get(x, x))
+        args, kwargs = arguments
         assert callable(node.target)
         result = edit.call(node.target, *args, like=spec_of(node)._replace(dtype=dtype), **kwargs)
         restored = edit.cast(result, torch.float32)

@@ -8,12 +8,20 @@ from torch import fx
 from structio.program.graph import Program, spec_of
 from structio.program.passes.editing import (
     Editor,
+    are_alike,
     arguments_of,
     aten,
     calls,
+    erase_unused,
     operand_of,
     shape_of,
 )
+
+#: Each operation that writes a view back into its base, with that view.
+SCATTERS: dict[object, Any] = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+}
 
 
 def _reshape(node: fx.Node) -> fx.Node | None:
@@ -21,7 +29,7 @@ def _reshape(node: fx.Node) -> fx.Node | None:
     # A reshape copies by itself when it has to.
     while x.target is aten.clone.default or x.target is aten.reshape.default:
         x = operand_of(x)
-    if node.target is aten.reshape.default and x is node.args[0] and not _same(node, x):
+    if node.target is aten.reshape.default and x is node.args[0] and not are_alike(node, x):
         return None
     return Editor(node).reshape(x, shape_of(node))
 
@@ -40,24 +48,44 @@ def _permute(node: fx.Node) -> fx.Node | None:
     return Editor(node).permute(x, order)
 
 
-def _same(node: fx.Node, x: fx.Node) -> bool:
-    a, b = spec_of(node), spec_of(x)
-    return (a.dtype, a.shape, a.device) == (b.dtype, b.shape, b.device)
-
-
 def _whole(node: fx.Node) -> fx.Node | None:
-    return operand_of(node) if _same(node, operand_of(node)) else None
+    return operand_of(node) if are_alike(node, operand_of(node)) else None
 
 
 def _overwritten(node: fx.Node) -> fx.Node | None:
     source = node.args[1]
-    same = isinstance(source, fx.Node) and _same(node, source)
+    same = isinstance(source, fx.Node) and are_alike(node, source)
     return operand_of(node, 1) if same else None
+
+
+def window_of(node: fx.Node) -> tuple[object, ...]:
+    """Say which part of its base a slice, a select or their scatter is."""
+    if node.target in SCATTERS:
+        return SCATTERS[node.target], node.args[2:], node.kwargs
+    return node.target, node.args[1:], node.kwargs
+
+
+def _part(node: fx.Node) -> fx.Node | None:
+    """Read a part that was just written from what was written."""
+    base = operand_of(node)
+    if base.target in SCATTERS and window_of(base) == window_of(node):
+        return operand_of(base, 1) if are_alike(node, operand_of(base, 1)) else None
+    return _whole(node)
+
+
+def _scatter(node: fx.Node) -> fx.Node | None:
+    """Of two writes to one part, as `x[i] += y` makes, keep the second."""
+    base = operand_of(node)
+    if base.target in SCATTERS and window_of(base) == window_of(node):
+        node.update_arg(0, operand_of(base))
+        if not base.users:
+            erase_unused(base)
+    return _overwritten(node)
 
 
 def _cat(node: fx.Node) -> fx.Node | None:
     parts = [part for part in arguments_of(node)["tensors"] if spec_of(part).numel]
-    return parts[0] if len(parts) == 1 and _same(node, parts[0]) else None
+    return parts[0] if len(parts) == 1 and are_alike(node, parts[0]) else None
 
 
 _RULES: dict[object, Callable[[fx.Node], fx.Node | None]] = {
@@ -70,10 +98,11 @@ _RULES: dict[object, Callable[[fx.Node], fx.Node | None]] = {
     aten.t.default: _permute,
     aten.transpose.int: _permute,
     aten.expand.default: _whole,
-    aten.slice.Tensor: _whole,
+    aten.slice.Tensor: _part,
+    aten.select.int: _part,
     aten.cat.default: _cat,
     aten.copy.default: _overwritten,
-    aten.slice_scatter.default: _overwritten,
+    **dict.fromkeys(SCATTERS, _scatter),
 }
 
 

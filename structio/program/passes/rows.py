@@ -1,0 +1,102 @@
+"""Which operations compute each row of their result from the same row of their operands."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from torch import fx
+
+from structio.program.graph import TensorSpec
+from structio.program.passes.editing import (
+    arguments_of,
+    aten,
+    is_pointwise,
+    is_pure,
+    operand_of,
+    shape_of,
+)
+from structio.program.passes.layers import is_plain_linear
+
+#: For rows along a dimension of a node's result: the dimension of each argument, by position, that
+#: they come from. The other arguments are read whole. None if rows are not independent.
+Sources = Mapping[int, int] | None
+
+
+def _broadcast(node: fx.Node, dim: int, positions: range) -> dict[int, int]:
+    back = dim - len(shape_of(node))
+    operands = {i: x for i, x in enumerate(node.args) if i in positions and isinstance(x, fx.Node)}
+    return {
+        i: len(shape_of(x)) + back
+        for i, x in operands.items()
+        if len(shape_of(x)) >= -back and shape_of(x)[back] > 1
+    }
+
+
+def _pointwise(node: fx.Node, dim: int) -> Sources:
+    if any(isinstance(value, fx.Node) for value in node.kwargs.values()):
+        return None
+    return _broadcast(node, dim, range(len(node.args)))
+
+
+def _linear(node: fx.Node, dim: int) -> Sources:
+    return {0: dim} if is_plain_linear(node) and dim < len(shape_of(node)) - 1 else None
+
+
+def _norm(node: fx.Node, dim: int) -> Sources:
+    normalized = arguments_of(node)["normalized_shape"]
+    return {0: dim} if dim < len(shape_of(node)) - len(normalized) else None
+
+
+def _permute(node: fx.Node, dim: int) -> Sources:
+    return {0: arguments_of(node)["dims"][dim] % len(shape_of(node))}
+
+
+def _reshape(node: fx.Node, dim: int) -> Sources:
+    shape, before = shape_of(node), shape_of(operand_of(node))
+    for other, size in enumerate(before):
+        if size == shape[dim] and math.prod(before[:other]) == math.prod(shape[:dim]):
+            return {0: other}
+    return None
+
+
+def _attention(node: fx.Node, dim: int) -> Sources:
+    if dim != len(shape_of(node)) - 2 or arguments_of(node)["is_causal"]:
+        return None
+    return _broadcast(node, dim, range(0, 4, 3))  # The query and the mask.
+
+
+def _by_image(node: fx.Node, dim: int) -> Sources:
+    return {0: dim} if dim < len(shape_of(node)) - 2 else None
+
+
+def _by_sample(node: fx.Node, dim: int) -> Sources:
+    named = arguments_of(node)
+    # Without a batch, the first dimension is the channels.
+    rank = len(shape_of(named["weight"])) if "groups" in named else 2
+    return (
+        {0: 0} if dim == 0 and len(shape_of(node)) >= rank and not named.get("training") else None
+    )
+
+
+_RULES: dict[object, Callable[[fx.Node, int], Sources]] = {
+    aten.linear.default: _linear,
+    aten.layer_norm.default: _norm,
+    aten.rms_norm.default: _norm,
+    aten.permute.default: _permute,
+    aten.reshape.default: _reshape,
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.adaptive_avg_pool2d.default: _by_image,
+    aten.avg_pool2d.default: _by_image,
+    aten.max_pool2d.default: _by_image,
+    aten.batch_norm.default: _by_sample,
+    aten.conv1d.default: _by_sample,
+    aten.conv2d.default: _by_sample,
+    aten.conv3d.default: _by_sample,
+    aten.group_norm.default: _by_sample,
+}
+
+
+def sources_of_rows(node: fx.Node, dim: int) -> Sources:
+    rule = _RULES.get(node.target, _pointwise if is_pointwise(node) else None)
+    if rule is None or not is_pure(node) or not isinstance(node.meta.get("spec"), TensorSpec):
+        return None
+    return rule(node, dim)

@@ -1,0 +1,96 @@
+"""Run the steps that make very large temporaries on one part of the batch at a time.
+
+Such a temporary fits no cache, and the system hands out fresh pages for it on every call.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import fx
+
+from structio.program.graph import Program, TensorSpec, origin_of, spec_of
+from structio.program.passes.editing import Editor, aten, is_pointwise, operand_of, shape_of
+from structio.program.passes.rows import sources_of_rows
+from structio.program.passes.weight_only import weight_only_nodes
+
+_LARGEST_BYTES = 16 << 20
+_MOST_PARTS = 64
+
+
+def _size(node: fx.Node) -> int:
+    spec = node.meta.get("spec")
+    return spec.nbytes if isinstance(spec, TensorSpec) and spec.device.type == "cpu" else 0
+
+
+def split_large_batches(program: Program) -> None:
+    if all(_size(node) <= _LARGEST_BYTES for node in program.operations):
+        return
+    known = weight_only_nodes(program)
+    for stretch in list(
+        _stretches([n for n in program.graph.nodes if n.op != "placeholder"], known)
+    ):
+        if count := _part_count(stretch):
+            _split(stretch, count)
+
+
+def _stretches(nodes: Sequence[fx.Node], known: set[fx.Node]) -> Iterator[list[fx.Node]]:
+    """Yield the steps that make large temporaries, and those that follow while one is alive."""
+    stretch: dict[fx.Node, None] = {}
+    waiting: set[fx.Node] = set()
+    for node in (node for node in nodes if node not in known):
+        large = _size(node) > _LARGEST_BYTES
+        # An activation stays with its layer, to be fused.
+        if stretch and not waiting and not _continues(node, next(reversed(stretch))):
+            yield list(stretch)
+            stretch = {}
+        if large or any(x in stretch for x in node.all_input_nodes):
+            stretch[node] = None
+            waiting.discard(node)
+            waiting.update(node.users if large else ())
+
+
+def _continues(node: fx.Node, previous: fx.Node) -> bool:
+    return is_pointwise(node) and node.all_input_nodes == [previous]
+
+
+def _part_count(stretch: Sequence[fx.Node]) -> int | None:
+    """Return into how many equal parts the steps can be split along their first dimension."""
+    inside = set(stretch)
+    for node in stretch:
+        if not _size(node) or not shape_of(node) or shape_of(node)[0] != shape_of(stretch[0])[0]:
+            return None
+        sources = sources_of_rows(node, 0)
+        if sources is None or any(
+            isinstance(x, fx.Node) and x in inside and sources.get(position) != 0
+            for position, x in enumerate(node.args)
+        ):
+            return None
+    fewest = -(-2 * max(map(_size, stretch)) // _LARGEST_BYTES)
+    batch = shape_of(stretch[0])[0]
+    counts = range(min(fewest, batch), min(4 * fewest, _MOST_PARTS) + 1)
+    return next((count for count in counts if count > 1 and batch % count == 0), None)
+
+
+def _split(stretch: Sequence[fx.Node], count: int) -> None:
+    edit, inside = Editor(stretch[-1]), set(stretch)
+    rows = shape_of(stretch[0])[0] // count
+    parts: list[Mapping[fx.Node, fx.Node]] = []
+    for start in range(0, count * rows, rows):
+        copies: dict[fx.Node, fx.Node] = {}
+        for node in stretch:
+            args = list(node.args)
+            for position, dim in (sources_of_rows(node, 0) or {}).items():
+                x = operand_of(node, position)
+                args[position] = copies.get(x) or edit.slice(x, dim, start, start + rows)
+            spec = spec_of(node)._replace(shape=(rows, *shape_of(node)[1:]))
+            if node.target is aten.reshape.default:
+                args[1] = list(spec.shape)
+            assert callable(node.target)
+            copies[node] = edit.compute(node.target, *args, **node.kwargs)
+            copies[node].meta.update(spec=spec, origin=origin_of(node))
+        parts.append(copies)
+    for node in stretch:
+        if not inside.issuperset(node.users):
+            whole = edit.call(aten.cat.default, [part[node] for part in parts], like=spec_of(node))
+            node.replace_all_uses_with(whole)
+    for node in reversed(stretch):
+        node.graph.erase_node(node)
