@@ -8,7 +8,9 @@ from structio.errors import Error
 
 def dynamic_slice(tensor: Tensor, dim: int, start: Tensor, size: int, step: int) -> Tensor:
     """Return a copy of `tensor[start : start + size : step]` along `dim`, which must hold it."""
-    return tensor.index_select(dim, _positions("dynamic_slice", tensor, dim, start, size, step))
+    return torch.index_select(
+        tensor, dim, _positions("dynamic_slice", tensor, dim, start, size, step)
+    )
 
 
 def dynamic_update(input: Tensor, src: Tensor, dim: int, start: Tensor, size: int) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _onednn: Any = torch.ops.onednn
+_NO_CLAMP: tuple[str, list[int], str] = ("none", [], "")
 
 
 class Window(NamedTuple):
@@ -37,8 +38,8 @@ class Convolution:
         packed = _onednn.qconv_prepack(weight.contiguous(), scale, 1.0, x_zero, *window, shape)
         self._front = (1.0, x_zero, packed, scale, torch.zeros(len(scale), dtype=torch.int64))
         self._middle = (bias, *window, 1.0, zero, None)
-        clamps = (low, high) != (0, 255)
-        self._clamp = ("hardtanh", [low - zero, high - zero], "") if clamps else ("none", [], "")
+        self._bounds = None if (low, high) == (0, 255) else (low, high)
+        self._clamp = ("hardtanh", [low - zero, high - zero], "") if self._bounds else _NO_CLAMP
 
     def __call__(self, x: Tensor) -> Tensor:
         result: Tensor = _onednn.qconv_pointwise.default(
@@ -51,9 +52,10 @@ class Convolution:
         total = other.clone(memory_format=torch.channels_last)
         addend = (other_scale, other_zero, "sum", 1.0)
         result: Tensor = _onednn.qconv2d_pointwise.binary(
-            x, *self._front, total, *self._middle, *addend, *self._clamp
+            x, *self._front, total, *self._middle, *addend, *_NO_CLAMP
         )
-        return result
+        # The kernel cannot clamp after a sum.
+        return result.clamp_(*self._bounds) if self._bounds else result
 
 
 def max_pool2d(x: Tensor, *window: Any) -> Tensor:

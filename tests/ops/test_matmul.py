@@ -48,7 +48,7 @@ def operands(draw):
     return operand((m, k)), operand((k, n))
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=300)
 @given(operands())
 def test_any_broadcast_equals_matmul(pair):
     result = batch_matmul(*pair)

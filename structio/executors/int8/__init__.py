@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from structio import progress
-from structio.executors.int8.calibration import Calibration, Sample
+from structio.executors.int8.calibration import Calibration, Sample, identity_of
 from structio.executors.int8.convert import convert
 from structio.executors.int8.grid import WeightFormat
 from structio.executors.protocol import Context, Executable, Executor, Run
@@ -25,8 +24,9 @@ __all__ = ["Quantized", "quantize_program", "quantized"]
 
 
 @contextlib.contextmanager
-def _plain_arithmetic() -> Iterator[None]:
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+def _isolated() -> Iterator[None]:
+    """Samples may draw random numbers, and PT2E's conversion does."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
         yield
 
 
@@ -38,7 +38,7 @@ def quantize_program(
     weight_limit: int = HIGH,
 ) -> tuple[Program, list[Tensor]]:
     """Return `program` in int8, calibrated on `samples`, and its weights."""
-    with _plain_arithmetic():
+    with _isolated():
         form = WeightFormat(per_channel, weight_limit)
         return convert(program, weights, Calibration(samples), form)
 
@@ -68,15 +68,14 @@ class Quantized:
         every = range(len(weights))
 
         def quantize(*tensors: Tensor) -> tuple[Program, list[Tensor]]:
-            with progress.waiting("quantizing"):
-                return convert(self._program, tensors, calibration, self._form)
-
-        samples = self._samples()
-        traces = tuple(program.fingerprint for program, _, _ in samples)
-        with _plain_arithmetic():
+            samples = self._samples()
             # Signatures that use the same weights calibrate once.
-            calibration = weights.derive(("int8", traces), every, lambda *_: Calibration(samples))
-            return weights.derive((self._key, traces), every, quantize)
+            key = ("int8", *(identity_of(program) for program, _, _ in samples))
+            calibration = weights.derive(key, every, lambda *_: Calibration(samples))
+            return convert(self._program, tensors, calibration, self._form)
+
+        with _isolated():
+            return weights.derive(self._key, every, quantize)
 
     def bind(self, weights: Weights) -> Run:
         program, tensors = self.lowered(weights)

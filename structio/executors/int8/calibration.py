@@ -29,6 +29,12 @@ def _observe(target: Plan) -> "Observed":
     return Observed(target)
 
 
+def identity_of(program: Program) -> Hashable:
+    """Equal for programs that do the same at the same places of the model."""
+    names = (node.meta.get("name") for node in program.weights)
+    return program.fingerprint, *names, *map(origin_of, program.operations)
+
+
 class _Place(NamedTuple):
     """Names a step in a way that other traces of the model share."""
 
@@ -64,17 +70,16 @@ class _Sighting(NamedTuple):
 
 class Calibration:
     def __init__(self, samples: Sequence[Sample]) -> None:
-        observed: dict[Program, tuple[Plan, Observed]] = {}
+        observed: dict[Hashable, tuple[Plan, Observed]] = {}
         means: dict[Step, list[Tensor]] = collections.defaultdict(list)
-        with torch.random.fork_rng(devices=[]):
-            for program, weights, inputs in progress.steps(samples, "calibrating"):
-                if program not in observed:
-                    sample_plan = plan(program)
-                    observed[program] = sample_plan, _observe(sample_plan)
-                sample_plan, watched = observed[program]
-                results = watched.module(*weights, *inputs)
-                for step, mean in zip(sample_plan.layers, results, strict=True):
-                    means[step].append(mean)
+        for program, weights, inputs in progress.steps(samples, "calibrating"):
+            if (key := identity_of(program)) not in observed:
+                sample_plan = plan(program)
+                observed[key] = sample_plan, _observe(sample_plan)
+            sample_plan, watched = observed[key]
+            results = watched.module(*weights, *inputs)
+            for step, mean in zip(sample_plan.layers, results, strict=True):
+                means[step].append(mean)
 
         self._seen: dict[Hashable, list[_Sighting]] = collections.defaultdict(list)
         for sample_plan, watched in observed.values():

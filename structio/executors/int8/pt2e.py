@@ -47,8 +47,10 @@ class _Quantizer(Quantizer):  # type: ignore[misc]
         self._probes, self._leaders = probes, leaders
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
+        firsts: dict[fx.Node, fx.Node] = {}
         for tensor, probe in self._probes.items():
-            lead = self._probes[self._leaders[tensor]]
+            # A shared spec has to point backwards.
+            lead = firsts.setdefault(self._leaders[tensor], probe)
             spec = _ACTIVATION if lead is probe else SharedQuantizationSpec((lead.args[0], lead))
             probe.meta["quantization_annotation"] = QuantizationAnnotation(
                 input_qspec_map={probe.args[0]: spec}

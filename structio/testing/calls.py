@@ -1,0 +1,94 @@
+"""Calls that can be repeated: each run sees the same inputs, buffers and random numbers."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from structio.errors import Error
+from structio.tree.flatten import flatten
+from structio.tree.structure import Arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, args: object, kwargs: Mapping[str, Any] | None) -> "Call":
+        if type(args) is not tuple:
+            raise Error(
+                f"Tester takes the positional arguments in a tuple, not a {type(args).__name__}. "
+                "Write (x,) for a single one."
+            )
+        return cls(args, dict(kwargs or {}))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Call":
+        """Return the call with other tensors. One that is passed twice still is."""
+        tensors, structure = flatten((self.args, self.kwargs))
+        mapped = {tensor: function(tensor.detach()) for tensor in dict.fromkeys(tensors)}
+        return Call(*structure.unflatten([mapped[tensor] for tensor in tensors]))
+
+    def redrawn(self, seed: int) -> "Call":
+        """Shuffle each float tensor, so that it keeps its range. Indices and masks stay valid."""
+        generator = torch.Generator().manual_seed(seed)
+
+        def shuffled(tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            order = torch.randperm(tensor.numel(), generator=generator)
+            return torch.empty_like(tensor).copy_(tensor.flatten()[order].view(tensor.shape))
+
+        return self.map(shuffled)
+
+    def as_sample(self, model: Callable[..., Any]) -> object:
+        """Spell the call for `Int8`, which takes either positional or keyword arguments."""
+        if not self.kwargs:
+            return self.args
+        parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
+        names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        if len(self.args) > len(names) or any(p.kind is p.POSITIONAL_ONLY for p in parameters):
+            raise Error("The example call cannot be spelled with keywords alone: pass an Int8.")
+        return {**dict(zip(names, self.args, strict=False)), **self.kwargs}
+
+    def classes(self, model: Callable[..., Any]) -> list[type]:
+        """Return the classes in the call and in its result, which loading has to be told of."""
+        with self._isolated(model) as call:
+            result = model(*call.args, **call.kwargs)
+        _, structure = flatten((self.args, self.kwargs, result))
+        return list(dict.fromkeys(node.form.cls for node in structure.nodes))
+
+    @contextlib.contextmanager
+    def _isolated(self, model: object) -> Iterator["Call"]:
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), _keeping_buffers(model):
+            yield self.map(torch.clone)
+
+    def outputs(self, run: Callable[..., Any], model: object = None) -> dict[str, Tensor]:
+        """Return the tensors of `run`'s result by path, and put `model`'s buffers back."""
+        with self._isolated(model) as call:
+            tensors, structure = flatten(Arguments(output=run(*call.args, **call.kwargs)))
+            return dict(zip(structure.paths, map(torch.clone, tensors), strict=True))
+
+
+@contextlib.contextmanager
+def _keeping_buffers(model: object) -> Iterator[None]:
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    saved = [
+        (module, name, buffer, buffer.clone())
+        for module in modules
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    try:
+        yield
+    finally:
+        for module, name, buffer, values in saved:
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+            # A write that changes nothing would still have the weights bound again.
+            if not torch.equal(buffer, values):
+                buffer.copy_(values)
