@@ -4,6 +4,9 @@ import difflib
 import pkgutil
 from collections.abc import Callable
 from importlib import metadata
+from typing import TypeGuard
+
+import torch
 
 from structio.errors import Error
 from structio.executors.protocol import Executor
@@ -25,18 +28,21 @@ def register_executor(name: str, factory: Callable[[], Executor] | Executor | No
 
     Registering a name again replaces it, and `None` removes it.
     """
+    if not isinstance(name, str):
+        raise Error(f"register_executor takes a name first, not {name!r}.")
     if factory is None:
         _registered.pop(name, None)
     elif _is_executor(factory):
-        _registered[name] = lambda: factory  # type: ignore[assignment,return-value]
+        _registered[name] = lambda: factory
     elif callable(factory):
         _registered[name] = factory
     else:
         raise Error(f"register_executor takes an executor or its class, not {factory!r}.")
 
 
-def _is_executor(value: object) -> bool:
-    return isinstance(value, Executor) and not isinstance(value, type)
+def _is_executor(value: object) -> TypeGuard[Executor]:
+    # Classes and modules have a `compile` too, and a model is easily passed in the wrong place.
+    return isinstance(value, Executor) and not isinstance(value, type | torch.nn.Module)
 
 
 def _factory(name: str) -> Callable[[], object]:
@@ -46,7 +52,12 @@ def _factory(name: str) -> Callable[[], object]:
     elif name in _SHIPPED:
         factory = pkgutil.resolve_name(_SHIPPED[name])
     elif name in (installed := metadata.entry_points(group=ENTRY_POINT_GROUP)).names:
-        factory = installed[name].load()
+        try:
+            factory = installed[name].load()
+        except (ImportError, AttributeError) as error:
+            raise Error(
+                f"The executor {name!r} cannot be loaded from {installed[name].value}: {error}"
+            ) from error
     else:
         known = sorted({*_registered, *_SHIPPED, *installed.names})
         close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
@@ -58,7 +69,7 @@ def _factory(name: str) -> Callable[[], object]:
 def resolve_executor(choice: object) -> Executor:
     """Return the executor that `Options.executor` names or holds."""
     executor = _factory(choice)() if isinstance(choice, str) else choice
-    if isinstance(executor, type) or not isinstance(executor, Executor):
+    if not _is_executor(executor):
         raise Error(
             f"{executor!r} is not an executor. Pass a name, such as 'host', or an instance of a "
             "class with compile(program, context)."

@@ -82,7 +82,7 @@ class TorchCompile:
         return compiled, reuses_memory
 
     def _with_dynamo(self, program: Program, _: DiskCache) -> tuple[Run, bool]:
-        module, examples = _traceable(program)
+        (module, examples), count = _traceable(program), program.weight_count
         compiled = torch.compile(
             module.forward,
             backend=self.backend,
@@ -93,9 +93,10 @@ class TorchCompile:
         )
 
         def run(*tensors: torch.Tensor) -> Any:
-            # Dynamo would compile again for each mode that callers are in.
+            # Dynamo would compile again for each mode that a caller, or an input, is in.
             with torch.inference_mode(False), torch.no_grad():
-                return compiled(*tensors)
+                inputs = [x.clone() if x.is_inference() else x for x in tensors[count:]]
+                return compiled(*tensors[:count], *inputs)
 
         # The first call compiles.
         run(*examples)

@@ -26,13 +26,13 @@ from structio.executors.staging import Stage, Staged, add_guards, needs_host
 from structio.executors.staging.split import single_operations
 from structio.executors.weights import Weights
 from structio.program import Program, has_side_effect, passes, spec_of
-from structio.torch_private.operators import Operator, schema_of
+from structio.torch_private.operators import Operator, argument_named, schema_of
 
 _CPU = "CPUExecutionProvider"
 #: A stage whose every result is smaller than this gets no thread pool of its own.
 _TINY = 4096
-#: Which of several equal elements these pick follows no rule that another kernel could copy.
-_BREAK_TIES = ("aten::topk", "aten::kthvalue")
+#: Unless it is a stable sort, these order equal elements by no rule that another kernel can copy.
+_BREAK_TIES = ("aten::topk", "aten::kthvalue", "aten::sort")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +80,8 @@ class OnnxRuntime:
         if not isinstance(node.target, Operator):
             return False
         space, name = node.target.namespace, schema_of(node.target).name
-        if name in _BREAK_TIES or {space, name}.intersection(self.host_operations):
+        stable = argument_named(node.target, node.args, node.kwargs, "stable")
+        if (name in _BREAK_TIES and not stable) or {space, name} & set(self.host_operations):
             return True
         return needs_host(node) if space == "aten" else has_side_effect(node)
 

@@ -143,7 +143,7 @@ class _Translator:
             yield functools.partial(self._unsigned.move, self._apply_rule)
         if _rule_for(target):
             yield self._apply_rule
-        if library.function_for(target):
+        if library.covers(target):
             yield functools.partial(self._apply, library.call)
         if name in static.MOVES:
             yield static.gather

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from structio.executors.onnx_runtime.rules import library
 from structio.executors.onnx_runtime.values import (
     Call,
     Unsupported,
@@ -181,3 +182,11 @@ def _attention(call: Call, query: Value, key: Value, value: Value, *options: Any
     sees = op.ReduceMax(cast(op.Not(op.Equal(bias, hidden)), call.dtype), ints([-1]))
     weights = op.Softmax(op.Add(scores, op.Where(cast(sees, torch.bool), bias, zero)))
     return op.Mul(op.MatMul(weights, value), sees)
+
+
+@rule("lstm.input")
+def _lstm(call: Call, x: Value, state: Sequence[Value], *rest: Any) -> Any:
+    if shape_of(state[0]) != shape_of(state[1]):
+        raise Unsupported("its LSTM has no projection")
+    numbered = {str(i): value for i, value in enumerate((x, state, *rest))}
+    return library.call(call, torch.ops.aten.lstm.input, numbered)

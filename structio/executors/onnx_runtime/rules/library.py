@@ -1,6 +1,5 @@
 """The translations taken from ONNX Script's library."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -20,20 +19,16 @@ _VERIFIED = names(
     """abs neg acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh erf exp exp2 log log2
     log10 sqrt rsqrt reciprocal isinf isfinite elu celu selu leaky_relu hardsigmoid hardswish mish
     _prelu_kernel glu index _unsafe_index repeat tril triu col2im masked_scatter
-    grid_sampler_2d lstm gru"""
+    grid_sampler_2d gru"""
 )
 
 
-@functools.cache
-def function_for(target: Operator) -> Any:
-    registry, name = registration.default_registry, target.name()
-    if name_of(target) not in _VERIFIED or name not in registry:
-        return None
-    return next(iter(registry[name].overloads), None)
+def covers(target: Operator) -> bool:
+    return name_of(target) in _VERIFIED and target.name() in registration.default_registry
 
 
 def call(_: Call, target: Operator, named: dict[str, Any]) -> Any:
-    function = function_for(target)
+    (function,) = registration.default_registry[target.name()].overloads
     parameters = inspect.signature(getattr(function, "func", None) or function.function).parameters
     # The library's parameters are in the schema's order, but not always under its names. A
     # result's dtype is already that of the operands.

@@ -142,8 +142,8 @@ _extremes("max", True)
 _extremes("min", False)
 
 
-@rule("sort.default")
-def _sort(call: Call, x: Value, dim: int, descending: bool) -> list[Value]:
+@rule("sort.stable")
+def _sort(call: Call, x: Value, _: bool, dim: int, descending: bool) -> list[Value]:
     if not call.shape:
         return [x, ints(0)]
 
@@ -162,11 +162,6 @@ def _sort(call: Call, x: Value, dim: int, descending: bool) -> list[Value]:
         else:
             call.suspect(_any(lost, _axes(x, None), ()))
     return [op.GatherElements(x, order, axis=dim), order]
-
-
-@rule("sort.stable")
-def _stable_sort(call: Call, x: Value, _: bool, dim: int, descending: bool) -> list[Value]:
-    return _sort(call, x, dim, descending)
 
 
 @rule("prims::var")

@@ -55,45 +55,40 @@ def unbatched(result: Value, shape: Ints, rank: int) -> Value:
     return result if len(shape) == rank + 2 else reshape(result, shape)
 
 
-def _max_pool(call: Call, rank: int, x: Value, *window: Any) -> list[Value]:
-    """Return the maxima and where they are."""
+def _max_pool(call: Call, rank: int, x: Value, *window: Any) -> Value:
     x = batched(x, rank)
     shape = shape_of(x)
-    described_window = pool_window(shape, call.shape, rank, *window[:4])
-    pads = described_window.pop("pads")
+    options = pool_window(shape, call.shape, rank, *window[:4])
+    pads = options.pop("pads")
     if not call.dtype.is_floating_point:
         raise Unsupported("it pools only floats")
-    fits = all(
-        pad < size for pad, size in zip(pads, described_window["kernel_shape"] * 2, strict=True)
-    )
+    fits = all(pad < size for pad, size in zip(pads, options["kernel_shape"] * 2, strict=True))
     if not call.form.careful and fits and call.dtype is torch.float32:
         # A mean is the one reduction that takes the blocked layout in which the runtime convolves.
         call.suspect_unless_finite(op.GlobalAveragePool(x))
-        plain = op.MaxPool(x, pads=pads, **described_window)
-        return [unbatched(plain[0], call.shape, rank)]
+        plain = op.MaxPool(x, pads=pads, **options)
+        return unbatched(plain[0], call.shape, rank)
     edges = ints([0, 0, *pads[:rank], 0, 0, *pads[rank:]])
     lowest = call.scalar(-math.inf)
 
     def pooled(values: Value, fill: Value) -> Value:
-        return op.MaxPool(op.Pad(values, edges, fill), **described_window)[0]
+        return op.MaxPool(op.Pad(values, edges, fill), **options)[0]
 
     def meets(condition: Value) -> Value:
         return cast(pooled(cast(condition, call.dtype), call.scalar(0)), torch.bool)
 
     found = op.Where(meets(op.Greater(x, lowest)), pooled(x, lowest), lowest)
-    return [reshape(op.Where(meets(op.IsNaN(x)), call.scalar(math.nan), found), call.shape)]
+    return reshape(op.Where(meets(op.IsNaN(x)), call.scalar(math.nan), found), call.shape)
 
 
 def _max_pool_positions(call: Call, rank: int, x: Value, *window: Any) -> list[Value]:
     sizes = shape_of(x)[-rank:]
-    described_window = pool_window(sizes, call.shape, rank, *window[:4])
-    pads, count = described_window["pads"], math.prod(sizes)
+    options = pool_window(sizes, call.shape, rank, *window[:4])
+    pads, count = options["pads"], math.prod(sizes)
     sides = [pad for axis in reversed(range(rank)) for pad in (pads[axis], pads[rank + axis])]
     places = functional.pad(torch.arange(count).view(sizes), sides, value=-1)
     for axis in range(rank):
-        size, step, gap = (
-            described_window[k][axis] for k in ("kernel_shape", "strides", "dilations")
-        )
+        size, step, gap = (options[k][axis] for k in ("kernel_shape", "strides", "dilations"))
         places = places.unfold(axis, gap * (size - 1) + 1, step)[..., ::gap]
     return _window_maxima(call, x, places[tuple(map(slice, call.shape[-rank:]))].flatten(rank))
 
@@ -201,7 +196,7 @@ def _nearest(name: str) -> Callable[..., Value]:
     def repeat_or_nearest(call: Call, x: Value, size: Any, scales: Sequence[float] | None) -> Value:
         factors = [after / before for before, after in zip(shape_of(x), call.shape, strict=True)]
         if call.dtype is torch.float64 or any(
-            f not in (1, 2, 4, 8) for f in [*factors, *(scales or ())]
+            f not in (1, 2, 4, 8) for f in [*factors, *filter(None, scales or ())]
         ):
             return nearest(call, x, size, scales)
         scale = constant(torch.tensor(factors, dtype=torch.float32))
@@ -236,20 +231,24 @@ def _interpolation(name: str, linear: bool = False) -> Callable[..., Value]:
     return interpolate
 
 
-def _register(rank: int) -> None:
-    rule(f"max_pool{rank}d")(lambda call, *rest: _max_pool(call, rank, *rest)[0])
+def _register_resize(name: str, function: Callable[..., Value], leading: int) -> None:
+    """Register both overloads: one takes its scales as a list, and the other one by one."""
+    rule(f"{name}.vec")(function)
+    rule(f"{name}.default")(lambda *a: function(*a[:leading], a[leading:]))
+
+
+def _register(rank: int, linear: str) -> None:
+    rule(f"max_pool{rank}d")(lambda call, *rest: _max_pool(call, rank, *rest))
     rule(f"max_pool{rank}d_with_indices")(
         lambda call, *rest: _max_pool_positions(call, rank, *rest)
     )
     rule(f"avg_pool{rank}d")(lambda call, *rest: _avg_pool(call, rank, *rest))
     for name in ("upsample_nearest", "_upsample_nearest_exact"):
-        rule(f"{name}{rank}d.vec")(_nearest(name))
+        _register_resize(f"{name}{rank}d", _nearest(name), 3)
+    _register_resize(f"upsample_{linear}{rank}d", _interpolation("upsample_bilinear2d", True), 4)
 
 
-for _rank in (1, 2, 3):
-    _register(_rank)
-rule("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")(
-    _interpolation("upsample_bilinear2d", linear=True)
-)
+for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _register(_rank, _linear)
 for _name in ("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
-    rule(f"{_name}.vec")(_interpolation(_name))
+    _register_resize(_name, _interpolation(_name), 4)

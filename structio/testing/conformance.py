@@ -1,0 +1,182 @@
+"""Hold an executor to the contract: eager's answers and effects, by the protocol's rules."""
+
+import copy
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from structio.errors import DeviceError, Error
+from structio.executors.protocol import Context, Executable, Executor, Run
+from structio.executors.registry import resolve_executor
+from structio.executors.weights import Weights
+from structio.options import Options
+from structio.program import Program, spec_of
+from structio.runtime.wrapper import inferenceModel
+from structio.testing.conformance_cases import CASES, OPTIONAL
+from structio.tree.flatten import flatten
+
+CONFORMANCE_CASES = tuple(CASES)
+
+
+def check_executor(
+    executor: str | Executor,
+    cases: str | Collection[str] = CONFORMANCE_CASES,
+    *,
+    tolerance: float = 1e-4,
+    may_refuse: Collection[str] = (),
+) -> None:
+    """Run `cases` on an executor, and raise an `AssertionError` that lists each failure.
+
+    A `DeviceError` passes only in the cases of `may_refuse`, and in those that no back end is
+    bound to support: "narrow_dtypes" and "float64".
+    """
+    names = [cases] if isinstance(cases, str) else list(cases)
+    refusable = {may_refuse} if isinstance(may_refuse, str) else set(may_refuse)
+    if not names or (refusable | set(names)) - CASES.keys():
+        raise Error(
+            f"Choose conformance cases from: {', '.join(CASES)}. Got {[*names, *refusable]}."
+        )
+    failures = []
+    for name in names:
+        trial = _Trial(resolve_executor(executor), tolerance)
+        try:
+            with torch.random.fork_rng(devices=[]), torch.no_grad():
+                torch.manual_seed(0)
+                CASES[name](trial.twins)
+        except DeviceError as error:
+            if name not in refusable | OPTIONAL:
+                trial.faults.append(f"DeviceError: {error}")
+        except Exception as error:
+            trial.faults.append("".join(traceback.format_exception_only(error)).strip())
+        finally:
+            trial.close()
+        failures += [f"{name}: {fault}" for fault in dict.fromkeys(trial.faults)]
+    if failures:
+        raise AssertionError(f"{executor!r} does not conform.\n" + "\n".join(failures))
+
+
+class _Trial:
+    """One case's executor: it passes all on to the real one, and notes breaches of the protocol.
+
+    They are noted and not raised, because the wrapper handles an executor's exceptions.
+    """
+
+    def __init__(self, executor: Executor, tolerance: float) -> None:
+        self._executor, self.tolerance = executor, tolerance
+        self._wrappers: list[Any] = []
+        self.faults: list[str] = []
+
+    def twins(self, model: Any, **options: Any) -> "Twins":
+        compiled = inferenceModel(model, Options(self, max_signatures=None, **options))
+        self._wrappers.append(compiled)
+        return Twins(model, compiled, self.tolerance)
+
+    def close(self) -> None:
+        for wrapper in self._wrappers:
+            wrapper.destroy()
+
+    def compile(self, program: Program, context: Context) -> Executable:
+        before = program.copy().fingerprint
+        executable = self._executor.compile(program, context)
+        if program.copy().fingerprint != before:
+            self.faults.append("compile() changed its program. Edit program.copy() instead.")
+        return _Watched(executable, program, self.faults.append)
+
+
+class _Watched:
+    def __init__(self, executable: Executable, program: Program, note: Callable[[str], None]):
+        self._executable, self._program, self._note = executable, program, note
+
+    def bind(self, weights: Weights) -> Run:
+        run = self._executable.bind(weights)
+        # Kept, so that no later output can come to lie where an earlier one was freed.
+        earlier: list[torch.Tensor] = []
+
+        def watched(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+            copies = [tensor.clone() for tensor in inputs]
+            written: set[int] = set()
+            try:
+                outputs = list(run(*inputs))
+                writes = self._program.writes.items()
+                written = {i for at, i in writes if at < len(outputs) and outputs[at] is inputs[i]}
+            finally:
+                for i in set(range(len(inputs))) - written:
+                    if not _identical(inputs[i], copies[i]):
+                        self._note(f"A run changed its input {i}.")
+            fresh = [o for o in outputs if not any(o is inputs[i] for i in written)]
+            self._describe(outputs, fresh)
+            if _shares_memory(fresh, [*inputs, *earlier]):
+                self._note("An output shares memory with an input or with another output.")
+            earlier.extend(fresh)
+            return outputs
+
+        return watched
+
+    def _describe(self, outputs: list[torch.Tensor], fresh: list[torch.Tensor]) -> None:
+        expected = [(s.dtype, s.shape) for s in map(spec_of, self._program.outputs)]
+        actual = [(output.dtype, tuple(output.shape)) for output in outputs]
+        if actual != expected:
+            self._note(f"A run returned {actual}, where its program has {expected}.")
+        if not all(output.is_contiguous() for output in fresh):
+            self._note("An output is not contiguous.")
+
+
+def _identical(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _shares_memory(outputs: list[torch.Tensor], others: list[torch.Tensor]) -> bool:
+    def span(tensor: torch.Tensor) -> range:
+        storage = tensor.untyped_storage()
+        return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+
+    spans = list(map(span, others))
+    for new in map(span, outputs):
+        if any(max(new.start, old.start) < min(new.stop, old.stop) for old in spans):
+            return True
+        spans.append(new)
+    return False
+
+
+class Twins:
+    """A compiled model and an eager copy of it, which are called alike and must behave alike."""
+
+    def __init__(self, model: Any, compiled: Any, tolerance: float) -> None:
+        self.models = model, copy.deepcopy(model)
+        self.compiled, self.eager = compiled, self.models[1]
+        self._tolerance = tolerance
+
+    def __call__(self, *args: Any) -> Any:
+        """Compare one call's result, its effects, and the random numbers that it uses up."""
+        copies, seed = copy.deepcopy(args), torch.get_rng_state()
+        expected = self.eager(*copies), copies, self._state(self.eager), torch.get_rng_state()
+        torch.set_rng_state(seed)
+        actual = self.compiled(*args), args, self._state(self.models[0]), torch.get_rng_state()
+        subjects = "the result", "the arguments", "the model's state", "the random generator"
+        for subject, got, wanted in zip(subjects, actual, expected, strict=True):
+            self.compare(got, wanted, subject)
+        return actual[0]
+
+    def both_raise(self, *args: Any) -> None:
+        for side in (self.eager, self.compiled):
+            try:
+                side(*args)
+            except (Error, IndexError, RuntimeError, ZeroDivisionError):
+                continue
+            raise AssertionError(f"It answers where eager raises, for the arguments {args}.")
+
+    def compare(self, actual: Any, expected: Any, subject: str = "the result") -> None:
+        pairs = zip(flatten(actual)[0], flatten(expected)[0], strict=True)
+        for number, (got, wanted) in enumerate(pairs):
+            inexact = wanted.is_floating_point() or wanted.is_complex()
+            slack = max(self._tolerance, 4 * torch.finfo(wanted.dtype).eps) if inexact else 0
+            label = f"Tensor {number} of {subject} is not eager's. {{}}".format
+            torch.testing.assert_close(
+                got, wanted, rtol=slack, atol=slack, equal_nan=True, msg=label
+            )
+
+    @staticmethod
+    def _state(model: Any) -> Any:
+        return dict(model.state_dict()) if isinstance(model, torch.nn.Module) else None

@@ -1,0 +1,260 @@
+"""The cases of the conformance suite. Each takes `twins(model, **options)`; see `Twins`."""
+
+import contextlib
+import io
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, nn, randn, tensor
+from torch.nn import functional
+
+from structio import ops
+from structio.ops.hints import ipu_print_tensor
+
+Case = Callable[[Callable[..., Any]], None]
+
+CASES: dict[str, Case] = {}
+#: Cases that an executor may refuse with a `DeviceError`.
+OPTIONAL = {"narrow_dtypes", "float64"}
+
+
+def case(function: Case) -> Case:
+    CASES[function.__name__] = function
+    return function
+
+
+def _cnn() -> nn.Module:
+    norm = nn.BatchNorm2d(16)
+    nn.init.uniform_(norm.get_buffer("running_var"), 0.5, 2)
+    nn.init.normal_(norm.get_buffer("running_mean"))
+    stem = nn.Conv2d(3, 16, 3, padding=1), norm, nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    block = nn.Conv2d(16, 16, 3, groups=16), nn.ReLU6(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(*stem, *block, nn.Linear(16, 5)).eval()
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed, self.norm, self.project = nn.Embedding(11, 8), nn.LayerNorm(8), nn.Linear(8, 24)
+
+    def forward(self, ids: Tensor, visible: Tensor) -> Tensor:
+        heads = self.project(self.norm(self.embed(ids))).unflatten(-1, (6, 4)).transpose(1, 2)
+        query, key, value = heads.chunk(3, 1)
+        masked = functional.scaled_dot_product_attention(query, key, value, visible[:, None, None])
+        causal = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return functional.gelu(masked + causal).softmax(-1)
+
+
+class _Counter(nn.Module):
+    total: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x: Tensor, log: Tensor) -> Tensor:
+        self.total += x
+        log[1:].mul_(2)
+        return self.total + log if x.sum() > 0 else self.total - log
+
+
+@case
+def convolutional_network(twins: Any) -> None:
+    model, image = twins(_cnn()), randn(2, 3, 12, 12)
+    model(image)
+    image[0, 1, 5, 5] = math.nan
+    model(image)
+
+
+@case
+def attention_with_masks(twins: Any) -> None:
+    model = twins(_Block())
+    for lengths in ([5, 3], [2, 0]):
+        model(torch.randint(11, (2, 5)), torch.arange(5) < tensor(lengths)[:, None])
+
+
+@case
+def changed_weights(twins: Any) -> None:
+    model, other, image = twins(_cnn()), _cnn().state_dict(), randn(1, 3, 12, 12)
+    changes: list[Callable[[Any], object]] = [
+        lambda net: None,
+        lambda net: net.load_state_dict(other),
+        lambda net: net[0].weight.data.neg_(),
+        lambda net: net[1].running_var.add_(1),
+        lambda net: setattr(net[-1], "bias", nn.Parameter(torch.ones(5))),
+    ]
+    for change in changes:
+        for net in model.models:
+            change(net)
+        model(image)
+
+
+@case
+def outputs_belong_to_the_caller(twins: Any) -> None:
+    def function(x: Tensor) -> tuple[Tensor, ...]:
+        return x.clone(), x + 0, x * 2, x * 2, x.t().contiguous(), torch.ones(2), tensor([1.0, 2.0])
+
+    model, x = twins(function), randn(2, 3)
+    for _ in range(3):
+        for output in model(x):
+            output.fill_(7)
+
+
+@case
+def strided_inputs(twins: Any) -> None:
+    model = twins(lambda a, b, c, d: (a + b + c, d.flatten(1) * 2))
+    for _ in range(2):
+        image = randn(2, 3, 2, 2).to(memory_format=torch.channels_last)
+        model(randn(4, 3).t(), randn(4, 9)[1:, 1::2], randn(4).expand(3, 4), image)
+
+
+@case
+def empty_and_scalar_tensors(twins: Any) -> None:
+    model = twins(lambda e, s, unused: (e * s, e.sum(0), torch.cat([e, s.expand(1, 3)]), s.exp()))
+    for _ in range(2):
+        model(randn(0, 3), randn(()), randn(2))
+    twins(lambda: torch.arange(3) * 2)()
+
+
+@case
+def effects_and_branches(twins: Any) -> None:
+    model = twins(_Counter())
+    for sign in (1, 1, -1, 1, -1):
+        model(sign * torch.rand(3), randn(3))
+
+
+@case
+def branch_that_guards_an_index(twins: Any) -> None:
+    model = twins(lambda x, i: x[i] if (i < len(x)).all() else x[:2] * 0)
+    for index in ([0, 2], [1, 10**6], [-1, 1]):
+        model(randn(3), tensor(index))
+
+
+@case
+def shapes_that_depend_on_values(twins: Any) -> None:
+    model = twins(lambda x: (x[x > 0] * 2).cumsum(0))
+    for values in ([1, -2, 3], [-1, 2, 3], [1, 2, 3], [-1, -1, -1]):
+        model(tensor(values, dtype=torch.float32))
+
+
+@case
+def random_draws(twins: Any) -> None:
+    def function(x: Tensor) -> tuple[Tensor, ...]:
+        torch.rand(2)
+        noisy = functional.dropout(x, 0.5) + torch.randn_like(x.t()).t()
+        return noisy, torch.multinomial(x.softmax(-1), 2)
+
+    model = twins(function)
+    for _ in range(3):
+        model(randn(4, 6))
+
+
+@case
+def printing(twins: Any) -> None:
+    model = twins(lambda x: ipu_print_tensor(ipu_print_tensor(x + 1, "first") * 2, "second") - 1)
+    for start in range(3):
+        texts = []
+        for side in (model.eager, model.compiled):
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                side(torch.arange(start, start + 3))
+            texts.append(printed.getvalue())
+        if texts[0] != texts[1]:
+            raise AssertionError(f"It printed {texts[1]!r}, and eager {texts[0]!r}.")
+
+
+@case
+def indices_out_of_range(twins: Any) -> None:
+    def function(table: Tensor, rows: Tensor, columns: Tensor, wrapped: Tensor) -> Any:
+        written = table.index_put((wrapped,), tensor(1.0))
+        return functional.embedding(rows, table), table.gather(1, columns[None]), written[wrapped]
+
+    model, table, good = twins(function), randn(4, 3), tensor([0, 2])
+    model(table, good, good.clone(), tensor([-4, 3]))
+    for position, bad in ((0, 4), (0, -1), (1, 3), (1, -1), (2, 4), (2, -5)):
+        indices = [tensor([0, bad if i == position else 1]) for i in range(3)]
+        model.both_raise(table, *indices)
+    model(table, good, good.clone(), good.clone())
+
+
+@case
+def integer_arithmetic(twins: Any) -> None:
+    def function(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+        divisions = a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc")
+        return *divisions, a * b, a.sum(), a.max(), a.clamp(min=-1), b**3, b / 2, b.int() + 0.5
+
+    model, a = twins(function), tensor([7, -7, 7, -7, 2**62 + 1, -(2**53) - 1])
+    model(a, tensor([2, 2, -2, -2, 3, 5]))
+    model.both_raise(a, tensor([2, 2, 0, -2, 3, 5]))
+    model(a, tensor([1, -1, 7, 8, -9, 2]))
+
+
+@case
+def nan_and_infinity(twins: Any) -> None:
+    def function(x: Tensor) -> tuple[Any, ...]:
+        pointwise = x.relu(), x.clamp(-1, 1), x.maximum(x.flip(0)), x.sign(), x.tanh(), x != x
+        reduced = x.amax(1), x.argmin(1), x.softmax(1), *x.sort(dim=1, stable=True)
+        return *pointwise, *reduced, functional.max_pool2d(x[None], (1, 2))
+
+    model, inf = twins(function), math.inf
+    model(randn(3, 4))
+    model(tensor([[1, math.nan, 3, -2], [-inf, -inf, 0, 0], [inf, 2, math.nan, math.nan]]))
+
+
+@case
+def narrow_dtypes(twins: Any) -> None:
+    def function(x: Tensor, small: Tensor) -> tuple[Tensor, ...]:
+        halves = x.half() @ x.half().t(), x.bfloat16().relu() * 2, (x * 9).int().float()
+        return *halves, small * small + 100, small.to(torch.uint8) // 3, (small > 0) + (small < 5)
+
+    model = twins(function)
+    for _ in range(2):
+        model(randn(3, 4), torch.randint(-128, 128, (9,), dtype=torch.int8))
+
+
+@case
+def float64(twins: Any) -> None:
+    model = twins(lambda x: ((x + 1e-12) - x) * 1e12)
+    for _ in range(2):
+        model(torch.rand(4, dtype=torch.float64))
+
+
+@case
+def device_operations(twins: Any) -> None:
+    def function(a: Tensor, b: Tensor, scores: Tensor, start: Tensor) -> tuple[Any, ...]:
+        window = ops.dynamic_slice(scores, 1, start, 2, 1)
+        updated = ops.dynamic_update(scores, -window, 1, start, 2)
+        routed = ops.moe_gating_top_k_softmax(scores, scores[:, 0] > 0, 2)
+        return ops.batch_matmul(a, b), ops.nop(updated), *routed
+
+    model, a, b = twins(function), randn(2, 1, 3, 4), randn(1, 3, 4, 2)
+    for start in (0, 3):
+        model(a, b, torch.randint(2, (4, 5)).float(), tensor([start]))
+    for start in (-1, 4):
+        model.both_raise(a, b, randn(4, 5), tensor([start]))
+
+
+@case
+def inference_mode_and_gradients(twins: Any) -> None:
+    model = twins(nn.Linear(3, 2))
+    for mode in (torch.inference_mode, torch.enable_grad, torch.no_grad):
+        with mode():
+            if model(randn(2, 3)).requires_grad:
+                raise AssertionError("An output has autograd history.")
+
+
+@case
+def threads(twins: Any) -> None:
+    model, images = twins(_cnn()), list(randn(24, 1, 3, 12, 12))
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(model.compiled, images))
+    model.compare(outputs, list(map(model.eager, images)))
+
+
+@case
+def replicas(twins: Any) -> None:
+    model = twins(nn.Linear(3, 2), replication_factor=2, device_iterations=2)
+    for _ in range(2):
+        model(randn(8, 3))
