@@ -22,6 +22,7 @@ SCATTERS: dict[object, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
 }
+_WINDOW = "dim", "index", "start", "end", "step"
 
 
 def _reshape(node: fx.Node) -> fx.Node | None:
@@ -60,9 +61,8 @@ def _overwritten(node: fx.Node) -> fx.Node | None:
 
 def window_of(node: fx.Node) -> tuple[object, ...]:
     """Say which part of its base a slice, a select or their scatter is."""
-    if node.target in SCATTERS:
-        return SCATTERS[node.target], node.args[2:], node.kwargs
-    return node.target, node.args[1:], node.kwargs
+    named = arguments_of(node)
+    return SCATTERS.get(node.target, node.target), *map(named.get, _WINDOW)
 
 
 def _part(node: fx.Node) -> fx.Node | None:
