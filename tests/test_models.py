@@ -1,6 +1,7 @@
 """Real architectures match eager, with no adapter code and no registration."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -32,13 +33,14 @@ def test_model_matches_eager_on_calls_that_were_not_traced(wrap, name, pretraine
 def test_returned_cache_object_can_be_fed_back(wrap, pretrained):
     model, _ = MODELS["distilgpt2"](pretrained)
     compiled = wrap(model, max_signatures=None)
+    name = "cache" if "cache" in inspect.signature(compiled).parameters else "past_key_values"
     for _ in range(2):
         ids = torch.randint(3, 90, (1, 4))
         ours, theirs = compiled(ids), model(ids)
         for _ in range(2):
             cache, token = ours.past_key_values, theirs.logits[:, -1:].argmax(-1)
-            ours = compiled(token, past_key_values=cache)
-            theirs = model(token, past_key_values=theirs.past_key_values)
+            ours = compiled(token, **{name: cache})
+            theirs = model(token, **{name: theirs.past_key_values})
             assert ours.past_key_values is cache
             assert_same(ours, theirs, 1e-3)
     assert compiled.cache_info().traces == 3
@@ -68,7 +70,7 @@ def test_generation_with_a_static_cache_takes_two_signatures(through, pretrained
         model.forward if through == "forward" else model, structio.Options(max_signatures=2)
     )
     if through != "wrapper":
-        model.forward = compiled
+        model.forward = compiled if through == "forward" else compiled.forward
     generate = (compiled if through == "wrapper" else model).generate
     settings = {"max_new_tokens": 24, "min_new_tokens": 24, "cache_implementation": "static"}
     for _ in range(3):

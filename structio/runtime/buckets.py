@@ -22,6 +22,8 @@ Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 Sizes = tuple[int, ...]
 
+_UNCHECKED = "its padding has never been checked against eager"
+
 
 class Padded(NamedTuple):
     call: tuple[Args, Kwargs]
@@ -45,7 +47,7 @@ class Buckets:
         self.engine, self.run, self.compile_call = engine, run, compile_call
         self.buckets: Sequence[Bucket] = engine.options.buckets
         #: By bucket, how outputs are trimmed. Each was checked against eager on a real call.
-        self.checked: dict[str, list[Trim]] = {}
+        self.checked: dict[str, list[Trim]] = dict(engine.subject.trims)
         #: The same from `warm_up`, whose made-up calls vouch only for a saved file.
         self.rehearsed: dict[str, list[Trim]] = {}
         self._vet_steps, engine.vet = engine.vet, self._vet
@@ -138,7 +140,7 @@ class Buckets:
             subject, precision = self.engine.subject, self.engine.options.precision
             expected: list[Any] = []
             with self.engine.lock:
-                subject.trace(subject.bind(args, kwargs), expected)
+                subject.trace(subject.bind(args, kwargs), lambda: _UNCHECKED, expected)
             tolerance = 0.25 if isinstance(precision, Int8) else 0.05 if precision else None
             trim = learn_trim(
                 flat, flatten_result(expected[0]), padded.actual, padded.sizes, tolerance

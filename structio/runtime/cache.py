@@ -43,6 +43,7 @@ class Cache:
         self.context = context
         self.store = WeightStore()
         self.families: list[Family] = []
+        self.limit = context.options.max_signatures
         #: Most recently used first. Replaced whole, so that calls read it without a lock.
         self.fast: tuple[Entry, ...] = ()
         self.entries: dict[Variant, tuple[Entry, ...]] = {}
@@ -55,8 +56,7 @@ class Cache:
         for family in self.families:
             if family.signature.matches(signature):
                 return family
-        limit = self.context.options.max_signatures
-        if limit is not None and len(self.families) >= limit:
+        if self.limit is not None and len(self.families) >= self.limit:
             raise self.refusal(name, signature, remedy)
         return Family(signature)
 
@@ -73,20 +73,26 @@ class Cache:
         return SignatureError("\n".join([heading, *lines, remedy]).strip(), mismatches)
 
     def add(self, family: Family, variant: Variant) -> None:
-        limit = self.context.options.max_signatures
-        if len(self.entries) >= max(MAX_VARIANTS, limit or 0):
+        if len(self.entries) >= max(MAX_VARIANTS, self.limit or 0):
             self.drop(min(self.entries, key=lambda held: held.used))
         if family not in self.families:
             self.families.append(family)
         family.variants.append(variant)
         self.entries[variant] = ()
 
+    def fill(self, variants: list[Variant]) -> None:
+        """Hold exactly these variants, and refuse every other signature."""
+        self.limit = len(variants)
+        for variant in variants:
+            self.add(self.family_for("", variant.conditions.signature, ""), variant)
+        self.limit = len(self.families)
+
     def drop(self, variant: Variant) -> None:
         dropped = self.entries.pop(variant, ())
         self.fast = tuple(entry for entry in self.fast if entry not in dropped)
         for family in [family for family in self.families if variant in family.variants]:
             family.variants.remove(variant)
-            if not family.variants and self.context.options.max_signatures is None:
+            if not family.variants and self.limit is None:
                 self.families.remove(family)
 
     def keep(self, variant: Variant, entry: Entry) -> None:

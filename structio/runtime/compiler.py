@@ -20,7 +20,7 @@ Traced = tuple[Program, list[torch.Tensor], list[torch.Tensor]]
 
 def traced_program(subject: Subject, call: Call) -> Traced:
     """Trace a call afresh, and return its program, weights and inputs."""
-    trace = subject.trace(call)
+    trace = subject.trace(call, lambda: "its program was asked for")
     weights = [w.obj if isinstance(w, Place) else w for w in trace.weights]
     return trace.program, weights, inputs_of(trace, call)
 

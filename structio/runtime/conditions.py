@@ -39,7 +39,8 @@ class Conditions:
     #: For each tensor, its strides and whether it is a conjugate or negative view.
     layouts: tuple[tuple[tuple[int, ...], bool, bool], ...]
     autocast: tuple[tuple[str, torch.dtype], ...]
-    inference_mode: bool
+    #: None for a saved variant, which takes either.
+    inference_mode: bool | None
     #: None if the model cannot tell spellings apart.
     spelling: Spelling | None
 
@@ -71,7 +72,7 @@ class Conditions:
             return Cause(2, "the order and naming of the arguments", "differ", alike)
         if self.autocast != now.autocast:
             return Cause(3, "autocast", f"is now {dict(now.autocast) or 'off'}", alike)
-        if self.inference_mode != now.inference_mode:
+        if self.inference_mode not in (None, now.inference_mode):
             return Cause(3, "inference mode", f"is {'on' if now.inference_mode else 'off'}", alike)
         return None
 

@@ -18,7 +18,7 @@ from structio.runtime.cache import Cache, Family
 from structio.runtime.compiler import compile_program
 from structio.runtime.conditions import Cause, Conditions
 from structio.runtime.entry import Counts, generate_entry
-from structio.runtime.failures import device_error, diagnose
+from structio.runtime.failures import describe, device_error, diagnose
 from structio.runtime.hooks import compile_hooks
 from structio.runtime.subject import Subject
 from structio.runtime.variant import Rejected, Variant
@@ -121,8 +121,15 @@ class Engine:
             cache.keep(variant, entry)
         return entry(args, kwargs)
 
+    def stock(self, cache: Cache) -> None:
+        """Fill a new cache with the traces that came with a loaded model. It takes no others."""
+        if self.subject.stored and not cache.families:
+            self.remedy = "It was loaded from a file. Compile the original for these too, and save."
+            cache.fill([self._make_variant(cache, *saved, None) for saved in self.subject.stored])
+
     def _search(self, cache: Cache, call: Call, failures: Sequence[Rejected]) -> _Search:
         conditions = Conditions.of(call, self.subject.sees_spelling())
+        self.stock(cache)
         family = cache.family_for(self.subject.parameters.name, conditions.signature, self.remedy)
         failed = {failure.variant for failure in failures}
         causes = []
@@ -134,7 +141,9 @@ class Engine:
                 causes.append(cause)
         return _Search(conditions, family, None, max(causes, key=lambda c: c.rank, default=None))
 
-    def _reason(self, cache: Cache, search: _Search) -> str:
+    def _reason(self, cache: Cache, search: _Search, failures: Sequence[Rejected] = ()) -> str:
+        if failures:
+            return describe(failures[-1])
         if search.cause is not None:
             return str(search.cause)
         if search.family in cache.families or not cache.families:
@@ -151,7 +160,7 @@ class Engine:
             family.check_room(name, cause)
         with compile_hooks(), progress.waiting(f"compiling {name}"):
             # If a run failed because eager fails too, the model's own exception comes from here.
-            trace = self._trace(cache, call, search, failures)
+            trace = self.subject.trace(call, lambda: self._reason(cache, search, failures))
             self.counts.traces += 1
             self.vet(trace, conditions.structure)
             if failures:
@@ -163,16 +172,11 @@ class Engine:
                 search = search._replace(cause=cause)
             if logger.isEnabledFor(logging.INFO):
                 logger.info("Traced %s, because %s.", name, self._reason(cache, search))
-            variant = self.make_variant(cache, conditions, trace, cause)
+            variant = self._make_variant(cache, conditions, trace, cause)
             variant.refresh()
         cache.add(family, variant)
         self.counts.compile_seconds += time.perf_counter() - started
         return variant
-
-    def _trace(
-        self, cache: Cache, call: Call, search: _Search, failures: Sequence[Rejected]
-    ) -> Trace:
-        return self.subject.trace(call)
 
     def _retry_exactly(self, cache: Cache, trace: Trace, failure: Rejected) -> Trace:
         """A check failed on the very path that eager takes: rounding must have decided it."""
@@ -181,7 +185,7 @@ class Engine:
         cache.drop(failure.variant)
         return dataclasses.replace(trace, program=dataclasses.replace(trace.program, exact=True))
 
-    def make_variant(
+    def _make_variant(
         self, cache: Cache, conditions: Conditions, trace: Trace, cause: Cause | None
     ) -> Variant:
         variant = Variant(

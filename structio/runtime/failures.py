@@ -62,12 +62,22 @@ def diagnose(trace: Trace, failures: Sequence[Rejected]) -> Cause | Rejected:
     return Cause(8, f"the data-dependent shape at {where}", "differs", _SHAPE_REMEDY)
 
 
+def _lines(failure: Rejected) -> str:
+    lines = dict.fromkeys(f"{at.file}:{at.line}" for at, _ in _checks(failure.variant.trace))
+    return ", ".join(list(lines)[:8])
+
+
+def describe(failure: Rejected) -> str:
+    if isinstance(failure.error, CheckFailed):
+        return f"a value or shape that the model reads differs (at {_lines(failure)})"
+    return f"its run failed with {failure.error!r}"
+
+
 def device_error(name: str, failure: Rejected) -> DeviceError:
     """Report a run that failed though eager takes the same path without failing."""
     if not isinstance(failure.error, CheckFailed):
         return DeviceError(f"{name} failed on a call that eager runs: {failure.error!r}")
-    lines = dict.fromkeys(str(origin) for origin, _ in _checks(failure.variant.trace))
     return DeviceError(
         f"{name} computes a value that Python reads with other rounding than eager, so its check "
-        f"cannot pass. The model reads values at {', '.join(list(lines)[:8])}.\n{_VALUE_REMEDY}"
+        f"cannot pass. The model reads values at {_lines(failure)}.\n{_VALUE_REMEDY}"
     )

@@ -15,7 +15,11 @@ class CompiledModule(CompiledModel[P, R], torch.nn.Module):  # type: ignore[misc
 
     @property
     def forward(self) -> Callable[P, R]:  # type: ignore[override]
-        return self
+        """The wrapper as a plain callable, which can be assigned to `model.forward`."""
+        plain: CompiledModel[P, R] = object.__new__(CompiledModel)
+        for name in CompiledModel.__slots__[1:]:
+            object.__setattr__(plain, name, getattr(self, name))
+        return plain
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)

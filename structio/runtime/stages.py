@@ -38,7 +38,7 @@ class Pipeline:
             self.call = self.buckets.call
             if options.max_signatures is not None:
                 count = math.prod(len(bucket.sizes) for bucket in options.buckets)
-                engine.options.max_signatures = options.max_signatures * count
+                engine.options.max_signatures = engine.cache.limit = options.max_signatures * count
         if options.random_seed is not None:
             self.call = _RandomStream(options.random_seed).around(self.call)
 
@@ -65,7 +65,7 @@ class Pipeline:
     def destroy(self) -> None:
         self.engine.destroy()
         if self.buckets:
-            self.buckets.checked = {}
+            self.buckets.checked = dict(self.engine.subject.trims)
 
     def report(self) -> Any:
         """Add up the reports of the executables that the latest call ran on its first replica."""

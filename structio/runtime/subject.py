@@ -6,7 +6,9 @@ from typing import Any, Protocol
 
 import torch
 
-from structio.signature.binding import BindingError, Call, Parameters
+from structio.runtime.conditions import Conditions
+from structio.runtime.trimming import Trim
+from structio.signature.binding import Call, Parameters
 from structio.torch_private.dispatch import has_forward_hooks
 from structio.trace.result import Trace
 from structio.trace.tracer import trace
@@ -22,13 +24,21 @@ class Subject(Protocol):
     @property
     def parameters(self) -> Parameters: ...
 
+    @property
+    def stored(self) -> Sequence[tuple[Conditions, Trace]]:
+        """The traces that came with it."""
+
+    @property
+    def trims(self) -> Mapping[str, list[Trim]]:
+        """What came with it about trimming each bucket's outputs."""
+
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call: ...
 
     def sees_spelling(self) -> bool:
         """Whether the model can tell an argument given by position from one given by name."""
 
-    def trace(self, call: Call, keep: list[Any] | None = None) -> Trace:
-        """Trace a call. What the model returned is appended to `keep`."""
+    def trace(self, call: Call, why: Callable[[], str], keep: list[Any] | None = None) -> Trace:
+        """Trace a call, for the reason `why()`. What the model returned is appended to `keep`."""
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run inside another model's trace."""
@@ -37,6 +47,8 @@ class Subject(Protocol):
 class LiveModel:
     def __init__(self, model: Callable[..., Any]) -> None:
         self.model = model
+        self.stored: Sequence[tuple[Conditions, Trace]] = ()
+        self.trims: Mapping[str, list[Trim]] = {}
 
     def _callee(self) -> Callable[..., Any]:
         """After `model.forward = inferenceModel(model)`, calling the model would come back here."""
@@ -69,16 +81,9 @@ class LiveModel:
         return not plain or hasattr(function, "__wrapped__") or hasattr(function, "__signature__")
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        parameters = self.parameters
-        try:
-            return parameters.bind(args, kwargs)
-        except BindingError:
-            if not self.sees_spelling():
-                raise
-        # A hook or decorator may take other arguments than `forward`. If not, it will say so.
-        return parameters.unnamed().bind(args, kwargs)
+        return self.parameters.bind(args, kwargs, loosely=self.sees_spelling())
 
-    def trace(self, call: Call, keep: list[Any] | None = None) -> Trace:
+    def trace(self, call: Call, why: Callable[[], str], keep: list[Any] | None = None) -> Trace:
         callee, parameters, as_written = self._callee(), self.parameters, self.sees_spelling()
 
         def run(values: list[Any]) -> Any:

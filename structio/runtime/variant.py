@@ -4,7 +4,6 @@ import contextlib
 import operator
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -17,6 +16,7 @@ from structio.torch_private.dispatch import autocast_disabled
 from structio.trace.layout import overlaps
 from structio.trace.places import Place
 from structio.trace.result import Trace
+from structio.trace.state import Changed
 
 _STATE_REMEDY = "Keep a value that changes in a tensor, or pass it as a tensor argument."
 
@@ -68,10 +68,14 @@ class Variant:
     def weight_tensors(self) -> list[torch.Tensor]:
         return [w.obj if isinstance(w, Place) else w for w in self.trace.weights]
 
+    def state_change(self) -> Changed | None:
+        with self._lock:
+            return self.trace.state.rematch()
+
     def refresh(self) -> bool:
         """Follow changes to the model's weights. Return False if its state has left the trace's."""
         with self._lock:
-            if self.trace.state.rematch() is not None:
+            if self.state_change() is not None:
                 return False
             tensors = self.weight_tensors()
             if self.weights.changed() or not all(map(operator.is_, tensors, self._loaded)):
@@ -117,16 +121,12 @@ class Variant:
             if flat.objects[index] is not pinned:
                 path = flat.structure.node_paths[index]
                 return Cause(5, path, "is no longer a part of the model", "Pass a copy of it.")
-        with self._lock:
-            if changed := trace.state.rematch():
-                return Cause(6, changed.path, changed.detail, _STATE_REMEDY)
-        if trace.program.writes and self.overlap(*self.inputs(call)) != trace.overlap:
+        if changed := self.state_change():
+            return Cause(6, changed.path, changed.detail, _STATE_REMEDY)
+        if trace.program.writes and self.overlap(*inputs_of(trace, call)) != trace.overlap:
             subject = "the overlap of the tensors that the model writes"
             return Cause(7, subject, "differs", "Pass tensors that share no memory.")
         return None
-
-    def inputs(self, call: Call) -> list[Any]:
-        return inputs_of(self.trace, call)
 
 
 def inputs_of(trace: Trace, call: Call) -> list[torch.Tensor]:

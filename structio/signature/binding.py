@@ -56,10 +56,8 @@ class Parameters:
         except ValueError:  # Many built-in functions do not describe their parameters.
             return cls(name, _ANYTHING)
 
-    def unnamed(self) -> "Parameters":
-        return Parameters(self.name, _ANYTHING)
-
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], loosely: bool = False) -> Call:
+        """With `loosely`, take a call that does not fit: a hook or decorator may make it fit."""
         values = Arguments()
         sources: list[int | str | None] = []
         left = dict(kwargs)
@@ -96,6 +94,8 @@ class Parameters:
             by_name(parameter)
         if left and not self._open:
             problems.append(f"Unexpected arguments: {', '.join(left)}.")
+        if problems and loosely:
+            return Parameters(self.name, _ANYTHING).bind(args, kwargs)
         if problems:
             lines = "".join(f"\n  {problem}" for problem in problems)
             raise BindingError(f"{self.name} cannot be called with these arguments.{lines}")

@@ -11,7 +11,7 @@ from torch.nn.modules import module as _module
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from structio.torch_private.operators import Operator
+from structio.torch_private.operators import Operator, is_dispatched
 
 _C: Any = torch._C
 _Key: Any = _C.DispatchKey
@@ -123,7 +123,7 @@ def lazy_conjugation() -> Iterator[None]:
 def is_composite(op: Operator) -> bool:
     name = op.name()
     return bool(
-        _C._dispatch_has_kernel(name)
+        is_dispatched(op)
         and _has_kernel(name, _Key.CompositeImplicitAutograd)
         and not _has_kernel(name, _Key.CPU)
     )

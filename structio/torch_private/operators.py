@@ -14,6 +14,11 @@ def schema_of(op: Operator) -> torch.FunctionSchema:
     return op._schema
 
 
+def is_dispatched(op: Operator) -> bool:
+    """Whether `op` has kernels, unlike TorchScript's built-ins for lists, text and files."""
+    return bool(torch._C._dispatch_has_kernel(op.name()))
+
+
 @functools.cache
 def returns_nothing(op: Operator) -> bool:
     return not op._schema.returns

@@ -14,7 +14,11 @@ from structio.trace.bytecode import REFLECTION, Usage, is_library, usage_of
 from structio.trace.snapshot import Snapshot
 
 #: Settings of the thread or process that matter only to a model that asks for them.
-_SETTINGS: tuple[Callable[[], Any], ...] = (torch.is_grad_enabled, torch.get_default_dtype)
+SETTINGS: tuple[Callable[[], Any], ...] = (
+    torch.is_grad_enabled,
+    torch.get_default_dtype,
+    torch.is_inference_mode_enabled,
+)
 #: These save and restore settings without depending on them.
 _SETTING_KEEPERS = ("torch.autograd", "torch.utils", "torch.amp")
 _RESEEDS = "reseeds a random generator, which a program cannot do. Seed it before the call"
@@ -97,7 +101,7 @@ class Observer:
                     self.snapshot.reflect(frame, usage)
         elif name in _REFUSED_CALLS:
             self.refuse(_REFUSED_CALLS[name])
-        elif function in _SETTINGS:
+        elif function in SETTINGS:
             if not frame.f_globals.get("__name__", "").startswith(_SETTING_KEEPERS):
                 self.settings.add(function)
         elif frame.f_code is _ENCODER and function is torch.overrides.has_torch_function:

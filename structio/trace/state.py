@@ -29,6 +29,9 @@ class Changed(NamedTuple):
     path: str
     detail: str
 
+    def __str__(self) -> str:
+        return f"{self.path} {self.detail}"
+
 
 class _Probes(NamedTuple):
     """Quick tests that all hold while one place is untouched."""
@@ -55,8 +58,13 @@ class State:
         specs: dict[Place, TensorSpec],
         appended: Collection[Place] = (),
         gradients: bool = False,
+        volatile: bool = False,
     ) -> None:
-        """`specs` has the tensors that the model looked at. It only added to those `appended`."""
+        """`specs` has the tensors that the model looked at. It only added to the lists `appended`.
+
+        With `gradients`, `requires_grad` matters. A `volatile` state has no quick test.
+        """
+        self._volatile = volatile
         self._specs = specs
         self._appended = frozenset(appended)
         self._gradients = {p: p.obj.requires_grad for p in specs} if gradients else {}
@@ -72,6 +80,9 @@ class State:
         self._tensors_unchanged: Callable[[], bool] = bool
         self._versions = self._attributes = self._others = self._flatten("others")
         self._flatten_all()
+
+    def only_appends_to(self, place: Place) -> bool:
+        return place in self._appended
 
     def _flatten(self, field: str) -> tuple[list[Place], list[Any]]:
         pairs = [
@@ -126,7 +137,7 @@ class State:
     def arm(self) -> None:
         """Make `unchanged` hold for the state that `rematch` last accepted."""
         tensors = list({id(place.obj): place.obj for place in self._specs}.values())
-        others = self._others[1]
+        others = [bool] if self._volatile else self._others[1]
         if tensors:
             self._tensors_unchanged = functools.partial(tensor_guard(tensors), *tensors)
             others = [*others, self._tensors_unchanged]

@@ -99,4 +99,8 @@ class Tape:
             node = nodes[step] = graph.call_function(step.target, tuple(args), kwargs)
             node.meta.update(spec=step.spec, origin=step.origin)
         graph.output(tuple(nodes[step] for step in outputs))
-        return Program(graph, len(weights), writes)
+        # A float that Python read will only compare equal if it is rounded as eager rounds it.
+        reads = graph.find_nodes(op="call_function", target=torch.ops.structio.check_value.default)
+        dtypes = (node.args[0].meta["spec"].dtype for node in reads)
+        exact = any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
+        return Program(graph, len(weights), writes, exact)

@@ -1,0 +1,155 @@
+"""Constants and classes as JSON. Reading one imports nothing and calls nothing that it names."""
+
+import datetime
+import decimal
+import enum
+import fractions
+import pathlib
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from structio.errors import ArchiveError
+from structio.tree.constants import show, type_name
+
+_TORCH_SYMBOLS = (torch.dtype, torch.layout, torch.memory_format)
+_COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, list, frozenset, torch.Size)}
+#: Values that their text stands for, and how to read each back.
+_BY_TEXT: dict[type, Callable[[str], Any]] = {
+    float: float,
+    complex: complex,
+    torch.device: torch.device,
+    decimal.Decimal: decimal.Decimal,
+    fractions.Fraction: lambda text: fractions.Fraction(*map(int, text.split("/"))),
+    datetime.date: datetime.date.fromisoformat,
+    datetime.datetime: datetime.datetime.fromisoformat,
+    type(pathlib.Path()): pathlib.Path,
+}
+_READERS = {cls.__name__: read for cls, read in _BY_TEXT.items()}
+
+
+class Unsaveable(Exception):
+    """A value has no place in the format. The caller knows its path."""
+
+
+def encode(value: Any) -> Any:
+    cls = type(value)
+    if value is None or cls in (bool, int, str):
+        return value
+    if cls in _BY_TEXT:
+        return {cls.__name__: str(value)}
+    if isinstance(value, _TORCH_SYMBOLS):
+        return {"torch": str(value).removeprefix("torch.")}
+    if cls in _COLLECTIONS.values():
+        return {cls.__name__: [encode(item) for item in value]}
+    if cls is dict:
+        return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+    if cls in (slice, range):
+        return {cls.__name__: [encode(part) for part in (value.start, value.stop, value.step)]}
+    if cls is bytes:
+        return {"bytes": value.hex()}
+    if value is Ellipsis:
+        return {"ellipsis": None}
+    if isinstance(value, enum.Enum) and cls.__members__.get(value.name) is value:
+        return {"enum": [class_name(cls), value.name]}
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+        return {"named": class_name(value)}
+    if (
+        cls.__module__ == "numpy"
+        and getattr(value, "shape", None) == ()
+        and value.dtype.kind in "biufc"
+    ):
+        return {"numpy": [value.dtype.name, encode(value.item())]}
+    raise Unsaveable(f"{show(value)}, a {type_name(cls)}")
+
+
+def class_name(cls: Any) -> list[str]:
+    return [str(cls.__module__), cls.__qualname__]
+
+
+class Decoder:
+    def __init__(self, classes: Iterable[Any]) -> None:
+        self.given = list(classes)
+
+    def named(self, name: list[str]) -> Any:
+        """Find a class or function among those passed in, or else those already loaded."""
+        module, qualname = name
+        short = qualname.rpartition(".")[2]
+        for matches in (
+            lambda cls: class_name(cls) == name,
+            lambda cls: cls.__name__ == short,
+        ):
+            for cls in filter(matches, self.given):
+                return cls
+        found: Any = sys.modules.get(module)
+        for step in qualname.split("."):
+            # Not getattr, on which a lazy module would import.
+            found = vars(found).get(step) if isinstance(found, types.ModuleType | type) else None
+        if found is not None:
+            return found
+        if len(alike := [cls for cls in _loaded_classes() if _is_called(cls, name)]) == 1:
+            return alike[0]
+        raise ArchiveError(
+            f"The archive needs {module}.{qualname}, which is not loaded. Import it before load(), "
+            f"or pass it as load(path, classes=[{short}])."
+        )
+
+    def cls(self, name: list[str]) -> type:
+        found = self.named(name)
+        if not isinstance(found, type):
+            raise ValueError(f"{name} is no class")
+        return found
+
+    def decode(self, data: Any) -> Any:
+        if data is None or type(data) in (bool, int, str):
+            return data
+        ((tag, body),) = data.items()
+        if tag in _READERS:
+            return _READERS[tag](str(body))
+        if tag in _COLLECTIONS:
+            return _COLLECTIONS[tag]([self.decode(item) for item in body])
+        return _SPECIAL[tag](self, body)
+
+
+def torch_symbol(name: str, cls: Any = _TORCH_SYMBOLS) -> Any:
+    symbol = vars(torch).get(name)
+    if not isinstance(symbol, cls):
+        raise ValueError(f"torch has no {name!r}")
+    return symbol
+
+
+def _numpy_scalar(decoder: Decoder, body: Any) -> Any:
+    cls = decoder.cls(["numpy", body[0]])
+    if not issubclass(cls, sys.modules["numpy"].number | sys.modules["numpy"].bool_):
+        raise ValueError(f"{cls} is no scalar")
+    return cls(decoder.decode(body[1]))
+
+
+_SPECIAL: dict[str, Callable[[Decoder, Any], Any]] = {
+    "torch": lambda _, name: torch_symbol(name),
+    "dict": lambda d, pairs: {d.decode(key): d.decode(item) for key, item in pairs},
+    "slice": lambda d, parts: slice(*map(d.decode, parts)),
+    "range": lambda d, parts: range(*map(d.decode, parts)),
+    "bytes": lambda _, text: bytes.fromhex(text),
+    "ellipsis": lambda _, body: Ellipsis,
+    "enum": lambda d, body: vars(d.cls(body[0]))["_member_map_"][body[1]],
+    "named": Decoder.named,
+    "numpy": _numpy_scalar,
+}
+
+
+def _loaded_classes() -> list[type]:
+    found: dict[int, type] = {}
+    pending = [object]
+    while pending:
+        fresh = [cls for cls in type.__subclasses__(pending.pop()) if id(cls) not in found]
+        found.update((id(cls), cls) for cls in fresh)
+        pending += fresh
+    return list(found.values())
+
+
+def _is_called(cls: type, name: list[str]) -> bool:
+    return cls.__qualname__ == name[1] and cls.__module__ == name[0]
