@@ -1,12 +1,15 @@
 """Connect to a Ray cluster, or start one that nothing outside this machine can see."""
 
+import contextlib
 import os
 import secrets
 import sys
 import threading
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 from unittest import mock
+from urllib.parse import urlsplit
 
 from structio.errors import DeviceError, import_extra
 
@@ -14,6 +17,8 @@ from structio.errors import DeviceError, import_extra
 _LOCAL_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _QUIET = {"log_to_driver": False, "logging_level": "error"}
 _lock = threading.Lock()
+#: The address last asked for, with the one that it led to.
+_joined: list[tuple[str | None, str]] = []
 
 
 def connect(address: str | None) -> Any:
@@ -29,19 +34,16 @@ def connect(address: str | None) -> Any:
             _check_same(ray, address)
             return ray
         try:
-            if address in (None, "local"):
+            if address is None or address == "local":
                 _start_local(ray)
             else:
-                ray.init(address, **_QUIET)
+                with _on_loopback() if _is_loopback(address) else contextlib.nullcontext():
+                    ray.init(address, **_QUIET)
         except Exception as error:
             action = f"join the Ray cluster at {address}" if address else "start Ray"
             raise DeviceError(f"Cannot {action}: {error}") from error
         _joined[:] = [(address, ray.get_runtime_context().gcs_address)]
         return ray
-
-
-#: The address last asked for, with the one that it led to.
-_joined: list[tuple[str | None, str]] = []
 
 
 def _check_same(ray: ModuleType, address: str | None) -> None:
@@ -53,14 +55,23 @@ def _check_same(ray: ModuleType, address: str | None) -> None:
         )
 
 
+def _is_loopback(address: str) -> bool:
+    host = urlsplit(address if "://" in address else f"//{address}").hostname
+    return host in ("localhost", "127.0.0.1", "::1")
+
+
+@contextlib.contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Stop Ray from replacing the loopback address by that of its route to a public server."""
+    # Ray's other processes read the environment. This one has done so already.
+    setting = mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    with mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT), setting:
+        yield
+
+
 def _start_local(ray: ModuleType) -> None:
-    with (
-        mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT),
-        # Read at import. While it is true, Ray finds its address by a route to a public one.
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # Even with the dashboard and usage statistics off, this process asks three cloud
-        # metadata services where it runs. Ray has no switch for it, and actors do not need it.
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
-        # Ray would ask a metadata service about any TPU that it found.
+    # Even with the dashboard and usage statistics off, the API server asks three cloud metadata
+    # services where it runs. Ray has no switch for that process, and actors do not need it.
+    with _on_loopback(), mock.patch("ray._private.node.Node.start_api_server"):
+        # Ray would also ask a metadata service about any TPU that it found.
         ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET)

@@ -1,0 +1,87 @@
+"""torch's own samples for each operator: eager's answer, or an error, but never another answer."""
+
+import math
+import re
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import structio
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+#: Results that hold arbitrary memory, and families that are refused whole.
+SKIPPED = re.compile(r"empty|as_strided|resize|sparse|jiterator|fft|^_|^masked\.|^linalg|^special")
+#: With operands that are not finite, the answer depends on how a kernel orders its arithmetic,
+#: or the operands are no longer valid.
+FINITE_ONLY = re.compile(
+    "conv|interpolate|upsample|grid_sample|attention|margin_loss|prelu|_mean$|_norm$"
+    "|searchsorted|bucketize|hist|bincount|one_hot|repeat_interleave|linspace|logspace|ctc|multinomial"
+)
+EDGES = {
+    torch.float32: [[math.nan], [math.inf, -math.inf, 0.0, 100.0, -100.0, 1e-9, 1.0, -1.0]],
+    torch.int64: [[2**62 + 1, -(2**53) - 1], [2**31 + 5, 2**32 + 1, 0, -1]],
+    torch.uint8: [],
+    torch.bool: [],
+}
+
+
+def with_values(tensor, values):
+    tensor = tensor.clone()
+    for place, value in zip(torch.randperm(tensor.numel()), values, strict=False):
+        tensor.put_(place, torch.tensor(value, dtype=tensor.dtype))
+    return tensor
+
+
+def outcome(function, arguments):
+    torch.manual_seed(1)
+    return function(pytree.tree_map_only(torch.Tensor, torch.clone, arguments))
+
+
+def compare(info, sample, edges):
+    """Return whether the sample ran. Raise if it, or a variant with `edges`, differs from eager."""
+    operation = info.op
+
+    def function(arguments):
+        first, rest, keywords = arguments
+        return operation(first, *rest, **keywords)
+
+    compiled = structio.inferenceModel(function, structio.Options("onnxruntime"))
+    firsts = [sample.input]
+    if isinstance(sample.input, torch.Tensor):
+        firsts += [with_values(sample.input, values) for values in edges]
+    for first in firsts:
+        arguments = first, sample.args, sample.kwargs
+        try:
+            expected = outcome(function, arguments)
+        except (RuntimeError, IndexError):
+            continue
+        try:
+            actual = outcome(compiled, arguments)
+        except structio.Error:
+            return False
+        for got, wanted in zip(*(pytree.tree_leaves(r) for r in (actual, expected)), strict=True):
+            slack = 1e-4 if torch.as_tensor(wanted).is_floating_point() else 0
+            torch.testing.assert_close(got, wanted, rtol=slack, atol=slack, equal_nan=True)
+    return True
+
+
+@pytest.mark.parametrize("dtype", EDGES, ids=str)
+def test_samples_agree_with_eager_and_most_of_them_run(dtype):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    ran, wrong = [], {}
+    for info in op_db:
+        if SKIPPED.search(info.name) or dtype not in info.supported_dtypes("cpu"):
+            continue
+        torch.manual_seed(0)
+        samples = list(info.sample_inputs("cpu", dtype))
+        edges = [] if FINITE_ONLY.search(info.name) else EDGES[dtype]
+        for sample in samples[:: len(samples) // 4 + 1]:
+            try:
+                ran.append(compare(info, sample, edges))
+            except Exception as error:
+                wrong[info.name] = repr(error)[:200]
+    assert not wrong
+    assert sum(ran) > 0.8 * len(ran)
