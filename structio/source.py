@@ -7,6 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 _serial = itertools.count()
+#: File names whose functions are gone. Profilers keep every name that they have seen.
+_free: list[str] = []
+
+
+def _release(filename: str) -> None:
+    linecache.cache.pop(filename, None)
+    _free.append(filename)
 
 
 class Source:
@@ -31,14 +38,17 @@ class Source:
     def define(self, name: str, parameters: str) -> Callable[..., Any]:
         """Compile the lines as the body of a function whose text shows in tracebacks."""
         lines = [f"def {name}({parameters}):\n", *(f"    {line}\n" for line in self.lines)]
-        filename = f"<structio {name} {next(_serial)}>"
+        try:
+            filename = _free.pop()
+        except IndexError:
+            filename = f"<structio generated {next(_serial)}>"
         scope: dict[str, Callable[..., Any]] = {}
         exec(compile("".join(lines), filename, "exec"), self.namespace, scope)
         linecache.cache[filename] = (0, None, lines, filename)
-        weakref.finalize(scope[name], linecache.cache.pop, filename, None)
+        weakref.finalize(scope[name], _release, filename)
         return scope[name]
 
 
-def tuple_text(items: "list[str]") -> str:
+def tuple_text(items: list[str]) -> str:
     """Spell a tuple of expressions, or of assignment targets."""
     return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"

@@ -226,8 +226,8 @@ class Engine:
                     return f"This call would trace, because {self._reason(cache, search)}."
         except Error as error:
             return f"This call would be refused. {error}"
-        checks = sum(node.target in CHECKS for node in search.variant.trace.program.operations)
-        unless = f", unless one of its {checks} checks on tensors' values fails" if checks else ""
+        checks = any(node.target in CHECKS for node in search.variant.trace.program.operations)
+        unless = ", unless a check on a tensor's value fails" if checks else ""
         return f"This call would hit the cache{unless}."
 
     def destroy(self) -> None:

@@ -30,6 +30,12 @@ class CompiledModule(CompiledModel[P, R], torch.nn.Module):  # type: ignore[misc
     def __getitem__(self, key: Any) -> Any:
         return self.model[key]
 
+    def __len__(self) -> int:
+        return len(self.model)
+
+    def __bool__(self) -> bool:
+        return bool(self.model)
+
 
 def _calling_through(wrapper: CompiledModule[Any, Any]) -> torch.nn.Module:
     """Return the model as its own methods should see it: `generate` must call the wrapper."""

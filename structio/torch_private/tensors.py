@@ -20,6 +20,12 @@ def address(tensor: torch.Tensor) -> int:
     return start + int(tensor.storage_offset()) * tensor.element_size()
 
 
+def generator_id(generator: Any) -> int:
+    """Identify a generator, for which the dispatcher makes a new Python object each time."""
+    identity: int = generator._cdata
+    return identity
+
+
 def unsupported_tensor(tensor: torch.Tensor) -> str | None:
     """Say what sets a tensor apart from a plain, strided one."""
     cls = type(tensor)

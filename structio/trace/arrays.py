@@ -62,14 +62,16 @@ class Arrays:
         """A function written in C could read any exposed array without a trace of it."""
         owner = getattr(function, "__self__", None)
         module = function.__module__ or type(owner).__module__
-        if module.partition(".")[0] not in _BLIND and not isinstance(owner, numpy.ndarray):
+        blind = module.partition(".")[0] in _BLIND or function in _FACTORIES
+        if not blind and not isinstance(owner, numpy.ndarray):
             # The recorder keeps the refusal. Raised here, it would end the observation.
             with contextlib.suppress(TraceError):
                 for tensor in self.exposed:
                     self.escape(tensor)
 
 
-#: Modules whose functions never read an array's values.
+#: Functions, and whole modules, that never read an array's values.
+_FACTORIES = (numpy.arange, numpy.zeros, numpy.empty)
 _BLIND = frozenset({"torch", "builtins", "sys", "time", "_thread", "_warnings", "_abc", "math"})
 
 

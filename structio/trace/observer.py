@@ -1,7 +1,9 @@
 """Watch the Python that runs during a trace: which functions, and what they ask of torch."""
 
 import contextlib
+import gc
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -41,6 +43,7 @@ class Observer:
         self.on_extension: Callable[[Any], None] | None = None
         self._usages: dict[types.CodeType, Usage | None] = {}
         self._importing: types.FrameType | None = None
+        self._collecting = False
         self._top: types.FrameType | None = None
         self._hidden: Any = None
         self._module_names: dict[int, str] = {}
@@ -49,7 +52,20 @@ class Observer:
     def active(self, top: types.FrameType) -> Iterator[None]:
         """Observe this thread. Frames from `top` outwards are not the model's."""
         previous: Any = sys.getprofile()
+        thread = threading.get_ident()
         self._top = top
+
+        # What the garbage collector runs, finalisers and other callbacks, is not the model's doing.
+        def pause(phase: str, info: object) -> None:
+            if threading.get_ident() == thread:
+                self._collecting = True
+
+        def resume(phase: str, info: object) -> None:
+            if threading.get_ident() == thread and phase == "stop":
+                self._collecting = False
+
+        gc.callbacks.insert(0, pause)
+        gc.callbacks.append(resume)
         sys.setprofile(self._event)
         try:
             yield
@@ -57,9 +73,13 @@ class Observer:
             sys.setprofile(previous if callable(previous) else None)
             if previous is not None and not callable(previous):
                 previous.enable()  # cProfile installs itself from C.
+            gc.callbacks.remove(pause)
+            gc.callbacks.remove(resume)
             self._top = None
 
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if self._collecting:
+            return
         if self._importing is not None:
             if event == "return" and frame is self._importing:
                 self._importing = None

@@ -13,7 +13,7 @@ from structio.program.graph import draws
 from structio.torch_private import dispatch
 from structio.torch_private.dispatch import DIRECT_READERS, aten
 from structio.torch_private.operators import Operator, argument_named, is_view
-from structio.torch_private.tensors import storage_id, unsupported_tensor
+from structio.torch_private.tensors import generator_id, storage_id, unsupported_tensor
 from structio.trace import aliasing, mutation
 from structio.trace.counterparts import parameter_names, with_generator, written_parameters
 from structio.trace.memory import Memory
@@ -50,8 +50,8 @@ class Recorder:
         self.origin = origin
         #: The first refusal. It stands even if the model catches the exception.
         self.refusal: TraceError | None = None
-        #: The generators that the model drew from (None for the default), with their stand-ins.
-        self.generators: dict[tuple[torch.Generator | None, torch.device], torch.Generator] = {}
+        #: The generators that the model drew from, by identity and device, with their stand-ins.
+        self.generators: dict[tuple[int, torch.device], torch.Generator] = {}
         #: Whether the default dtype or device decided anything.
         self.uses_defaults = False
         self._checked: set[Step] = set()
@@ -191,10 +191,11 @@ class Recorder:
             return op(*args, **kwargs)
 
     def _stand_in(self, generator: torch.Generator | None, device: torch.device) -> torch.Generator:
-        if (generator, device) not in self.generators:
-            source = generator or default_generator(device)
-            self.generators[generator, device] = source.clone_state()
-        return self.generators[generator, device]
+        source = generator or default_generator(device)
+        key = generator_id(source), device
+        if key not in self.generators:
+            self.generators[key] = source.clone_state()
+        return self.generators[key]
 
     def check_value(self, tensor: torch.Tensor) -> torch.Tensor:
         """Hold the program to a tensor's present values, and return them."""

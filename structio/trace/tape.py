@@ -1,7 +1,7 @@
 """The list of operations that a trace saw, and the `Program` made from it."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -67,22 +67,24 @@ class Tape:
         self.constants[step] = kept
         return step
 
-    def needed(self, outputs: Sequence[Step]) -> set[Step]:
-        """Return the steps that the outputs and side effects depend on."""
-        live = set(outputs)
-        for step in reversed(self.steps):
+    def needed(self, outputs: Sequence[Step]) -> dict[Step, float]:
+        """Return the steps that the outputs and side effects depend on, each with its first use."""
+        live: dict[Step, float] = dict.fromkeys(outputs, len(self.steps))
+        for position, step in reversed(list(enumerate(self.steps))):
             op = step.target
             if step in live or (
                 isinstance(op, Operator)
                 and (returns_nothing(op) or draws(op, step.args, step.kwargs))
             ):
-                live.add(step)
-                map_arguments((step.args, step.kwargs), Step, live.add)
+                used: list[Step] = []
+                map_arguments((step.args, step.kwargs), Step, used.append)
+                live.update({other: position + i / len(used) for i, other in enumerate(used)})
+                live.setdefault(step, position)
         return live
 
     def program(
         self,
-        live: set[Step],
+        live: Container[Step],
         weights: Mapping[Step, str],
         inputs: Mapping[Step, str],
         outputs: Sequence[Step],

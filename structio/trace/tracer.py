@@ -10,6 +10,7 @@ from structio.errors import SignatureError, TraceError
 from structio.ops.hints import tracing
 from structio.program import Program, TensorSpec
 from structio.torch_private import dispatch
+from structio.torch_private.tensors import generator_id
 from structio.trace import aliasing
 from structio.trace.arguments import TracedArguments
 from structio.trace.escapes import Escapes
@@ -184,7 +185,10 @@ class _Tracer:
         written = [external for external in externals if external.shadow is not None]
         first_write = len(outputs)
         outputs = [*outputs, *(aliasing.read(tape, external.value) for external in written)]
-        live = tape.needed(outputs) | {external.placeholder for external in written}
+        live = {e.placeholder: float(len(tape.steps)) for e in written} | tape.needed(outputs)
+        # In the order of use, so that calls whose keys come in another order give one program.
+        externals = [external for external in externals if external.placeholder in live]
+        externals.sort(key=lambda external: live[external.placeholder])
         # A tensor that each call replaces would have the executor load it anew as a weight.
         replaced = {
             place
@@ -196,9 +200,8 @@ class _Tracer:
         }
         inputs, weights = [], []
         for external in externals:
-            if external.placeholder in live:
-                varies = type(external.source) is int or external.source in replaced
-                (inputs if varies or external.shadow is not None else weights).append(external)
+            varies = type(external.source) is int or external.source in replaced
+            (inputs if varies or external.shadow is not None else weights).append(external)
         constants = {step: value for step, value in tape.constants.items() if step in live}
         position = {external: index for index, external in enumerate(inputs)}
         writes = {first_write + i: position[external] for i, external in enumerate(written)}
@@ -246,14 +249,15 @@ class _Tracer:
                     )
 
     def _generators(self) -> list[torch.Generator]:
+        held = [p.obj for p in self.snapshot.places.values() if type(p.obj) is torch.Generator]
+        known = {generator_id(generator): generator for generator in held}
         found = []
-        for generator, device in self.recorder.generators:
-            if generator not in (None, torch.default_generator) and (
-                id(generator) not in self.snapshot.places
-            ):
+        for identity, device in self.recorder.generators:
+            default = default_generator(device)
+            if identity != generator_id(default) and identity not in known:
                 raise TraceError(
                     "The model draws from a generator that it makes during the call. "
                     "Keep the generator in an attribute, or use torch's default one."
                 )
-            found.append(generator or default_generator(device))
+            found.append(known.get(identity, default))
         return found

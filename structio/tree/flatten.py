@@ -88,7 +88,7 @@ class _Walk:
         parser = parser_for(cls) if parse else None
         form = registered_form(cls, kinds.PARSED) if parser else form_of(cls)
         kind = form.kind
-        if kind is kinds.CONSTANT:
+        if kind is kinds.CONSTANT and parse:
             self.nodes.append(Node(form, value))
             return
         if kind is kinds.TENSOR or kind is kinds.ARRAY:
@@ -101,7 +101,7 @@ class _Walk:
         if parser:
             children = [*tensors_of(parser, value), value]
             node = Node(form, parser, None, len(children))
-        elif kind is not kinds.SEALED:
+        elif kind is not kinds.SEALED and kind is not kinds.CONSTANT:
             meta, keys, items, attributes = form.open(value)
             children = [*items, *attributes.values()]
             node = Node(form, meta, keys, len(items), tuple(attributes))

@@ -1,0 +1,105 @@
+import itertools
+
+import pytest
+import torch
+from torch import nn, randn
+
+from structio import Bucket, Options, SignatureError, inferenceModel
+from tests.helpers import Fn, assert_matches_eager
+from tests.models import MODELS, text_calls
+
+TEXT = [
+    Bucket({"input_ids": 0, "attention_mask": 0}, [1, 4]),
+    Bucket({"input_ids": 1, "attention_mask": 1}, [4, 8]),
+]
+
+
+def test_text_model_takes_every_size_with_few_compiles(wrap):
+    model, _ = MODELS["minilm"]()
+    compiled = wrap(model, buckets=TEXT)
+    for batch, length in itertools.product((1, 3, 4), (3, 4, 7, 8)):
+        mask = torch.ones(batch, length, dtype=torch.long)
+        ids = torch.randint(3, 90, mask.shape)
+        result = assert_matches_eager(compiled, model, input_ids=ids, attention_mask=mask)
+        assert result.last_hidden_state.is_contiguous()
+    assert compiled.cache_info().signatures == 4
+
+
+def test_one_call_warms_up_every_bucket():
+    model, _ = MODELS["minilm"]()
+    compiled = inferenceModel(model, Options(buckets=TEXT))
+    compiled.compile(**text_calls()[0][1])
+    warm = compiled.cache_info()
+    for batch, length in itertools.product((1, 2, 4), (4, 5, 8)):
+        for _, kwargs in text_calls(batch, length):
+            assert_matches_eager(compiled, model, **kwargs)
+    assert compiled.cache_info()[1:] == warm[1:]
+
+
+def test_nested_paths_padding_values_and_derived_sizes(wrap):
+    def model(batch):
+        return batch["scores"].amax(1), batch["scores"][:, ::2] * 2, batch["pair"][0].t() + 1
+
+    paths = {"batch['scores']": -1, 'batch["pair"][0]': 0}
+    compiled = wrap(model, buckets=[Bucket(paths, [8], pad={"batch['scores']": -torch.inf})])
+    for size in (3, 5, 8, 6, 3):
+        assert_matches_eager(
+            compiled, model, {"scores": randn(2, size) - 9, "pair": [randn(size, 8)]}
+        )
+    assert compiled.cache_info().compiles == 1
+
+
+def test_tensor_given_twice_is_padded_for_each_path():
+    def model(a, b):
+        return a * 2, b.mean()
+
+    compiled, x = inferenceModel(model, Options(buckets=[Bucket({"a": 0}, [4])])), randn(3)
+    assert_matches_eager(compiled, model, x, x)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda x: x - x.mean(0), r"(?s)from \[3\] to \[4\].*output differs.*mix rows"),
+        (lambda x: (x, len(x)), r"output\[1\]: expected 3 but got 4"),
+        (lambda x: x.add_(1), "padding would end up in them"),
+    ],
+)
+def test_padding_that_changes_the_answer_is_refused_every_time(body, message):
+    compiled = inferenceModel(body, Options(buckets=[Bucket({"x": 0}, [4])]))
+    for _ in range(2):
+        with pytest.raises(SignatureError, match=message):
+            compiled(randn(3, 2))
+
+
+def test_each_dimension_is_checked_when_it_is_first_padded():
+    buckets = [Bucket({"input": 0}, [4]), Bucket({"input": 1}, [4])]
+    model = nn.Softmax(1)
+    compiled = inferenceModel(model, Options(buckets=buckets))
+    assert_matches_eager(compiled, model, randn(3, 4))
+    with pytest.raises(SignatureError, match="changes the model's answer"):
+        compiled(randn(3, 2))
+
+
+@pytest.mark.parametrize(
+    ("dims", "shapes", "message"),
+    [
+        ({"x": 0}, (9, 9), "size 9, which fits none of its buckets: 2, 8"),
+        ({"z": 0}, (1, 1), r"dimension 0 of z.*x \[1\], y \[1\]"),
+        ({"x": 1}, (1, 1), "dimension 1 of x"),
+        ({"x": 0, "y": 0}, (1, 2), "x has 1, y has 2"),
+    ],
+)
+def test_call_that_fits_no_bucket(dims, shapes, message):
+    compiled = inferenceModel(lambda x, y: x, Options(buckets=[Bucket(dims, [8, 2])]))
+    with pytest.raises(SignatureError, match=message):
+        compiled(*map(randn, shapes))
+
+
+def test_buckets_with_device_iterations():
+    model = Fn(lambda m, x: m.layer(x), layer=nn.Linear(2, 2))
+    options = Options(buckets=[Bucket({"args[0]": 0}, [4, 8])]).deviceIterations(2)
+    compiled = inferenceModel(model, options)
+    for rows in range(1, 9):
+        assert_matches_eager(compiled, model, randn(rows, 2))
+    assert compiled.cache_info().compiles == 2

@@ -1,0 +1,133 @@
+import inspect
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn, randn
+
+import structio
+from structio import SignatureError, inferenceModel
+from structio.signature.binding import Parameters
+from structio.signature.compare import Signature
+from structio.signature.fast_check import MISS, emit_check
+from structio.source import Source
+from tests.helpers import assert_matches_eager
+from tests.tree.trees import edited, grow, plans
+
+
+@settings(max_examples=400)
+@given(st.data())
+def test_fast_check_accepts_exactly_when_the_comparison_finds_nothing(data):
+    plan = data.draw(plans)
+    parameters = Parameters.of("f", lambda x: None)
+    first, tree = parameters.bind([grow(plan)], {}), grow(data.draw(edited(plan)))
+    second = parameters.bind([tree], {})
+    source = Source()
+    emit_check(source, first, torch.empty(0), distinct=True)
+    accepted = source.define("check", "args, kwargs")((tree,), {}) is not MISS
+    mismatches = Signature(first.flat.structure, 1).mismatches(Signature(second.flat.structure, 1))
+    assert accepted == (not list(mismatches)) == (first.flat.structure == second.flat.structure)
+
+
+class Classifier(nn.Module):
+    def forward(self, batch, scale=1):
+        return batch["ids"] * scale
+
+
+def test_error_lists_every_mismatch_by_path():
+    compiled = inferenceModel(Classifier())
+    compiled({"ids": randn(8, 4), "extra": {"mask": randn(1), "n": [1, 2]}, "t": randn(1)})
+    with pytest.raises(SignatureError) as caught:
+        compiled({"ids": randn(8, 3).double(), "extra": {"n": [1], "new": 0}, "t": None}, 2)
+    assert str(caught.value).splitlines() == [
+        "Classifier.forward was compiled for other arguments.",
+        "  Data type mismatch for batch['ids']: expected torch.float32 but got torch.float64.",
+        "  Shape mismatch for batch['ids']: expected torch.Size([8, 4]) but got torch.Size([8, 3]).",
+        "  Keys mismatch for batch['extra']: Missing arguments: mask. Unexpected arguments: new.",
+        "  Length mismatch for batch['extra']['n']: expected 2 but got 1.",
+        "  Type mismatch for batch['t']: expected torch.Tensor but got NoneType.",
+        "  Value mismatch for scale: expected 1 but got 2.",
+        "Call destroy() to compile for the new arguments, "
+        "or allow more with Options(max_signatures=...).",
+    ]
+    last = caught.value.mismatches[-1]
+    assert (last.path, last.expected, last.actual) == ("scale", 1, 2)
+    assert len(caught.traceback) == 2
+
+
+def test_other_device_is_a_mismatch():
+    compiled = inferenceModel(torch.neg)
+    compiled(randn(2))
+    with pytest.raises(SignatureError, match="expected cpu but got meta"):
+        compiled(randn(2, device="meta"))
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, True), (1, 1.0), (0.0, -0.0), ((1,), [1])])
+def test_equal_constants_that_a_model_can_tell_apart_differ(first, second):
+    compiled = inferenceModel(lambda k: k)
+    compiled(first)
+    with pytest.raises(SignatureError, match="mismatch for k"):
+        compiled(second)
+
+
+def test_equivalent_spellings_share_one_trace(wrap):
+    def model(a, b=torch.ones(2), /, c=3, *, d=None):  # noqa: B008
+        return (a - b) * c
+
+    compiled = wrap(model)
+    for _ in range(2):
+        assert_matches_eager(compiled, model, randn(2))
+        assert_matches_eager(compiled, model, randn(2), randn(2), 3)
+        assert_matches_eager(compiled, model, randn(2), d=None, c=3)
+    assert compiled.cache_info()[:3] == (5, 1, 1)
+
+
+def test_hook_that_sees_the_spelling_gets_the_callers_and_shares_the_executable():
+    model, seen = nn.Linear(2, 2), []
+    model.register_forward_hook(lambda _m, args, out: (out, len(args)))
+    compiled = inferenceModel(model)
+    seen += [compiled(randn(2))[1], compiled(input=randn(2))[1], compiled(randn(2))[1]]
+    assert seen == [1, 0, 1]
+    assert compiled.cache_info().compiles == 1
+
+
+def test_star_arguments(wrap):
+    def model(a, /, *rest, scale=2, **named):
+        return torch.cat([a * scale, *rest, *named.values()]), list(named)
+
+    compiled = wrap(model)
+    assert_matches_eager(compiled, model, randn(1), randn(2), z=randn(1), a=randn(3))
+    assert_matches_eager(compiled, model, randn(1), randn(2), a=randn(3), z=randn(1))
+    with pytest.raises(
+        SignatureError, match="positional arguments mismatch: expected 2 arguments but got 1"
+    ):
+        compiled(randn(1), z=randn(1), a=randn(3))
+    with pytest.raises(SignatureError, match=r"Missing arguments: z\."):
+        compiled(randn(1), randn(2), a=randn(3))
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [
+        ((), {}, "Mandatory parameter batch missing"),
+        ((1, 2, 3), {}, "Too many positional arguments"),
+        ((1,), {"batch": 1}, "batch was passed twice"),
+        ((1,), {"size": 1}, "Unexpected arguments: size"),
+    ],
+)
+def test_call_that_python_would_refuse(args, kwargs, message):
+    with pytest.raises(structio.Error, match=message) as caught:
+        inferenceModel(Classifier())(*args, **kwargs)
+    assert isinstance(caught.value, TypeError)
+
+
+def test_keywords_that_look_like_code_or_our_names_stay_data():
+    names = ["self", "args", "v1", "a'\n)", "__import__('os')._exit(1)"]
+    compiled = inferenceModel(lambda **named: {name: value + 1 for name, value in named.items()})
+    for _ in range(2):
+        assert compiled(**{name: torch.zeros(()) for name in names}) == dict.fromkeys(names, 1)
+
+
+def test_wrapper_shows_the_models_parameters():
+    assert list(inspect.signature(inferenceModel(Classifier())).parameters) == ["batch", "scale"]

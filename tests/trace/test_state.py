@@ -1,0 +1,297 @@
+"""The model changes between calls."""
+
+import contextvars
+import dataclasses
+import functools
+import gc
+import itertools
+import sys
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, randn
+
+from structio import TraceError, inferenceModel
+from tests.helpers import Fn, assert_matches_eager, assert_same
+
+GAIN = 2
+TABLE = {"gain": 2}
+unrelated = 0
+settings = types.ModuleType("user_settings")
+LEVEL = contextvars.ContextVar("level", default=2)
+
+
+@dataclasses.dataclass(slots=True)
+class Config:
+    gain: float = 2
+
+
+class Scaled(nn.Module):
+    factor = 2
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Dropout(1.0)).eval()
+        self.config, self.sizes, self.tags = Config(), [1, 2], {"a"}
+        self.array, self.local = np.ones(2, "f4"), threading.local()
+        self.act = functools.partial(torch.mul, other=3)
+        self.left = 1
+
+    @property
+    def doubled(self):
+        return self.left * 2
+
+    def offset(self, amount=1):
+        return amount
+
+    def forward(self, x):
+        x = self.layers(x) * self.factor * GAIN * TABLE["gain"] * self.config.gain * settings.gain
+        x = self.act(x) + sum(self.sizes) + len(self.tags) + torch.from_numpy(self.array)
+        x = x + getattr(self, "optional", 0) + getattr(self.local, "n", 0) + LEVEL.get()
+        return x + self.doubled + self.offset()
+
+
+def patch(target, name, value):
+    return lambda model, mp: mp.setattr(target(model), name, value, raising=False)
+
+
+THIS = sys.modules[__name__]
+CHANGES = {
+    "train": lambda m, _: m.train(),
+    "submodule replaced": lambda m, _: m.layers.__setitem__(1, nn.ReLU()),
+    "submodule added": lambda m, _: m.layers.append(nn.Sigmoid()),
+    "bias removed": patch(lambda m: m.layers[0], "bias", None),
+    "hook": lambda m, _: m.layers[0].register_forward_pre_hook(lambda _m, args: args[0] * 3),
+    "forward replaced": patch(lambda m: m.layers[1], "forward", torch.sin),
+    "parametrized": lambda m, _: nn.utils.parametrize.register_parametrization(
+        m.layers[0], "weight", nn.Tanh()
+    ),
+    "class attribute": patch(lambda _: Scaled, "factor", 5),
+    "class attribute shadowed": patch(lambda m: m, "factor", 5),
+    "method patched": patch(lambda _: Scaled, "offset", lambda self: 9),
+    "library method patched": patch(lambda _: nn.Tanh, "forward", lambda self, x: x),
+    "default changed": patch(lambda _: Scaled.offset, "__defaults__", (4,)),
+    "global": patch(lambda _: THIS, "GAIN", 7),
+    "global's item": lambda _, mp: mp.setitem(TABLE, "gain", 3),
+    "another module's global": patch(lambda _: settings, "gain", 3),
+    "slot": patch(lambda m: m.config, "gain", 3),
+    "config replaced": patch(lambda m: m, "config", Config(4)),
+    "list item": lambda m, _: m.sizes.__setitem__(0, 9),
+    "list grown": lambda m, _: m.sizes.append(9),
+    "set": lambda m, _: m.tags.add("b"),
+    "array": lambda m, _: m.array.fill(4),
+    "partial": lambda m, _: m.act.keywords.update(other=5),
+    "new attribute": patch(lambda m: m, "optional", 3),
+    "behind a property": patch(lambda m: m, "left", 3),
+    "thread-local": patch(lambda m: m.local, "n", 3),
+    "context variable": lambda *_: LEVEL.set(5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_change_of_state_is_a_variant(change, monkeypatch):
+    def check():
+        settings.gain = 2
+        model, x = Scaled(), randn(2)
+        compiled = inferenceModel(model)
+        before = [assert_matches_eager(compiled, model, x) for _ in range(2)]
+        CHANGES[change](model, monkeypatch)
+        assert not torch.equal(assert_matches_eager(compiled, model, x), before[0])
+        assert compiled.cache_info().traces == 2
+
+    contextvars.copy_context().run(check)
+
+
+def test_global_hook_is_seen():
+    model = nn.Linear(2, 2)
+    compiled = inferenceModel(model)
+    compiled(randn(2))
+    with nn.modules.module.register_module_forward_hook(lambda _m, _i, out: out * 5):
+        assert_matches_eager(compiled, model, randn(2))
+    assert_matches_eager(compiled, model, randn(2))
+    assert compiled.cache_info().traces == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: x * getattr(m, f"slot_{len(x)}"),
+        lambda m, x: x * getattr(m.inner, "slot_" + str(len(x))),
+        lambda m, x: x * vars(m)["slot_%d" % len(x)],  # noqa: UP031
+        lambda m, x: x * m.__dict__[f"slot_{len(x)}"],
+    ],
+)
+def test_attribute_whose_name_is_computed(body):
+    model = Fn(body, inner=types.SimpleNamespace())
+    compiled = inferenceModel(model)
+    for value in (2, 3):
+        model.slot_1 = model.inner.slot_1 = value
+        assert_matches_eager(compiled, model, randn(1))
+
+
+def test_closure_value_and_function_given_as_an_argument():
+    gain, weight = 2, randn(2)
+
+    def scale(x):
+        return x * gain + weight
+
+    compiled = inferenceModel(lambda f, x: f(x))
+    assert_matches_eager(compiled, lambda f, x: f(x), scale, randn(2))
+    weight = randn(2)
+    assert_matches_eager(compiled, lambda f, x: f(x), scale, randn(2))
+    assert compiled.cache_info().traces == 1
+    gain = 3
+    assert_matches_eager(compiled, lambda f, x: f(x), scale, randn(2))
+
+
+def test_what_the_model_does_not_read_needs_no_trace(monkeypatch):
+    model = Fn(
+        lambda m, x: x * GAIN * getattr(m, "gain", 1) + m.config.gain, gain=2.5, config=Config()
+    )
+    compiled = inferenceModel(model)
+    for number in range(20):
+        model.requests, model.gain, model.config = number, float("2.5"), Config()
+        monkeypatch.setattr(THIS, "unrelated", number)
+        assert_matches_eager(compiled, model, randn(2))
+    assert compiled.cache_info().traces == 1
+
+
+def test_what_the_garbage_collector_runs_is_not_the_models_state():
+    def count(phase, info):
+        global unrelated
+        unrelated += 1
+
+    compiled = inferenceModel(lambda x: (gc.collect(0), x + 1)[1])
+    gc.callbacks.append(count)
+    try:
+        compiled(randn(1)), compiled(randn(1))
+    finally:
+        gc.callbacks.remove(count)
+    assert compiled.cache_info().traces == 1
+
+
+def optimizer_step(model):
+    model(randn(2, 3, 8, 8)).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+
+
+def convolution():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.load_state_dict(convolution().state_dict()),
+        lambda m: m.load_state_dict(convolution().state_dict(), assign=True),
+        lambda m: setattr(m[0], "weight", nn.Parameter(randn(8, 3, 3, 3))),
+        lambda m: setattr(m[0].weight, "data", randn(8, 3, 3, 3)),
+        lambda m: m[1].running_mean.data.add_(1),
+        lambda m: m.__setitem__(0, nn.Conv2d(3, 8, 3).eval()),
+        lambda m: m.requires_grad_(False),
+        optimizer_step,
+    ],
+)
+def test_changed_weights_need_no_trace(change, wrap):
+    model = convolution()
+    compiled = wrap(model)
+    for _ in range(2):
+        assert_matches_eager(compiled, model, randn(2, 3, 8, 8))
+    change(model)
+    for _ in range(2):
+        assert_matches_eager(compiled, model, randn(2, 3, 8, 8))
+    assert compiled.cache_info().traces == 1
+
+
+def test_weights_of_another_dtype_or_no_longer_tied_are_a_variant(wrap):
+    model = Fn(lambda m, ids: m.a(ids) * m.b(ids), a=nn.Embedding(3, 2), b=nn.Embedding(3, 2))
+    model.b.weight = model.a.weight
+    compiled, ids = wrap(model), torch.tensor([0, 2])
+    assert_matches_eager(compiled, model, ids)
+    model.b.weight = nn.Parameter(randn(3, 2))
+    assert_matches_eager(compiled, model, ids)
+    model.double()
+    assert_matches_eager(compiled, model, ids)
+
+
+def test_counter_works_until_it_is_named():
+    def body(m, x):
+        m.inner.step += 1
+        return x * m.inner.step
+
+    model = Fn(body, inner=Fn(None, step=0))
+    compiled = inferenceModel(model)
+    assert [int(compiled(torch.tensor(1))) for _ in range(16)] == list(range(1, 17))
+    with pytest.raises(TraceError, match=r"(?s)model\.inner\.step changed.*in a tensor"):
+        compiled(torch.tensor(1))
+    assert model.inner.step == 16
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda m, x: x * next(m.counter), "iterator model.counter"),
+        (lambda m, x: m.array.fill(1), "writes to the array model.array"),
+        (lambda m, x: m.lazy(x), "lazy module"),
+    ],
+)
+def test_state_that_cannot_be_followed_is_refused(body, message):
+    model = Fn(body, counter=itertools.count(), array=np.zeros(2), lazy=nn.LazyLinear(2))
+    with pytest.raises(TraceError, match=message):
+        inferenceModel(model)(randn(2))
+    assert not model.array.any()
+
+
+def test_sentinel_arguments_keep_their_identity():
+    class Marker:
+        pass
+
+    unset = Marker()
+    compiled = inferenceModel(lambda x, flag=unset: x + (flag is unset))
+    assert [compiled(torch.tensor(0), *rest) for rest in ((), (Marker(),), ())] == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        lambda: torch.autocast("cpu", torch.bfloat16),
+        lambda: torch.autocast("cpu", torch.float16),
+        torch.inference_mode,
+        torch.enable_grad,
+    ],
+)
+def test_threads_modes_are_variants(mode, wrap):
+    def body(m, x):
+        with torch.autocast("cpu", enabled=False):
+            exact = m.layer(x)
+        flags = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return exact.detach(), torch.einsum("ab,cb->ac", m.layer(x), x).detach(), flags
+
+    model, x = Fn(body, layer=nn.Linear(4, 4)), randn(2, 4)
+    compiled = wrap(model)
+    for context in (torch.no_grad, mode) * 2:
+        with torch.no_grad(), context():
+            expected = model(x)
+            assert_same(compiled(x), expected, 0.02)
+    assert compiled.cache_info().traces == 2
+
+
+def test_default_dtype_is_a_variant():
+    compiled = inferenceModel(lambda x: (x / 2, torch.ones(1)))
+    compiled(torch.tensor(1))
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert [t.dtype for t in compiled(torch.tensor(1))] == [torch.float64] * 2
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+def test_scripted_submodule():
+    model = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.Dropout(1.0))))
+    compiled = inferenceModel(model)
+    assert_matches_eager(compiled, model, randn(2))
+    assert_matches_eager(compiled, model.eval(), randn(2))

@@ -1,0 +1,193 @@
+"""Python reads a tensor's value."""
+
+import ctypes
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, randn
+
+import structio
+from structio import TraceError, inferenceModel
+from tests.helpers import Fn, assert_matches_eager, assert_same
+
+READS = {
+    "if": lambda x: x + 1 if x[0] else x - 1,
+    "item": lambda x: x * x[0].item(),
+    "float": lambda x: x * float(x.float().mean()),
+    "tolist": lambda x: x * sum(x.tolist()),
+    "equal": lambda x: x * torch.equal(x, x.flip(0)),
+    "allclose": lambda x: x * torch.allclose(x.float(), torch.ones(3)),
+    "range": lambda x: [x + i for i in range(x[0])],
+    "size": lambda x: torch.ones(x[0] + 1),
+    "index": lambda x: x[x[0]],
+    "in": lambda x: 0 in x,
+    "legacy constructor": lambda x: torch.LongTensor([x[0], x[1]]),
+    "text": lambda x: f"{x[0]} of {x}",
+    "mask": lambda x: x[x > 0],
+    "nonzero": lambda x: len(x.nonzero()),
+    "unique": lambda x: x.unique(return_counts=True),
+    "repeat_interleave": lambda x: x.repeat_interleave(x),
+    "one_hot": lambda x: nn.functional.one_hot(x).shape,
+    "tensor_split": lambda x: torch.arange(4).tensor_split(x[:1]),
+    "numpy": lambda x: x * int(x.numpy().sum()),
+    "asarray": lambda x: x * int(np.asarray(x)[0]),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_each_way_of_reading_finds_its_variant(name, wrap):
+    compiled = wrap(READS[name])
+    inputs = [torch.tensor(values) for values in ([1, 1, 1], [0, 2, 1], [2, 0, 0])]
+    for x in inputs:
+        assert_matches_eager(compiled, READS[name], x)
+    traces = compiled.cache_info().traces
+    for x in inputs * 2:
+        assert_matches_eager(compiled, READS[name], x)
+    assert compiled.cache_info().traces == traces
+
+
+def test_float_read_after_folded_layers_is_eagers(wrap):
+    layers = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)).eval()
+    layers[1].running_var.uniform_(0.5, 2)
+    model = Fn(lambda m, x: m.layers(x).sum().item(), layers=layers)
+    assert_matches_eager(wrap(model), model, randn(1, 3, 16, 16))
+
+
+def test_too_many_values_name_the_line_and_leave_the_wrapper_usable():
+    def model(x):
+        return x / x.max().item()
+
+    compiled = inferenceModel(model)
+    for value in range(1, 17):
+        compiled(torch.full((2,), float(value)))
+    line = model.__code__.co_firstlineno + 1
+    with pytest.raises(TraceError, match=rf"(?s)16 times.*test_values.py:{line}.*torch.where"):
+        compiled(torch.full((2,), 17.0))
+    assert_same(compiled(torch.full((2,), 3.0)), torch.ones(2))
+
+
+def test_printing_a_tensor_is_no_read():
+    compiled = inferenceModel(lambda x: print(x, f"{x.sum():.2f}") or x + 1)
+    for _ in range(3):
+        compiled(randn(2))
+    assert compiled.cache_info().traces == 1
+
+
+def test_errors_that_depend_on_values_are_eagers(wrap):
+    def model(ids):
+        if ids.sum() == 7:
+            raise ValueError("unlucky")
+        return nn.functional.embedding(ids, torch.eye(3))
+
+    compiled = wrap(model)
+    compiled(torch.tensor([0, 1]))
+    with pytest.raises(IndexError, match="index out of range"):
+        compiled(torch.tensor([0, 5]))
+    with pytest.raises(ValueError, match="unlucky"):
+        compiled(torch.tensor([3, 4]))
+    assert_matches_eager(compiled, model, torch.tensor([2, 1]))
+
+
+@pytest.mark.parametrize("order", [(1, -1, 2), (-1, 1, -2)])
+def test_model_that_catches_an_operations_error(order):
+    def model(x):
+        try:
+            return torch.linalg.cholesky(x)
+        except torch.linalg.LinAlgError:
+            return x * 0
+
+    compiled = inferenceModel(model)
+    for scale in order:
+        assert_matches_eager(compiled, model, torch.eye(2) * scale)
+
+
+def swallowing(x):
+    try:
+        return x + torch.from_numpy(np.sin(x.numpy()))
+    except Exception:
+        return x
+
+
+def in_another_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.neg, x).result() + 1
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda x: x + float(x.numpy().sum()), "with NumPy"),
+        (lambda x: torch.from_numpy(np.array(x.numpy())), "with NumPy"),
+        (lambda x: x.numpy().__setitem__(0, 1), "writes to an array"),
+        (swallowing, "with NumPy"),
+        (lambda x: ctypes.c_float.from_address(x.data_ptr()).value, "raw memory"),
+        (in_another_thread, "this thread did not compute"),
+        (lambda x: torch.autograd.grad(x.requires_grad_().sum(), x), "inference only"),
+    ],
+)
+def test_escape_is_refused_with_the_users_line(body, message):
+    with pytest.raises(TraceError, match=rf"test_values.py:\d+ the model .*{message}"):
+        inferenceModel(body)(randn(2))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda a: torch.from_numpy(a) * 2,
+        lambda a: torch.as_tensor(a, dtype=torch.float32) + a.shape[0],
+        lambda a: torch.tensor(a.T[1:]).sum(0),
+        lambda a: torch.from_numpy((a.astype(np.float32) / 255 - 0.5).reshape(-1)).exp(),
+        lambda a: {"in": a, "out": (torch.from_numpy(a) + 1).numpy(), "own": np.arange(2)},
+        lambda a: torch.from_numpy(a).mul_(2) + 1,
+    ],
+)
+def test_numpy_arrays_are_data(body, wrap):
+    compiled = wrap(body)
+    for _ in range(3):
+        assert_matches_eager(compiled, body, np.random.rand(2, 3))
+    assert compiled.cache_info().traces == 1
+
+
+def test_tensor_from_a_cache_is_found():
+    @functools.cache
+    def ramp(size):
+        return torch.arange(size)
+
+    def model(x):
+        return x + ramp(len(x))
+
+    compiled = inferenceModel(model)
+    for _ in range(2):
+        assert_matches_eager(compiled, model, randn(3))
+        assert_matches_eager(compiled, model, randn(3))
+        compiled.destroy()
+
+
+def test_encoder_zeroes_padding_exactly_when_eager_does(wrap):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2).eval()
+    compiled, x = wrap(model), randn(2, 4, 8)
+    for rows in (
+        [[0, 0, 0, 0], [0, 0, 1, 1]],
+        [[0, 1, 1, 1], [0, 0, 0, 1]],
+        [[1, 0, 0, 0], [0] * 4],
+    ):
+        mask = torch.tensor(rows).bool()
+        for gradients in (False, True):
+            with torch.set_grad_enabled(gradients):
+                expected = model(x, src_key_padding_mask=mask).detach()
+                assert_same(compiled(x, src_key_padding_mask=mask), expected)
+
+
+def test_poptorch_hints(capsys, wrap):
+    def model(x):
+        x = structio.set_available_memory(structio.ipu_print_tensor(x + 1, "after"), 0.5)
+        return x * 2, structio.isRunningOnIpu()
+
+    compiled = wrap(model)
+    assert [compiled(torch.tensor(n)) for n in (1, 2)] == [(4, True), (6, True)]
+    assert model(torch.tensor(3)) == (8, False)
+    assert capsys.readouterr().out == "after: 2\nafter: 3\nafter: 4\n"
