@@ -12,6 +12,7 @@ import csv
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import timm
@@ -36,7 +37,7 @@ MODELS = {
 
 
 class Capture:
-    """An executor that keeps the quantized program and its weights, and runs nothing."""
+    """Keeps the quantized program and its weights, as the simulator gets them."""
 
     def compile(self, program, context):
         self.program, self.context = program, context
@@ -57,17 +58,21 @@ def quantize(name):
 
 
 def our_cycles(captured, profile):
-    report = Simulator(profile).compile(captured.program, captured.context).report()
-    return report.compute_latency[2] * report.profile.clock
+    """Return the cycles of each layer, by name."""
+    executable = Simulator(profile).compile(captured.program, captured.context)
+    events = executable.estimate.events[len(executable.schedule.uploads) :]
+    steps = zip(executable.schedule.steps, events, strict=False)
+    return Counter({step.node.name: event.cycles for step, event in steps})
 
 
-def vela_cycles(captured, profile, folder, *flags):
+def vela_cycles(captured, profile, folder):
+    """Return the cycles of the whole network, and those of each layer."""
     network = Path(folder, "network.tflite")
     network.write_bytes(to_tflite(captured.program, captured.weights))
     accelerator, system, memory = SYSTEMS[profile]
-    command = [sys.executable, "-m", "ethosu.vela", network, "--output-dir", folder, *flags]
+    command = [sys.executable, "-m", "ethosu.vela", network, "--output-dir", folder]
     command += ["--config", "Arm/vela.ini", "--accelerator-config", accelerator]
-    command += ["--system-config", system, "--memory-mode", memory]
+    command += ["--system-config", system, "--memory-mode", memory, "--verbose-performance"]
     if profile == "ethos-u55":
         # This memory mode sets no limit of its own.
         command += ["--arena-cache-size", str(Simulator(profile).profile.memories["sram"].size)]
@@ -75,7 +80,11 @@ def vela_cycles(captured, profile, folder, *flags):
     assert "CPU operators = 0 " in printed, f"Vela left operations to the CPU:\n{printed}"
     with Path(folder, f"network_summary_{system}.csv").open() as summary:
         (row,) = csv.DictReader(summary)
-    return float(row["cycles_total"])
+    layers = Counter()
+    with Path(folder, "network_per-layer.csv").open() as table:
+        for layer in csv.DictReader(table):
+            layers[layer["Name"]] += int(layer["Op Cycles"])
+    return float(row["cycles_total"]), layers
 
 
 def main():
@@ -88,10 +97,13 @@ def main():
         captured = quantize(MODELS[model])
         for profile in SYSTEMS:
             with tempfile.TemporaryDirectory() as folder:
-                ours, theirs = our_cycles(captured, profile), vela_cycles(captured, profile, folder)
-            cycles = (f"{count / 1e6:.2f} M" for count in (ours, theirs))
-            rows.append([model, profile, *cycles, f"{ours / theirs - 1:+.0%}"])
-    print_table(["Network", "Profile", "Simulator", "Vela", "Error"], rows)
+                total, theirs = vela_cycles(captured, profile, folder)
+            ours = our_cycles(captured, profile)
+            cycles = (f"{count / 1e6:.2f} M" for count in (ours.total(), total))
+            apart = sum(abs(ours[name] - theirs[name]) for name in ours | theirs)
+            errors = f"{ours.total() / total - 1:+.0%}", f"{apart / total:.0%}"
+            rows.append([model, profile, *cycles, *errors])
+    print_table(["Network", "Profile", "Simulator", "Vela", "Error", "By layer"], rows)
 
 
 if __name__ == "__main__":

@@ -168,10 +168,20 @@ def test_ethos_names_what_quantization_left_in_float():
     assert "Quantization left the operations above in floating point" in message
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_tensor_on_a_gpu_is_refused():
-    message = refusal(lambda x: x + 1, torch.ones(2, device="cuda"), profile="generic")
-    assert message.startswith("The simulator runs on the CPU, but x is on cuda")
+def test_a_tensor_on_another_device_is_refused():
+    message = refusal(lambda x: x + 1, torch.ones(2, device="meta"), profile="generic")
+    assert message.startswith("The simulator runs on the CPU, but x is on meta")
+
+
+@ETHOS
+def test_ethos_runs_a_saved_model(profile, tmp_path):
+    x = torch.randn(1, 3, 16, 16)
+    compiled, _ = simulate(small_network(), profile, precision=structio.Int8([x]))
+    compiled.compileAndExport(tmp_path / "model.structio", x)
+    options = structio.Options(structio.Simulator(profile))
+    loaded = structio.load(tmp_path / "model.structio", options)
+    assert_equal(loaded(x), compiled(x))
+    assert loaded.cycleCount() == compiled.cycleCount()
 
 
 def test_weights_are_stored_folded_and_in_the_precision_asked_for():

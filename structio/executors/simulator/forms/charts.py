@@ -102,7 +102,7 @@ def roofline(estimate: Estimate, profile: Profile) -> str:
         paint = f'class="roof" stroke="{palette[name]}"'
         marks.append(_line(x(low), y(low * bandwidth), x(high), y(highest), paint))
         label = f"{name}: {count_text(bandwidth, 'B/s')}"
-        marks.append(_text(x(low) + 36, y(low * bandwidth) - 3, label, "start"))
+        marks.append(_text(x(low) + 36, min(y(low * bandwidth) + 12, bottom - 3), label, "start"))
     longest = max(event.cycles for event in events)
     for event, (intensity, rate) in zip(events, points, strict=True):
         radius = 2.5 + 6 * math.sqrt(event.cycles / longest)
