@@ -8,6 +8,7 @@ import torch
 
 from structio.executors.host.packing import Packer
 from structio.executors.weights import Weights
+from structio.program import spec_of
 from structio.program.passes import Fold
 from structio.torch_private.operators import Operator, is_view
 from structio.torch_private.storage import borrowed, storage_address
@@ -26,32 +27,34 @@ class Values(list[Any]):
 
 def load_constants(folds: Sequence[Fold], weights: Weights) -> list[list[Any]]:
     """Return each fold's results. They stay shared for as long as their lists are kept."""
-    views = [_as_views(fold, weights) for fold in folds]
-    needed = {i for f, found in zip(folds, views, strict=True) if found is None for i in f.indices}
+    views = {fold: _is_view(fold, weights) for fold in folds}
+    needed = {index for fold in folds if not views[fold] for index in fold.indices}
     if unwatchable := [index for index in needed if not weights.watchable(index)]:
         raise Unfoldable(unwatchable)
-    # Watching may have moved a weight, from under a borrowed alias.
-    return [
-        _computed(fold, weights) if found is None else fold.make(*map(weights.live, fold.indices))
-        for fold, found in zip(folds, views, strict=True)
-    ]
+    # The largest first, so that later results fill the holes that their temporaries leave.
+    order = sorted(views, key=lambda fold: -sum(spec_of(w).nbytes for w in fold.sources))
+    results = {
+        fold: fold.make(*map(weights.live, fold.indices))
+        if views[fold]
+        else _computed(fold, weights)
+        for fold in order
+    }
+    return [results[fold] for fold in folds]
 
 
-def _as_views(fold: Fold, weights: Weights) -> list[Any] | None:
-    """Return the results if they only look at a weight's memory, and so follow its writes."""
+def _is_view(fold: Fold, weights: Weights) -> bool:
+    """Whether the results only look at a weight's memory, and so follow its writes."""
     targets = [node.target for node in fold.operations]
     if len(fold.indices) != 1 or not all(
         target is borrowed or (isinstance(target, Operator) and is_view(target))
         for target in targets
     ):
-        return None
+        return False
     weight = weights.live(fold.indices[0])
-    results = fold.make(weight)
-    shared = (
+    return not targets or all(
         isinstance(result, torch.Tensor) and storage_address(result) == storage_address(weight)
-        for result in results
+        for result in fold.make(weight)
     )
-    return results if not targets or all(shared) else None
 
 
 def _computed(fold: Fold, weights: Weights) -> list[Any]:

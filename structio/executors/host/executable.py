@@ -2,11 +2,14 @@
 
 from structio.executors.host import cuda_graph
 from structio.executors.host.constants import Unfoldable, load_constants
-from structio.executors.host.heap import keep_heap_for
+from structio.executors.host.heap import keep_heap_for, release_free_memory
 from structio.executors.host.plan import Plan, make_plan
 from structio.executors.protocol import Context, Run
 from structio.executors.weights import Weights
-from structio.program import Program
+from structio.program import Program, spec_of
+
+#: From this size of weights, tracing and packing leave holes in the heap that are worth closing.
+_LARGE_BYTES = 1 << 22
 
 
 class Host:
@@ -36,6 +39,9 @@ class HostExecutable:
         return self._plan.program
 
     def bind(self, weights: Weights) -> Run:
+        large = sum(spec_of(weight).nbytes for weight in self._source.weights) > _LARGE_BYTES
+        if large:
+            release_free_memory()
         live = frozenset[int]()
         while True:
             if live not in self._plans:
@@ -46,6 +52,8 @@ class HostExecutable:
                 break
             except Unfoldable as error:
                 live |= error.indices
+        if large:
+            release_free_memory()
         keep_heap_for(plan.program)
         run = plan.code.with_constants(constants)
         return cuda_graph.Replay(run, plan.program) if cuda_graph.suits(plan.program) else run

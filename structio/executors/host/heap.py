@@ -1,4 +1,7 @@
-"""Keep the C allocator from returning a run's memory to the system after every call."""
+"""Have the C allocator keep what every run needs, and give back what only loading did."""
+
+import ctypes
+import sys
 
 import torch
 
@@ -6,6 +9,12 @@ from structio.program import Program, TensorSpec
 
 #: The largest block from whose release glibc still learns.
 _LARGEST = (32 << 20) - (1 << 16)
+
+
+def release_free_memory() -> None:
+    """Return the holes in glibc's heap to the system. Other allocators do so unasked."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(ctypes.c_size_t(0))
 
 
 def keep_heap_for(program: Program) -> None:

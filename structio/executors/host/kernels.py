@@ -40,7 +40,7 @@ DIRECT = (
     POINTWISE
     | UPDATES
     | _overloads("""
-        adaptive_avg_pool2d addmm all amax any argmax avg_pool2d baddbmm bitwise_and.Tensor
+        adaptive_avg_pool2d addcmul addmm all amax any argmax avg_pool2d baddbmm bitwise_and.Tensor
         bitwise_not bitwise_or.Tensor bmm cat clone conv1d conv2d conv3d cumsum embedding eq.Scalar
         eq.Tensor expand flip gather ge.Scalar ge.Tensor group_norm gt.Scalar gt.Tensor index_select
         layer_norm le.Scalar le.Tensor linear log_softmax.int lt.Scalar lt.Tensor matmul max_pool2d

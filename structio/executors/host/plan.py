@@ -16,6 +16,7 @@ from structio.program.passes.weight_only import find_folds, keep_live
 
 _REWRITES: tuple[Pass, ...] = (
     passes.remove_dead_code,
+    passes.detach_factories,
     pin_layouts,
     drop_copies,
     passes.collapse_views,
@@ -24,6 +25,7 @@ _REWRITES: tuple[Pass, ...] = (
     fuse_attention,
     passes.recognise_linear,
     passes.fold_batch_norm,
+    passes.expand_batch_norm,
     passes.compute_only_used_rows,
     passes.share_common_subexpressions,
     passes.merge_projections,

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 
 from structio.program.graph import Program
 from structio.program.passes.activations import recognise_activations
-from structio.program.passes.batch_norm import fold_batch_norm
+from structio.program.passes.batch_norm import expand_batch_norm, fold_batch_norm
+from structio.program.passes.factories import detach_factories
 from structio.program.passes.layers import recognise_linear
 from structio.program.passes.narrowing import compute_only_used_rows
 from structio.program.passes.projections import merge_projections
@@ -46,6 +47,8 @@ __all__ = [
     "apply_passes",
     "collapse_views",
     "compute_only_used_rows",
+    "detach_factories",
+    "expand_batch_norm",
     "fold_batch_norm",
     "merge_projections",
     "recognise_activations",

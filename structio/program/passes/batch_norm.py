@@ -1,4 +1,4 @@
-"""Fold a batch norm into the weights of the layer before it."""
+"""Fold a batch norm into the weights of the layer before it, or else into a scale and shift."""
 
 import torch
 from torch import fx
@@ -22,6 +22,8 @@ _LAYERS: dict[object, int] = {
 }
 #: Batch norms written out by hand, as detection models freeze them, are made of these.
 _STEPS = {aten.mul.Tensor, aten.add.Tensor, aten.sub.Tensor}
+#: Sixteen bits would round the folded weights too coarsely.
+_WIDE = torch.float32, torch.float64
 
 
 def fold_batch_norm(program: Program) -> None:
@@ -51,8 +53,7 @@ def _is_foldable(layer: fx.Node, node: fx.Node, known: set[fx.Node]) -> bool:
     return (
         known.issuperset(others)
         and spec_of(layer)[:2] == spec_of(node)[:2]
-        # Sixteen bits would round the folded weights too coarsely.
-        and spec_of(layer).dtype in (torch.float32, torch.float64)
+        and spec_of(layer).dtype in _WIDE
         and all(spec_of(x).dtype == spec_of(layer).dtype for x in others)
         and all(spec_of(x).device == spec_of(layer).device for x in others)
         and len(shape_of(weight)) > 1
@@ -73,21 +74,45 @@ def _per_output(edit: Editor, layer: fx.Node, vector: fx.Node) -> fx.Node:
     return edit.reshape(vector, shape)
 
 
-def _fold_norm(edit: Editor, layer: fx.Node) -> tuple[fx.Node, fx.Node | None] | None:
-    norm, own = arguments_of(edit.node), arguments_of(layer)
-    if norm["training"] or len(shape_of(layer)) + _channel_dim(layer) != 1:
-        return None
+def _scale_and_shift(edit: Editor, earlier_shift: fx.Node | None) -> tuple[fx.Node, fx.Node]:
+    norm = arguments_of(edit.node)
     variance = edit.call(aten.add.Tensor, norm["running_var"], norm["eps"])
     scale = edit.call(aten.rsqrt.default, variance)
     if norm["weight"] is not None:
         scale = edit.call(aten.mul.Tensor, scale, norm["weight"])
-    if own["bias"] is None:
-        bias = edit.call(aten.neg.default, norm["running_mean"])
+    if earlier_shift is None:
+        shift = edit.call(aten.neg.default, norm["running_mean"])
     else:
-        bias = edit.call(aten.sub.Tensor, own["bias"], norm["running_mean"])
-    bias = edit.call(aten.mul.Tensor, bias, scale)
+        shift = edit.call(aten.sub.Tensor, earlier_shift, norm["running_mean"])
+    shift = edit.call(aten.mul.Tensor, shift, scale)
     if norm["bias"] is not None:
-        bias = edit.call(aten.add.Tensor, bias, norm["bias"])
+        shift = edit.call(aten.add.Tensor, shift, norm["bias"])
+    return scale, shift
+
+
+def expand_batch_norm(program: Program) -> None:
+    """Rewrite each batch norm as one multiply-add, whose operands depend on weights alone."""
+    known = weight_only_nodes(program)
+    for node in calls(program, {aten.batch_norm.default}):
+        x, *statistics = node.all_input_nodes
+        spec = spec_of(node)
+        if (
+            not arguments_of(node)["training"]
+            and x not in known
+            and known.issuperset(statistics)
+            and spec.dtype in _WIDE
+            and all(spec_of(each).dtype == spec.dtype for each in statistics)
+        ):
+            edit, shape = Editor(node), [spec.shape[1]] + [1] * (len(spec.shape) - 2)
+            scale, shift = (edit.reshape(v, shape) for v in _scale_and_shift(edit, None))
+            edit.replace(edit.call(aten.addcmul.default, shift, x, scale, like=spec))
+
+
+def _fold_norm(edit: Editor, layer: fx.Node) -> tuple[fx.Node, fx.Node | None] | None:
+    norm, own = arguments_of(edit.node), arguments_of(layer)
+    if norm["training"] or len(shape_of(layer)) + _channel_dim(layer) != 1:
+        return None
+    scale, bias = _scale_and_shift(edit, own["bias"])
     return edit.call(aten.mul.Tensor, own["weight"], _per_output(edit, layer, scale)), bias
 
 

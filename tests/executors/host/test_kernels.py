@@ -39,7 +39,14 @@ def every_binding(x, image, index):
     yield from (getattr(F, name)(x) for name in names.split())
     for name in ("add", "sub", "mul", "div", "eq", "ne", "ge", "gt", "le", "lt"):
         yield from (getattr(torch, name)(x, other) for other in (row, 0.3, 2))
-    yield from (x.clamp(-0.5, 0.5), x.clamp(max=0), x.clamp_min(0.1), x.clamp_max(0.1), x**2)
+    yield from (
+        x.clamp(-0.5, 0.5),
+        x.clamp(max=0),
+        x.clamp_min(0.1),
+        x.addcmul(x, row, value=2),
+        x.clamp_max(0.1),
+        x**2,
+    )
     yield from (F.elu(x, 0.5), F.gelu(x, approximate="tanh"), x.add(row, alpha=3), index / 2)
     yield from (x.masked_fill(mask, -math.inf), x.where(mask, row), x.maximum(row), x.minimum(row))
     yield from (x.index_add(0, index, x[:2], alpha=2), x.index_copy(0, index, x[2:]))
