@@ -19,8 +19,11 @@ CAST: Operator = aten._to_copy.default
 
 #: Operations whose results share memory with an argument although their schemas do not say so.
 HIDDEN_VIEWS = frozenset(
-    {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten.lift}
+    {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten.lift, aten.dequantize}
 )
+
+#: Views that only flip a flag, which later operations honour.
+LAZY_VIEWS = aten._conj.default, aten._neg_view.default
 
 #: Inside this context, operations skip autograd's bookkeeping. Unlike in inference mode, their
 #: results are ordinary tensors.

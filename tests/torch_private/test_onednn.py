@@ -36,6 +36,11 @@ def test_linear_takes_a_weight_that_is_not_packed():
     torch.testing.assert_close(onednn.linear()(x, weight, None, "none", (), ""), x @ weight.T)
 
 
+@needs_onednn
+def test_the_processor_says_whether_it_multiplies_sixteen_bit_types():
+    assert {type(onednn.multiplies_natively(t)) for t in (torch.bfloat16, torch.float16)} == {bool}
+
+
 def test_below_autograd_results_are_ordinary_and_writes_go_uncounted():
     x = torch.ones(2)
     with bindings.below_autograd():

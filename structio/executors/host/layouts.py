@@ -1,10 +1,12 @@
 """Let layouts vary, except where an operation could tell."""
 
+from collections.abc import Container
+
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from structio.executors.host.kernels import KNOWN
-from structio.program import CHECKS, Program, TensorSpec, is_random
+from structio.program import CHECKS, Program, TensorSpec, is_random, spec_of
 from structio.program.passes.editing import (
     Editor,
     aten,
@@ -15,9 +17,12 @@ from structio.program.passes.editing import (
 )
 from structio.torch_private.operators import Operator
 
+#: These also need their operand to start at a multiple of the new element's size.
+_REINTERPRETING = {aten.view.dtype, aten.view_as_complex.default}
 
-def with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
-    if x.stride() == strides:
+
+def with_strides(x: Tensor, strides: tuple[int, ...], aligned: bool) -> Tensor:
+    if x.stride() == strides and not (aligned and x.storage_offset() % 16):
         return x
     return x.new_empty_strided(x.shape, strides).copy_(x)
 
@@ -32,8 +37,10 @@ def pin_layouts(program: Program) -> None:
             continue
         for x in node.all_input_nodes:
             spec = x.meta.get("spec")
-            if x.op != "placeholder" and isinstance(spec, TensorSpec) and spec.numel > 1:
-                pinned = Editor(node).call(with_strides, x, _without_overlap(spec))
+            if x.op != "placeholder" and isinstance(spec, TensorSpec) and spec.numel:
+                pinned = Editor(node).call(
+                    with_strides, x, _without_overlap(spec), op in _REINTERPRETING
+                )
                 node.replace_input_with(x, pinned)
 
 
@@ -45,6 +52,35 @@ def _without_overlap(spec: TensorSpec) -> tuple[int, ...]:
             return dense_strides(spec.shape)
         reach += stride * (size - 1)
     return spec.stride
+
+
+def lone_convolutions(program: Program, targets: Container[object]) -> set[fx.Node]:
+    """Return the convolutions that would spend more on changing layout than packing saves.
+
+    They have no other convolution before or after them to share the change with.
+    """
+    operations = program.operations
+    after: set[fx.Node] = set()
+    before: set[fx.Node] = set()
+    for node in operations:
+        if node.target in targets or (
+            _keeps_layout(node) and not after.isdisjoint(node.all_input_nodes)
+        ):
+            after.add(node)
+    for node in reversed(operations):
+        if node.target in targets or (_keeps_layout(node) and not before.isdisjoint(node.users)):
+            before.add(node)
+    lone = set()
+    for node in calls(program, targets):
+        x, weight = operand_of(node), operand_of(node, 1)
+        shared = x in after or not before.isdisjoint(node.users) or spec_of(x).stride[1] == 1
+        if not shared and spec_of(x).numel + spec_of(node).numel > spec_of(weight).numel:
+            lone.add(node)
+    return lone
+
+
+def _keeps_layout(node: fx.Node) -> bool:
+    return is_pointwise(node) or (node.target in KNOWN and node.target is not aten.reshape.default)
 
 
 def drop_copies(program: Program) -> None:

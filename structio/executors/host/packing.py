@@ -18,6 +18,7 @@ from structio.executors.host.epilogue import (
     convolve_and_clamp,
     epilogue_of,
 )
+from structio.executors.host.layouts import lone_convolutions
 from structio.program import Program, origin_of, spec_of
 from structio.program.passes.editing import Editor, arguments_of, aten, calls, shape_of
 from structio.program.passes.layers import is_plain_linear
@@ -32,7 +33,13 @@ _FEWEST_ROWS = 32
 #: From this many rows, torch's own product beats oneDNN's on weights that are not packed.
 _MOST_UNPACKED_ROWS = 256
 #: torch's own kernel for a small convolution unfolds its input first.
-_SMALLEST_CONVOLUTION = 200_000
+_SMALLEST_CONVOLUTION = 50_000
+
+_CONVOLUTIONS = {
+    overload
+    for op in (aten.conv1d, aten.conv2d, aten.conv3d)
+    for overload in (op.default, op.padding)
+}
 
 
 class Geometry(NamedTuple):
@@ -68,7 +75,9 @@ def lower_to_onednn(program: Program) -> None:
     known = weight_only_nodes(program)
     for weight in program.weights:
         weight.meta["weight"] = True
-    layers = dict.fromkeys(node for node in calls(program, _LOWERINGS) if _suits(node, known))
+    alone = lone_convolutions(program, _CONVOLUTIONS)
+    candidates = (node for node in calls(program, _LOWERINGS) if node not in alone)
+    layers = dict.fromkeys(node for node in candidates if _suits(node, known))
     bounds = bound_layers(program, layers, known)
     for node in layers:
         _LOWERINGS[node.target](node, arguments_of(node)["weight"] in known, bounds.get(node))
@@ -185,12 +194,5 @@ def _convolve(
 
 _LOWERINGS: dict[object, Callable[[fx.Node, bool, fx.Node | None], None]] = {
     aten.linear.default: _lower_linear,
-    **dict.fromkeys(
-        (
-            overload
-            for op in (aten.conv1d, aten.conv2d, aten.conv3d)
-            for overload in (op.default, op.padding)
-        ),
-        _lower_convolution,
-    ),
+    **dict.fromkeys(_CONVOLUTIONS, _lower_convolution),
 }

@@ -1,7 +1,7 @@
 """The host's passes, in order."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from structio.executors.host.attention import fuse_attention
 from structio.executors.host.buffers import plan_buffers
@@ -9,14 +9,17 @@ from structio.executors.host.code import Code, generate
 from structio.executors.host.layouts import drop_copies, pin_layouts
 from structio.executors.host.linear import lower_small_linear
 from structio.executors.host.packing import lower_to_onednn
+from structio.executors.host.widening import widen_products
 from structio.ops import quantized
 from structio.program import Program, passes
 from structio.program.passes import Fold, Pass
 from structio.program.passes.weight_only import find_folds, keep_live
+from structio.torch_private.bindings import LAZY_VIEWS
 
 _REWRITES: tuple[Pass, ...] = (
     passes.remove_dead_code,
     passes.detach_factories,
+    widen_products,
     pin_layouts,
     drop_copies,
     passes.collapse_views,
@@ -47,6 +50,9 @@ class Plan:
 
 def make_plan(program: Program, live: Collection[int] = ()) -> Plan:
     """Optimise a program and generate its code, folding none of the weights listed in `live`."""
+    # Copies cannot be dropped or added freely where torch tracks a lazy conjugate or negation.
+    if any(program.graph.find_nodes(op="call_function", target=op) for op in LAZY_VIEWS):
+        program = replace(program, exact=True)
     if live:
         program = program.copy()
         keep_live(program, live)

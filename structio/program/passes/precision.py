@@ -13,7 +13,7 @@ from structio.program.passes.redundancy import remove_dead_code
 from structio.program.passes.weight_only import weight_only_nodes
 
 #: These always run in sixteen bits.
-_PRODUCTS = {
+PRODUCTS = {
     aten.addmm,
     aten.bmm,
     aten.conv1d,
@@ -58,7 +58,7 @@ def with_precision(program: Program, dtype: torch.dtype) -> Program:
         if node in kept or not _is_float32(node) or not is_pure(node):
             continue
         follows = packet_of(node) in _FOLLOWERS and computed_low.issuperset(operands)
-        if not (follows or packet_of(node) in _PRODUCTS):
+        if not (follows or packet_of(node) in PRODUCTS):
             continue
         edit = Editor(node)
         for x in operands:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,15 +31,17 @@ def _nbytes(node: fx.Node) -> int:
 
 def weight_only_nodes(program: Program) -> set[fx.Node]:
     """Return the nodes whose values can be computed before any input is known."""
-    known = {weight for weight in program.weights if not weight.meta.get("live")}
+    # Each with the size of the largest value on the way to it.
+    known = {weight: _nbytes(weight) for weight in program.weights if not weight.meta.get("live")}
     for node in program.operations:
         sources = node.all_input_nodes
-        if not (known.issuperset(sources) and is_pure(node)):
+        if not (all(map(known.__contains__, sources)) and is_pure(node)):
             continue
-        size = 0 if node.target is operator.getitem else _nbytes(node)
-        if size <= _ALWAYS_KEPT_BYTES or size <= sum(map(_nbytes, sources)):
-            known.add(node)
-    return known
+        size = _nbytes(node)
+        largest = max(map(known.__getitem__, sources), default=0)
+        if size <= max(_ALWAYS_KEPT_BYTES, largest, sum(map(_nbytes, sources))):
+            known[node] = max(size, largest)
+    return set(known)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

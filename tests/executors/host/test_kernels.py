@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from structio.executors.host import attention, kernels
+from structio.executors.host import attention, kernels, packing
 from structio.torch_private import onednn
 from tests.program.passes.tracing import Fn, count, spied, trained
 
@@ -141,7 +141,8 @@ def test_numbers_wrapped_in_advance_round_as_in_eager(dtype, number):
     ids=str,
 )
 @pytest.mark.parametrize("strided", [False, True])
-def test_layers_are_packed(layer, shape, strided):
+def test_layers_are_packed(layer, shape, strided, monkeypatch):
+    monkeypatch.setattr(packing, "lone_convolutions", lambda *_: set())
     x = torch.randn(*shape, 2)[..., 0] if strided else torch.randn(shape)
     assert check(layer, x)["Packer"] == 1
 
@@ -154,6 +155,7 @@ def test_layers_are_packed(layer, shape, strided):
         (nn.Linear(500, 400), (0, 500)),
         (nn.Linear(500, 400).double(), (4, 500)),
         (nn.Conv2d(2, 2, 3), (1, 2, 5, 5)),
+        (nn.Conv2d(16, 16, 3), (1, 16, 64, 64)),
         (nn.Conv2d(16, 8, 1), (2, 16, 1, 1)),
         (nn.Conv2d(16, 16, 3), (16, 20, 20)),
         (nn.Conv2d(16, 16, 2, padding="same"), (1, 16, 20, 20)),
@@ -218,6 +220,14 @@ def test_attention_is_fused_and_passes_nan_on(batch, masking, fault, monkeypatch
     assert check(model, query, key, value, mask)["attend"] == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_models_agree_with_eager_when_widened(dtype, monkeypatch):
+    monkeypatch.setattr(onednn, "multiplies_natively", lambda dtype: False)
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Linear(6, 5)).to(dtype)
+    found = check(model, torch.randn(2, 4, 8, 8, dtype=dtype), tolerance=4 * torch.finfo(dtype).eps)
+    assert bool(found["_to_copy"]) == onednn.is_available()
+
+
 def test_without_onednn_the_other_passes_still_run(monkeypatch):
     monkeypatch.setattr(onednn, "is_available", lambda: False)
     model = nn.Sequential(nn.Conv2d(8, 8, 3), trained(nn.BatchNorm2d(8)), nn.ReLU()).eval()
@@ -238,13 +248,16 @@ def in_memory_order(x: torch.Tensor) -> torch.Tensor:
         lambda y: y.view(torch.int16).view(torch.float32) + 1,
         lambda y: torch.view_as_complex(y.view(1, 16, 12, 6, 2)).abs(),
         lambda y: torch.cdist(y, y + 9),
+        lambda y: y.flatten()[1:9].clone().view(torch.complex64) * 2,
+        lambda y: torch.view_as_real(torch.complex(y, y).conj().resolve_conj()) * 2,
+        lambda y: torch.complex(y, y).conj().imag * 2,
         in_memory_order,
     ],
 )
 def test_operations_that_can_tell_layouts_apart_get_eagers(sensitive):
     model, x = (
-        Fn(lambda m, x: sensitive(m.conv(x)), conv=nn.Conv2d(16, 16, 3)),
-        torch.randn(1, 16, 14, 14),
+        Fn(lambda m, x: sensitive(m.conv(m.conv(x))), conv=nn.Conv2d(16, 16, 3)),
+        torch.randn(1, 16, 16, 16),
     )
     torch.manual_seed(1)
     got = spied(model)[0](x)

@@ -103,6 +103,23 @@ def test_a_scale_and_shift_per_channel_fold_too(shape, left):
     assert len(passes.split_weight_only(program)[0].operations) == left
 
 
+@pytest.mark.parametrize("shape", [(2, 3), (2, 3, 3, 3)])
+def test_a_lone_batch_norm_becomes_one_multiply_add(shape):
+    norm = trained(nn.BatchNorm1d(3) if len(shape) == 2 else nn.BatchNorm2d(3)).eval()
+    program = after([passes.expand_batch_norm], norm, torch.randn(shape))
+    assert count(passes.split_weight_only(program)[0]) == {"addcmul": 1}
+
+
+def test_a_mask_made_like_an_input_depends_on_no_input():
+    def model(x):
+        mask = x.new_zeros(3, 3)
+        mask[1:] = torch.full_like(x[1:], 2.5) + torch.ones_like(x[0], dtype=torch.int8)
+        return x + mask
+
+    program = after([passes.detach_factories], model, torch.randn(3, 3))
+    assert count(passes.split_weight_only(program)[0]) == {"add": 1}
+
+
 def test_products_with_weights_become_linear_layers():
     def forward(m, x):
         return torch.addmm(m.b, x, m.w), x[None] @ m.w, torch.addmm(m.b, x, m.w, alpha=2), x @ x.T

@@ -1,0 +1,47 @@
+"""Multiply sixteen-bit tensors in float32 on processors that have no instructions for them.
+
+torch's own kernels for that case add up in float32 too, and are 5 to 25 times slower.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from structio.program import Program, spec_of
+from structio.program.passes.editing import Editor, aten, is_pure, packet_of
+from structio.program.passes.precision import PRODUCTS
+from structio.torch_private import onednn
+
+#: With fewer rows, reading the weights takes the time, and widening them would double it.
+_FEWEST_ROWS = 4
+
+
+def widen_products(program: Program) -> None:
+    for node in program.operations:
+        if packet_of(node) in PRODUCTS and is_pure(node) and _is_emulated(node):
+            _widen(node)
+
+
+def _is_emulated(node: fx.Node) -> bool:
+    spec = spec_of(node)
+    if spec.dtype not in (torch.bfloat16, torch.float16) or spec.device.type != "cpu":
+        return False
+    few_rows = not spec.shape or spec.numel < _FEWEST_ROWS * spec.shape[-1]
+    if few_rows and packet_of(node) in (aten.linear, aten.matmul, aten.mm, aten.addmm):
+        return False
+    return onednn.is_available() and not onednn.multiplies_natively(spec.dtype)
+
+
+def _widen(node: fx.Node) -> None:
+    edit, spec = Editor(node), spec_of(node)
+
+    def wide(x: fx.Node) -> fx.Node:
+        return edit.cast(x, torch.float32) if spec_of(x).dtype == spec.dtype else x
+
+    arguments: Any = fx.node.map_arg((node.args, node.kwargs), wide)
+    assert callable(node.target)
+    like = spec._replace(dtype=torch.float32)
+    edit.replace(
+        edit.cast(edit.call(node.target, *arguments[0], like=like, **arguments[1]), spec.dtype)
+    )
