@@ -69,10 +69,20 @@ class Call:
             yield self.map(torch.clone)
 
     def outputs(self, run: Callable[..., Any], model: object = None) -> dict[str, Tensor]:
-        """Return the tensors of `run`'s result by path, and put `model`'s buffers back."""
+        """Return the result's tensors, and the arguments that `run` wrote to, by path."""
         with self._isolated(model) as call:
-            tensors, structure = flatten(Arguments(output=run(*call.args, **call.kwargs)))
-            return dict(zip(structure.paths, map(torch.clone, tensors), strict=True))
+            given = _by_path(args=call.args, kwargs=call.kwargs)
+            before = {path: tensor.clone() for path, tensor in given.items()}
+            found = _by_path(output=run(*call.args, **call.kwargs))
+            for path, tensor in given.items():
+                if not torch.allclose(tensor, before[path], rtol=0, atol=0, equal_nan=True):
+                    found[path] = tensor
+            return {path: tensor.clone() for path, tensor in found.items()}
+
+
+def _by_path(**trees: object) -> dict[str, Tensor]:
+    tensors, structure = flatten(Arguments(trees))
+    return dict(zip(structure.paths, tensors, strict=True))
 
 
 @contextlib.contextmanager

@@ -64,9 +64,9 @@ class _Interpreted:
                 outputs = self.program.run(tensors, *inputs)
             self.reference.last = self.program, tensors, [x.detach().clone() for x in inputs]
             if (multiple := self.reference.steps) is not None:
-                for node, output in zip(self.program.outputs, outputs, strict=True):
-                    if step_of(node):
-                        output.fill_(multiple * step_of(node))
+                for position, node in enumerate(self.program.outputs):
+                    if step_of(node) and position not in self.program.writes:
+                        outputs[position].fill_(multiple * step_of(node))
             return outputs
 
         return run

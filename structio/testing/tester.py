@@ -243,6 +243,8 @@ class Tester:
         ones = zeros = expected
         if isinstance(self._options.precision, Int8):
             ones, zeros = self._run_reference(call, 1), self._run_reference(call, 0)
+        if not expected:
+            raise Error("The model neither returns nor changes a tensor: there is none to compare.")
         self._require_same_form(actual, expected)
         comparisons = []
         for path, wanted in expected.items():

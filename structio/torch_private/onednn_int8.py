@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 _onednn: Any = torch.ops.onednn
-_NO_CLAMP: tuple[str, list[int], str] = ("none", [], "")
 
 
 class Window(NamedTuple):
@@ -22,7 +21,7 @@ class Window(NamedTuple):
 
 
 class Convolution:
-    """`clamp(round(conv2d(x - x_zero, weight) * scale + bias) + zero, low, high)`, packed."""
+    """`clamp(round(conv2d(x - x_zero, weight) * scale + bias + zero), low, high)`, packed."""
 
     def __init__(
         self,
@@ -36,26 +35,15 @@ class Convolution:
     ) -> None:
         zero, low, high = ending
         packed = _onednn.qconv_prepack(weight.contiguous(), scale, 1.0, x_zero, *window, shape)
-        self._front = (1.0, x_zero, packed, scale, torch.zeros(len(scale), dtype=torch.int64))
-        self._middle = (bias, *window, 1.0, zero, None)
-        self._bounds = None if (low, high) == (0, 255) else (low, high)
-        self._clamp = ("hardtanh", [low - zero, high - zero], "") if self._bounds else _NO_CLAMP
+        weight_zero = scale.new_zeros(len(scale), dtype=torch.int64)
+        clamp = ("none", []) if (low, high) == (0, 255) else ("hardtanh", [low, high])
+        # The kernel is a tenth quicker with the result's zero point in the bias.
+        layer = (packed, scale, weight_zero, bias + zero, *window)
+        self._arguments = (1.0, x_zero, *layer, 1.0, 0, None, *clamp, "")
 
     def __call__(self, x: Tensor) -> Tensor:
-        result: Tensor = _onednn.qconv_pointwise.default(
-            x, *self._front, *self._middle, *self._clamp
-        )
+        result: Tensor = _onednn.qconv_pointwise.default(x, *self._arguments)
         return result
-
-    def plus(self, x: Tensor, other: Tensor, other_scale: float, other_zero: int) -> Tensor:
-        """Add `(other - other_zero) * other_scale` before rounding."""
-        total = other.clone(memory_format=torch.channels_last)
-        addend = (other_scale, other_zero, "sum", 1.0)
-        result: Tensor = _onednn.qconv2d_pointwise.binary(
-            x, *self._front, total, *self._middle, *addend, *_NO_CLAMP
-        )
-        # The kernel cannot clamp after a sum.
-        return result.clamp_(*self._bounds) if self._bounds else result
 
 
 def max_pool2d(x: Tensor, *window: Any) -> Tensor:

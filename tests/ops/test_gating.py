@@ -6,6 +6,7 @@ import torch
 
 import structio
 from structio.ops import DECOMPOSITIONS, moe_gating_top_k_softmax
+from structio.testing import Tester
 
 OPERATION = torch.ops.structio.moe_gating_top_k_softmax.default
 
@@ -42,6 +43,8 @@ def test_matches_numpy(rows, experts, dtype):
     alike = ~rounded_apart.any(1) | (dtype is np.float32)
     assert alike.mean() > 0.98
 
+    tester = Tester(moe_gating_top_k_softmax, (torch.tensor(x), torch.tensor(finished), 9))
+    tester.export().lower().run_method_and_compare_outputs(atol=0, rtol=0)
     for k in (2, 4, 5, 9):
         result = moe_gating_top_k_softmax(torch.tensor(x), torch.tensor(finished), k)
         y, chosen, numbers = (part.numpy() for part in result)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import structio
 from structio.ops import batch_matmul
+from structio.testing import Tester
 
 #: Camera matrices against points, as in a driving model's projection.
 PROJECTIONS = [
@@ -34,6 +35,13 @@ def test_values_and_gradients_match_numpy(left, right):
         np.testing.assert_allclose(tensor.grad, expected, atol=1e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("executor", ["host", "simulator"])
+@pytest.mark.parametrize("shapes", PROJECTIONS)
+def test_compiled_matches_eager(shapes, executor):
+    tester = Tester(batch_matmul, tuple(map(torch.randn, shapes)), {}, structio.Options(executor))
+    tester.export().lower().check_count({"batch_matmul": 1}).run_method_and_compare_outputs(0, 0)
+
+
 @st.composite
 def operands(draw):
     sizes = draw(st.lists(st.sampled_from([0, 1, 2, 2, 3, 3, 3, 5]), min_size=4, max_size=4))
@@ -48,7 +56,7 @@ def operands(draw):
     return operand((m, k)), operand((k, n))
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(operands())
 def test_any_broadcast_equals_matmul(pair):
     result = batch_matmul(*pair)

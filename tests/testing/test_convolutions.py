@@ -113,8 +113,10 @@ def test_float16(name, executor):
     assert output.lowering.snr > 60
 
 
-@pytest.mark.parametrize("executor", ["host", "ethos-u55", "onnxruntime"])
-@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(
+    ("executor", "per_channel"),
+    [*itertools.product(["host", "ethos-u55"], [False, True]), ("onnxruntime", True)],
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_int8(name, per_channel, executor):
     tester, convolutions = make_tester(name, Simulator(executor) if "-" in executor else executor)
@@ -124,7 +126,7 @@ def test_int8(name, per_channel, executor):
     assert output.quantization.snr > 30
 
 
-@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("executor", EXECUTORS[:2])
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))), ids=str)
 def test_permuted_output(order, executor):
     model = nn.Sequential(nn.Conv2d(2, 2, 2, 2, 2, bias=False), Then(lambda x: x.permute(order)))

@@ -144,6 +144,15 @@ def test_integers_must_be_equal():
         tester.run_method_and_compare_outputs(atol=10, qtol=10)
 
 
+def test_a_write_to_an_argument_is_compared():
+    options = Options(Faulty(aten.neg.default, lambda y, x: y * 2))
+    tester = Tester(
+        lambda pair: pair[1].neg_().dim(), ([torch.ones(2), torch.ones(2)],), {}, options
+    )
+    with pytest.raises(AssertionError, match=r"args\[0\]\[1\]: 2 of 2 elements differ"):
+        tester.export().lower().run_method_and_compare_outputs()
+
+
 def test_a_wrong_dtype_is_named():
     tester = make(Faulty(aten.add.Tensor, lambda y, *_: y.int())).export().lower()
     with pytest.raises(AssertionError, match=r"expected torch.int64 \[3\] but got torch.int32"):
@@ -183,6 +192,12 @@ def test_serialize_runs_from_the_file(tmp_path):
     ("call", "message"),
     [
         (lambda: Tester(torch.neg, torch.ones(2)), r"in a tuple, not a Tensor. Write \(x,\)"),
+        (
+            lambda: (
+                Tester(lambda x: len(x), (torch.ones(2),)).export().run_method_and_compare_outputs()
+            ),
+            "none to compare",
+        ),
         (lambda: make(precision="float16").quantize(), "needs an Int8"),
         (lambda: make().export().check([nn.ReLU]), "Name an operation by text"),
         (lambda: make().export().run_method_and_compare_outputs(-1), "atol must be"),

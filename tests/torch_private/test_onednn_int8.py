@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(not onednn_int8.available(), reason="needs oneDN
 @pytest.mark.parametrize("ending", [(0, 0, 255), (130, 130, 200)])
 def test_convolution_pads_with_the_zero_point_and_clamps_in_steps(ending):
     torch.manual_seed(0)
-    x, other = torch.randint(0, 256, (2, 1, 8, 5, 5), dtype=torch.uint8)
+    x = torch.randint(0, 256, (1, 8, 5, 5), dtype=torch.uint8)
     weight = torch.randint(-64, 65, (8, 8, 3, 3), dtype=torch.int8)
     scale, bias = torch.arange(1, 9) / 4096, torch.arange(8) / 4
     convolve = Convolution(weight, scale, bias, Window(padding=(1, 1)), x.shape, 100, ending)
@@ -20,11 +20,6 @@ def test_convolution_pads_with_the_zero_point_and_clamps_in_steps(ending):
     steps += bias.view(8, 1, 1)
     zero, low, high = ending
     assert torch.equal(convolve(x), (steps.round() + zero).clamp(low, high).byte())
-
-    before = other.clone()
-    expected = ((steps - (other.double() - 20) / 8).round() + zero).clamp(low, high).byte()
-    assert torch.equal(convolve.plus(x, other, -1 / 8, 20), expected)
-    assert torch.equal(other, before)
 
 
 @pytest.mark.parametrize(("size", "channels"), [(64, 16), (-64, 16), (127, 1)])

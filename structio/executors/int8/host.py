@@ -122,24 +122,26 @@ def _linear(edit: Editor, known: set[fx.Node], x: fx.Node, *rest: Any) -> fx.Nod
     return _signed(edit, int8_linear, _unsigned(edit, x), layer)
 
 
-def pack_sum(shape: Sequence[int], multiplier: float, zeros: Sequence[int]) -> Convolution:
-    """oneDNN adds fastest as the last step of a convolution, here one that only rescales."""
-    ones = torch.ones(shape[1], 1, 1, 1, dtype=torch.int8, device="cpu")
-    scale = ones.new_full((shape[1],), multiplier, dtype=torch.float32)
-    return Convolution(ones, scale, scale * 0, Window(groups=shape[1]), shape, zeros[0], zeros[1:])
+def _rounded(steps: Tensor, low: int, high: int) -> Tensor:
+    # By way of int32 both casts are vectorized, which is twice as fast as one that is not.
+    return steps.round_().clamp_(low, high).int().byte()
 
 
-def int8_add(a: Tensor, b: Tensor, rescale: Convolution, multiplier: float, zero: int) -> Tensor:
-    return rescale.plus(a, b, multiplier, zero)
+def int8_add(
+    a: Tensor, b: Tensor, a_factor: float, b_factor: float, offset: float, low: int, high: int
+) -> Tensor:
+    total = a.float().mul_(a_factor).add_(offset).add_(b.float(), alpha=b_factor)
+    return _rounded(total, low, high)
 
 
 def _add(edit: Editor, _: object, a: fx.Node, b: fx.Node, *rest: Any) -> fx.Node | None:
-    a_zero, b_zero, a_multiplier, b_multiplier, *ending = rest
-    if len(shape_of(a)) != 4 or shape_of(a) != shape_of(b):
+    if shape_of(a) != shape_of(edit.node):
         return None
-    rescale = _once(edit, pack_sum, shape_of(a), a_multiplier, _shifted([a_zero, *ending]))
+    (a_zero, b_zero), (a_factor, b_factor) = _shifted(rest[:2]), rest[2:4]
+    zero, low, high = _shifted(rest[4:])
+    offset = zero - a_zero * a_factor - b_zero * b_factor
     operands = _unsigned(edit, a), _unsigned(edit, b)
-    return _signed(edit, int8_add, *operands, rescale, b_multiplier, b_zero + _SHIFT)
+    return _signed(edit, int8_add, *operands, a_factor, b_factor, offset, low, high)
 
 
 def int8_max_pool2d(x: Tensor, *window: Any) -> Tensor:
@@ -162,9 +164,7 @@ def _lookup(edit: Editor, _: object, x: fx.Node, table: fx.Node) -> fx.Node:
 
 
 def quantize(x: Tensor, scale: float, zero: int) -> Tensor:
-    steps = (x.float() / scale).round_().add_(zero).clamp_(0, 255)
-    # By way of int32 both casts are vectorized, which is twice as fast as one that is not.
-    return steps.int().to(torch.uint8)
+    return _rounded((x.float() / scale).round_().add_(zero), 0, 255)
 
 
 def _quantize(edit: Editor, _: object, x: fx.Node, scale: float, zero: int) -> fx.Node:

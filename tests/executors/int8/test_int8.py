@@ -162,6 +162,21 @@ def test_results_keep_the_models_dtype(dtype):
     assert_near(result, model(x))
 
 
+def test_under_autocast():
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4)), torch.randn(32, 4)
+    with torch.autocast("cpu"):
+        result, expected = int8(model, [x])(x), model(x)
+    assert result.dtype == expected.dtype
+    assert_near(result, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("executor", ["inductor", "ray"])
+def test_other_executors(executor):
+    tester = Tester(Nested(), (frame(),), options=Options(executor)).quantize().export().lower()
+    tester.run_method_and_compare_outputs(atol=0, rtol=0, qtol=1)
+
+
 def test_a_transformer_quantizes_its_linear_layers_only():
     layer = nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", norm_first=True)
     model = nn.Sequential(nn.Embedding(50, 16), layer, nn.LayerNorm(16))
