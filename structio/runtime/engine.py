@@ -12,7 +12,7 @@ from structio.errors import Error, SignatureError, TraceError
 from structio.executors.protocol import Context, Executable
 from structio.executors.registry import resolve_executor
 from structio.ops.hints import tracing
-from structio.options import Options
+from structio.options import Int8, Options
 from structio.program import CHECKS, CheckFailed, Program
 from structio.runtime.cache import Cache, Family
 from structio.runtime.compiler import compile_program
@@ -196,7 +196,8 @@ class Engine:
 
     def _executable(self, cache: Cache, program: Program) -> Executable:
         size = len(program.graph.nodes)
-        for variant in cache.variants():
+        # Calibration tells apart programs that the fingerprint does not: by their source lines.
+        for variant in () if isinstance(self.options.precision, Int8) else cache.variants():
             other = variant.trace.program
             if len(other.graph.nodes) == size and other.fingerprint == program.fingerprint:
                 return variant.executable

@@ -14,14 +14,19 @@ _REFLECTIVE_NAMES = frozenset({"__dict__", "attrgetter", "methodcaller", "__redu
 _FORWARDERS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "structio", "typing_extensions"}
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "typing_extensions"}
+
+
+def is_ours(module: str) -> bool:
+    """Whether a module is structio's own machinery. Its testing tools hold models."""
+    return module.partition(".")[0] == "structio" and not module.startswith("structio.testing")
 
 
 def is_library(module: object) -> bool:
     """Whether a module's own variables are taken to be no part of any model."""
     top = str(module).partition(".")[0]
     if top not in _LIBRARIES:
-        return False
+        return is_ours(str(module))
     # A user's file may share its name with a module of the standard library.
     file = getattr(sys.modules.get(top), "__file__", None)
     return top not in sys.stdlib_module_names or not file or file.startswith(_STDLIB)

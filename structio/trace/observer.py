@@ -12,7 +12,7 @@ import torch
 
 from structio.program import Origin
 from structio.torch_private import dispatch
-from structio.trace.bytecode import REFLECTION, Usage, is_library, usage_of
+from structio.trace.bytecode import REFLECTION, Usage, is_library, is_ours, usage_of
 from structio.trace.snapshot import Snapshot
 
 #: Settings of the thread or process that matter only to a model that asks for them.
@@ -104,7 +104,7 @@ class Observer:
         if module.startswith(("importlib._bootstrap", "_frozen_importlib")):
             self._importing = frame  # What a module does as it loads is no part of the call.
             return False
-        usage = self._usages[code] = None if _is_ours(module) else usage_of(code, module)
+        usage = self._usages[code] = None if is_ours(module) else usage_of(code, module)
         if usage is not None:
             with dispatch.unobserved():
                 self.snapshot.enter(code, frame.f_globals, usage)
@@ -152,7 +152,3 @@ class Observer:
             place = self.snapshot.places.get(id(module))
             self._module_names[id(module)] = place.name if place else type(module).__name__
         return self._module_names[id(module)]
-
-
-def _is_ours(module: str) -> bool:
-    return module.partition(".")[0] == "structio"

@@ -1,6 +1,7 @@
 """The objects that make up a model's state, and how each is read."""
 
 import array
+import collections
 import contextvars
 import dataclasses
 import functools
@@ -12,11 +13,12 @@ from typing import Any
 
 import torch
 
-from structio.torch_private.dispatch import MODULE_BOOKKEEPING, MODULE_MEMBERS
+from structio.torch_private.dispatch import MODULE_BOOKKEEPING, MODULE_MEMBERS, class_dict
+from structio.torch_private.tensors import dict_version
 from structio.trace.bytecode import is_library
 from structio.tree import kinds
 from structio.tree.constants import show
-from structio.tree.forms import Contents, Form, attribute_form, own_form
+from structio.tree.forms import Contents, Form, attribute_form, instance_dict, own_form
 
 
 class Namespace:
@@ -141,7 +143,7 @@ def _form_by_class(cls: type) -> Form | None:
     if form.kind is kinds.CONSTANT:
         return None
     top = cls.__module__.partition(".")[0]
-    if form.kind is not kinds.TENSOR and top != "torch" and is_library(top):
+    if form.kind is not kinds.TENSOR and top != "torch" and is_library(cls.__module__):
         return (
             form
             if top in _DATA_MODULES and form.kind is not kinds.SEALED
@@ -155,13 +157,15 @@ class Place:
 
     __slots__ = (
         *("before", "form", "links", "named", "obj", "parent", "referrers", "rigid", "step"),
-        *("via", "wanted"),
+        *("versions", "via", "wanted"),
     )
 
     def __init__(self, obj: Any, form: Form, parent: "Place | None", step: Any) -> None:
         #: The object that stands here now. `State` moves it on when an equal one replaces it.
         self.obj = obj
         self.form, self.parent, self.step = form, parent, step
+        #: Taken before the contents, so that no change can slip between the two.
+        self.versions = self.versions_of(obj)
         self.before: Contents = form.open(obj)
         #: The places of its items, by position, and of its attributes, by name.
         self.links: dict[int | str, Place] = {}
@@ -179,18 +183,41 @@ class Place:
     def is_tensor(self) -> bool:
         return self.form.kind is kinds.TENSOR
 
+    def versions_of(self, obj: Any) -> list[tuple[dict[Any, Any], int]]:
+        """Return the dicts that hold the items and attributes of `obj`, with their versions."""
+        form = self.form
+        if form is _CLASS:
+            return [(holder := class_dict(obj), dict_version(holder))]
+        found = [form.kind.holder(obj)] if form.kind.keys else []
+        # Unrelated globals change all the time, and the others hardly ever get attributes.
+        if form.has_dict and form.cls is not Namespace and (form.cls not in _BARE or vars(obj)):
+            found.append(instance_dict(obj))
+        return [(holder, dict_version(holder)) for holder in found]
+
+    def untouched(self) -> bool:
+        """Whether dict versions alone prove that the place is as it was found."""
+        form = self.form
+        if form.slots or not self.versions or (form.kind.base and not form.kind.keys):
+            return False
+        if form.kind is kinds.ORDERED_DICT and len(self.before.items) > 1:
+            return False  # Reordering one leaves its version as it is.
+        return all([dict_version(holder) == version for holder, version in self.versions])
+
+    @property
+    def ignored(self) -> frozenset[str]:
+        return MODULE_BOOKKEEPING if issubclass(self.form.cls, torch.nn.Module) else _IGNORED
+
     def relied_on(self, contents: Contents) -> Contents:
         """Narrow `contents` to the attributes that matter."""
         if not contents.attributes:
             return contents
-        wanted = self.wanted
-        ignored = MODULE_BOOKKEEPING if issubclass(self.form.cls, torch.nn.Module) else _IGNORED
+        wanted, ignored = self.wanted, self.ignored
         kept = {
             name: value
             for name, value in contents.attributes.items()
             if (wanted is None or name in wanted) and name not in ignored
         }
-        return contents._replace(attributes=kept)
+        return Contents(*contents[:3], kept)
 
     def path_to(self, step: int | str) -> str:
         if isinstance(step, str):
@@ -217,6 +244,7 @@ class Place:
             pending += (child for child in place.links.values() if child.parent is place)
 
 
+_BARE = (collections.OrderedDict, types.FunctionType)
 _RIGID = (type, types.FunctionType, contextvars.ContextVar, threading.local, torch.jit.ScriptModule)
 #: Python's own caches, which it adds to classes and modules at any time.
 _IGNORED = frozenset({"__slotnames__", "__annotations__", "__warningregistry__", "__builtins__"})

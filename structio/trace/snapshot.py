@@ -103,6 +103,8 @@ class Snapshot:
 
     @staticmethod
     def _difference(place: Place, undo: bool) -> tuple[Edit, list[Any]] | None:
+        if place.untouched():
+            return None
         old, new = place.relied_on(place.before), place.relied_on(place.form.open(place.obj))
         if "contents" in old.attributes and isinstance(place.form, ReaderForm):
             if old.attributes == new.attributes:
@@ -159,7 +161,7 @@ class Snapshot:
             before = place.before
             if isinstance(step, int):
                 value = before.items[step]
-            elif step in place.relied_on(before._replace(attributes={step: None})).attributes:
+            elif step not in place.ignored:
                 value = before.attributes[step]
             else:
                 continue

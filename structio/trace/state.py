@@ -12,13 +12,12 @@ import torch
 
 from structio.program import TensorSpec
 from structio.source import Source
-from structio.torch_private.dispatch import class_dict
 from structio.torch_private.tensors import dict_version, tensor_guard, unsupported_tensor
 from structio.trace.layout import same_layout
 from structio.trace.places import Cell, Namespace, Place, ReaderForm
 from structio.tree import kinds
 from structio.tree.constants import same_constant, show, type_name
-from structio.tree.forms import Contents, instance_dict
+from structio.tree.forms import Contents
 
 _ABSENT = object()
 
@@ -73,9 +72,14 @@ class State:
         self._by_id = {id(place.obj): place for place in places}
         for place in places:
             if not place.is_tensor and place not in self._appended:
-                # The slow test will find out what a place holds now; until then it is suspect.
-                self._probes[place] = _Probes(others=[bool])
-                self._expected[place] = place.before = _without_objects(place)
+                relied = place.relied_on(place.before)
+                if place.untouched():
+                    probes = _Probes(place.versions, *_identity_probes(place, place.obj, relied))
+                else:  # It is suspect until `rematch` has looked.
+                    probes = _Probes(others=[bool])
+                self._probes[place] = probes
+                self._expected[place] = place.before = _without_objects(place, relied)
+                place.versions = []
         self.unchanged: Callable[[], bool] = bool
         self._tensors_unchanged: Callable[[], bool] = bool
         self._versions = self._attributes = self._others = self._flatten("others")
@@ -152,7 +156,7 @@ class State:
         if type(obj) is not place.form.cls and not isinstance(obj, type):
             raise _Differs(place.path, f"is now a {type_name(type(obj))}")
         # Versions are read first, so that a change during the comparison shows next time.
-        versions = [(holder, dict_version(holder)) for holder in _dicts(place, obj)]
+        versions = place.versions_of(obj)
         old, new = self._expected[place], place.relied_on(place.form.open(obj))
         probes[place] = _Probes(versions, *_identity_probes(place, obj, new))
         if len(old.items) != len(new.items) or not same_constant(old[:2], new[:2]):
@@ -199,9 +203,9 @@ class State:
             raise _Differs(place.path, "changed its requires_grad")
 
 
-def _without_objects(place: Place) -> Contents:
-    """Keep of a place's contents what matters, and no object that a link will follow."""
-    meta, keys, items, attributes = place.relied_on(place.before)
+def _without_objects(place: Place, contents: Contents) -> Contents:
+    """Drop the objects that links will follow, so that replaced ones can be freed."""
+    meta, keys, items, attributes = contents
     links = place.links
     if links:
         items = tuple(None if i in links else item for i, item in enumerate(items))
@@ -209,24 +213,11 @@ def _without_objects(place: Place) -> Contents:
     return Contents(meta, keys, items, attributes)
 
 
-def _dicts(place: Place, obj: Any) -> list[dict[Any, Any]]:
-    """Return the dicts whose versions vouch for a place."""
-    form = place.form
-    if isinstance(obj, type):
-        return [class_dict(obj)] if place.before.attributes else []
-    found = [form.kind.holder(obj)] if form.kind.keys else []
-    # Unrelated globals change all the time, and the rest hardly ever get attributes.
-    quiet = (Namespace, collections.OrderedDict, types.FunctionType)
-    if form.has_dict and (form.cls not in quiet or (form.cls is not Namespace and vars(obj))):
-        found.append(instance_dict(obj))
-    return found
-
-
 def _identity_probes(place: Place, obj: Any, seen: Contents) -> tuple[list[Any], list[Any]]:
     form = place.form
     attributes: list[tuple[Any, str, Any]] = []
     if form.cls is Namespace:
-        names = seen.attributes if place.wanted is None else place.wanted
+        names = seen.attributes if place.wanted is None else place.wanted - place.ignored
         attributes += [(obj, name, seen.attributes.get(name, _ABSENT)) for name in names]
     elif isinstance(obj, torch.nn.Module):
         attributes.append((obj, "__class__", form.cls))

@@ -80,7 +80,11 @@ class _Identity(_Equal):
 
 
 def same_constant(a: object, b: object) -> bool:
-    return a is b or (type(a) is type(b) and constant_key(a) == constant_key(b))
+    if a is b:
+        return True
+    if type(a) is tuple and type(b) is tuple:
+        return len(a) == len(b) and all(map(same_constant, a, b))
+    return type(a) is type(b) and constant_key(a) == constant_key(b)
 
 
 _short = reprlib.Repr()
