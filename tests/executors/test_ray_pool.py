@@ -204,3 +204,31 @@ def test_another_process_joins_by_address(ray):
 )
 def test_conforms(case):
     check_executor("ray", case)
+
+
+LIFE = """
+import threading, time, torch, structio
+compiled = structio.inferenceModel(torch.neg, structio.Options("ray"))
+first = threading.Thread(target=compiled, args=[torch.ones(1)])
+first.start()
+first.join()
+time.sleep(1)
+print(compiled(torch.ones(1)).item())
+import ray
+ray.shutdown()
+try:
+    compiled(torch.ones(1))
+except structio.DeviceError as error:
+    print(error, ray.is_initialized())
+compiled.destroy()
+print(compiled(torch.ones(1)).item())
+"""
+
+
+@pytest.mark.slow
+def test_ray_outlives_the_thread_that_started_it_and_restarts_only_after_destroy():
+    assert subprocess.check_output([sys.executable, "-c", LIFE], text=True).splitlines() == [
+        "-1.0",
+        "Ray has been shut down. Call destroy() to start new workers. False",
+        "-1.0",
+    ]

@@ -4,6 +4,7 @@ import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from importlib import metadata, util
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -72,9 +73,10 @@ class OnnxRuntime:
                     f"This build of ONNX Runtime has no {name}. It has: {', '.join(available)}."
                 )
         cache = DiskCache.of(context)
-        program = passes.simplify(ops.decompose(program, keep=INT8_KERNELS))
-        program = add_guards(program, self._on_host)
-        return Staged(program, lambda stage: _CompiledStage(self, stage, cache).bind, self._on_host)
+        program = add_guards(ops.decompose(program, keep=INT8_KERNELS), self._on_host)
+        return _Executable(
+            program, lambda stage: _CompiledStage(self, stage, cache).bind, self._on_host
+        )
 
     def _on_host(self, node: fx.Node) -> bool:
         if not isinstance(node.target, Operator):
@@ -84,6 +86,13 @@ class OnnxRuntime:
         if (name in _BREAK_TIES and not stable) or {space, name} & set(self.host_operations):
             return True
         return needs_host(node) if space == "aten" else has_side_effect(node)
+
+
+class _Executable(Staged):
+    @property
+    def program(self) -> Program:
+        """For inspection. The runtime makes these rewrites itself, and faster, on opening."""
+        return passes.simplify(super().program)
 
 
 class _CompiledStage:
@@ -137,7 +146,6 @@ class _CompiledStage:
 
 def _translate(program: Program, form: Form) -> Translation:
     # Imported here: it takes longer than all else in a start from a warm cache.
-    import_extra("onnxscript", "onnxruntime")
     from structio.executors.onnx_runtime.translate import translate
 
     return translate(program, form)
@@ -156,8 +164,8 @@ def _is_tiny(program: Program) -> bool:
 @functools.cache
 def _translator_version() -> tuple[str, ...]:
     """Name all the code that a translation depends on, without importing it."""
-    from importlib import metadata
-
+    if not util.find_spec("onnxscript"):
+        import_extra("onnxscript", "onnxruntime")
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())

@@ -33,6 +33,7 @@ INT8_KERNELS = (
     quantized.linear,
     quantized.add,
     quantized.mul,
+    quantized.mean,
     quantized.max_pool2d,
 )
 #: The fast AVX2 kernel adds two products in 16 bits, which larger weights can overflow.

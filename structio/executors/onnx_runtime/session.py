@@ -19,6 +19,9 @@ _CONFIG = {
     "session.force_spinning_stop": "1",
     # A result of another shape or type than eager's is then refused, not warned of.
     "session.strict_shape_type_inference": "1",
+    # Copying and packing the weights is most of the time that a large model takes to open.
+    "session.use_external_initializer_file_buffers_directly": "1",
+    "session.prepack.enable_parallel": "1",
 }
 _FATAL_ONLY = 4
 #: Stands for the address of a tensor with no elements, since the runtime refuses a null one.
@@ -47,22 +50,17 @@ def open_session(
     for key, value in {**_CONFIG, **config}.items():
         options.add_session_config_entry(key, value)
     tensors = {name: w.cpu().contiguous() for name, w in weights.items()}
-    values = {name: _value(tensor) for name, tensor in tensors.items()}
-    if values:
-        options.add_external_initializers(list(values), list(values.values()))
+    # Each weight stands in for a file of its own name.
+    files = [borrowed(w).view(-1).view(torch.uint8).numpy() for w in tensors.values()]
+    if files:
+        options.add_external_initializers_from_files_in_memory(
+            [*tensors], files, [*map(len, files)]
+        )
     # With the fallback, a provider that fails is quietly replaced by the CPU's.
     session = runtime.InferenceSession(model, options, providers, enable_fallback=False)
     session.disable_fallback()
-    session.borrowed_weights = tensors, values
+    session.borrowed_weights = tensors, files
     return session
-
-
-def _value(tensor: torch.Tensor) -> Any:
-    # As integers of the same width, for NumPy has no bfloat16.
-    raw = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
-    array = borrowed(tensor).view(raw).numpy()
-    make = load_runtime().OrtValue.ortvalue_from_numpy_with_onnx_type
-    return make(array, ELEMENT_TYPES[tensor.dtype])
 
 
 def _slot(name: str, spec: TensorSpec) -> tuple[Any, ...]:

@@ -89,7 +89,7 @@ def _serialize(
 ) -> Translation:
     for weight in weights:
         weight.const_value = ir.ExternalTensor(
-            "weights", 0, None, weight.dtype, shape=weight.shape, name=weight.name
+            weight.name, 0, None, weight.dtype, shape=weight.shape, name=weight.name
         )
     functions = [
         ir.serde.deserialize_function(function.to_function_proto())

@@ -1,11 +1,13 @@
 """Connect to a Ray cluster, or start one that nothing outside this machine can see."""
 
 import contextlib
+import functools
 import os
 import secrets
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -35,7 +37,7 @@ def connect(address: str | None) -> Any:
             return ray
         try:
             if address is None or address == "local":
-                _start_local(ray)
+                _in_lasting_thread(functools.partial(_start_local, ray))
             else:
                 with _on_loopback() if _is_loopback(address) else contextlib.nullcontext():
                     ray.init(address, **_QUIET)
@@ -75,3 +77,19 @@ def _start_local(ray: ModuleType) -> None:
     with _on_loopback(), mock.patch("ray._private.node.Node.start_api_server"):
         # Ray would also ask a metadata service about any TPU that it found.
         ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET)
+
+
+def _in_lasting_thread(start: Callable[[], None]) -> None:
+    """Linux kills Ray's processes when the thread that started them ends, as a caller's may."""
+    started: Future[None] = Future()
+
+    def keep() -> None:
+        try:
+            started.set_result(start())
+        except BaseException as error:
+            started.set_exception(error)
+        else:
+            threading.Event().wait()
+
+    threading.Thread(target=keep, name="structio-ray", daemon=True).start()
+    started.result()

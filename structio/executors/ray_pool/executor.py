@@ -126,6 +126,9 @@ class _Pool:
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         """Raise a worker's exception as itself, and Ray's as a `DeviceError`."""
+        # Any call to Ray would start another, with none of the settings that keep it private.
+        if not self._ray.is_initialized():
+            raise DeviceError("Ray has been shut down. Call destroy() to start new workers.")
         try:
             yield
         except self._ray.exceptions.RayTaskError as error:
@@ -137,14 +140,12 @@ class _Pool:
         ray, program = self._ray, _Ticket(self._dropped)
         for node in stage.program.weights:
             node.meta["spec"] = contiguous(spec_of(node))
-        packed = ray.put(pack_program(stage.program))
+        with self._reporting():
+            packed = ray.put(pack_program(stage.program))
 
         def bind(weights: Weights) -> Run:
             binding = _Ticket(self._dropped)
-            references = [
-                weights.derive("ray", [index], lambda weight: ray.put(pack(weight)))
-                for index in stage.weights
-            ]
+            references: list[Any] = []
 
             def load(actor: Any) -> Any:
                 return actor.load.remote(program.number, packed, binding.number, references)
@@ -153,16 +154,18 @@ class _Pool:
                 return self._run(binding.number, load, inputs)
 
             with self._reporting():
+                for index in stage.weights:
+                    references.append(weights.derive("ray", [index], lambda w: ray.put(pack(w))))
                 ray.get(list(map(load, self.actors)))
             return run
 
         return bind
 
     def _run(self, binding: int, load: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        self._release()
         actor = self._idle.get()
         try:
             with self._reporting():
+                self._release()
                 for _ in range(_ATTEMPTS):
                     outputs = self._ray.get(actor.run.remote(binding, list(map(pack, inputs))))
                     if outputs is not None:

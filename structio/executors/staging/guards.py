@@ -13,7 +13,7 @@ from torch import fx
 
 from structio.executors.staging.split import contiguous, needs_host
 from structio.program import Program, origin_of, spec_of
-from structio.torch_private.operators import Operator, named_arguments
+from structio.torch_private.operators import named_arguments
 
 aten = torch.ops.aten
 
@@ -85,18 +85,24 @@ _RANGES: dict[object, Callable[[dict[str, Any]], Iterator[_Range]]] = {
     aten.index_put: _advanced,
 }
 _DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
+_GUARDED = {*_RANGES, *_DIVISIONS}
 
 
 def add_guards(program: Program, on_host: Callable[[fx.Node], bool] = needs_host) -> Program:
-    """Return a copy of `program` whose stages check their indices and divisors."""
-    program = program.copy()
-    for node in program.operations:
-        if not isinstance(node.target, Operator):
-            continue
-        family = node.target.overloadpacket
-        if (family not in _RANGES and family not in _DIVISIONS) or on_host(node):
-            continue
-        arguments = {**named_arguments(node.target, node.args, node.kwargs), "result": node}
+    """Return `program`, or a copy whose stages check their indices and divisors."""
+
+    def exposed(candidate: Program) -> list[tuple[fx.Node, Any]]:
+        return [
+            (node, node.target)
+            for node in candidate.operations
+            if getattr(node.target, "overloadpacket", None) in _GUARDED and not on_host(node)
+        ]
+
+    if exposed(program):
+        program = program.copy()
+    for node, target in exposed(program):
+        family = target.overloadpacket
+        arguments = {**named_arguments(target, node.args, node.kwargs), "result": node}
         with program.graph.inserting_before(node):
             if family in _DIVISIONS:
                 _guard_divisor(node, arguments["other"])

@@ -29,15 +29,19 @@ class Staged:
         compile_stage: Callable[[Stage], BindStage],
         on_host: Callable[[fx.Node], bool] = needs_host,
     ) -> None:
-        #: What runs, after the executor's rewrites.
-        self.program = program
+        self._program = program
         self._steps = split(program, on_host)
         self._binders = [compile_stage(step) for step in self._steps if isinstance(step, Stage)]
 
+    @property
+    def program(self) -> Program:
+        """What runs, after the executor's rewrites."""
+        return self._program
+
     def bind(self, weights: Weights) -> Run:
         source = Source()
-        names = {node: f"v{i}" for i, node in enumerate(self.program.graph.nodes)}
-        weight_index = {node: i for i, node in enumerate(self.program.weights)}
+        names = {node: f"v{i}" for i, node in enumerate(self._program.graph.nodes)}
+        weight_index = {node: i for i, node in enumerate(self._program.weights)}
 
         def spell(value: Any) -> str:
             if isinstance(value, list | tuple):
@@ -64,12 +68,12 @@ class Staged:
                 kernel = source.bind(_kernel(step), "host")
                 source.add(f"{names[step]} = {kernel}({', '.join(arguments)})")
         results = []
-        for node in self.program.outputs:
+        for node in self._program.outputs:
             own = node in unclaimed
             unclaimed.discard(node)
             results.append(names[node] if own else f"{source.bind(_fresh, 'copy')}({spell(node)})")
         source.add(f"return [{', '.join(results)}]")
-        return source.define("run", ", ".join(names[node] for node in self.program.inputs))
+        return source.define("run", ", ".join(names[node] for node in self._program.inputs))
 
 
 def _kernel(node: fx.Node) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from structio.executors.onnx_runtime.values import (
     cast,
     constant,
     described,
+    ints,
     op,
     per_axis,
     reshape,
@@ -93,6 +94,13 @@ def _pair(combine: Any, a: dict[str, Any], left: float, right: float) -> Value:
     return _clamped(op.QuantizeLinear(combine(first, second), _scale(1), _point(a["zero"])), a)
 
 
+def _mean(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
+    centered = _shifted(a["x"], -_SHIFT - a["x_zero"], torch.int32)
+    total = op.ReduceSum(centered, ints(a["dims"]), keepdims=int(a["keepdim"]))
+    steps = op.Mul(cast(total, torch.float32), _scale(a["multiplier"]))
+    return op.QuantizeLinear(steps, _scale(1), _point(a["zero"]))
+
+
 def _max_pool2d(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
     x = a["x"]
     window = pool_window(
@@ -108,6 +116,7 @@ KERNELS: dict[object, Callable[[dict[str, Any], Form, tuple[int, ...]], Value]] 
     quantized.linear: _linear,
     quantized.add: lambda a, *_: _pair(op.Add, a, a["a_multiplier"], a["b_multiplier"]),
     quantized.mul: lambda a, *_: _pair(op.Mul, a, a["multiplier"], 1),
+    quantized.mean: _mean,
     quantized.max_pool2d: _max_pool2d,
 }
 

@@ -70,7 +70,7 @@ def fold(target: Operator, args: Any, kwargs: Any, spec: Any) -> Any:
             results = [torch.zeros_like(found)]
     else:
         raise Unsupported
-    values = [_compact(result) for result in results]
+    values = [_compact(result.to(s.dtype)) for result, s in zip(results, specs, strict=True)]
     return values[0] if isinstance(spec, TensorSpec) else values
 
 

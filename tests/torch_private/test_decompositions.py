@@ -1,0 +1,32 @@
+import torch
+
+from structio.torch_private.decompositions import Observer, decomposition_of
+
+aten = torch.ops.aten
+
+
+def steps(op, *args):
+    seen = []
+
+    def handle(step, args, kwargs):
+        seen.append(step)
+        return step(*args, **kwargs)
+
+    with Observer(handle):
+        result = decomposition_of(op)(*args)
+    torch.testing.assert_close(result, op(*args))
+    return seen
+
+
+def test_an_operation_with_a_kernel_is_defined_by_others():
+    seen = steps(aten.softplus.default, torch.randn(3))
+    assert aten.log1p.default in seen
+    assert aten.softplus.default not in seen
+
+
+def test_a_composite_is_defined_by_others():
+    assert aten.pow.Tensor_Scalar in steps(aten.square.default, torch.randn(3))
+
+
+def test_a_basic_operation_has_no_definition():
+    assert decomposition_of(aten.convolution.default) is None
