@@ -42,7 +42,7 @@ class Batching:
         #: The variants that the first replica ran in the latest call.
         self.latest: list[weakref.ref[Variant]] = []
         self._pool = ThreadPoolExecutor(max(self.replicas - 1, 1), "structio-replica")
-        engine.vet = self._vet
+        engine.vetters.append(self._vet)
         engine.remedy += (
             f"\nThese shapes are one step's: dimension 0 is divided by {self._factors()}."
         )
@@ -59,7 +59,7 @@ class Batching:
             if not isinstance(target, Place):
                 raise Error(
                     f"The model changes the container {arguments.node_paths[target]}, of which "
-                    "each device iteration and replica gets its own copy. Return the values instead."
+                    "each device iteration and replica gets a copy. Return the values instead."
                 )
         if self.replicas > 1 and trace.changes_model:
             raise Error(

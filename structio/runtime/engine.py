@@ -56,8 +56,8 @@ class Engine:
         self.cache = Cache(Context(options))
         #: Held while tracing, and while running a variant that changes the model.
         self.lock = threading.RLock()
-        #: Sees each new trace and its arguments, and raises if the options cannot serve it.
-        self.vet: Callable[[Trace, Structure], None] = lambda trace, arguments: None
+        #: Each sees a new trace and its arguments, and raises if the options cannot serve it.
+        self.vetters: list[Callable[[Trace, Structure], None]] = []
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         failures: tuple[Rejected, ...] = ()
@@ -162,7 +162,8 @@ class Engine:
             # If a run failed because eager fails too, the model's own exception comes from here.
             trace = self.subject.trace(call, lambda: self._reason(cache, search, failures))
             self.counts.traces += 1
-            self.vet(trace, conditions.structure)
+            for vet in self.vetters:
+                vet(trace, conditions.structure)
             if failures:
                 found = diagnose(trace, failures)
                 if isinstance(found, Rejected):

@@ -121,13 +121,10 @@ class _Emitter:
         if node.kind is kinds.REFERENCE:
             return self.object(node.meta)
         output, outside, view, parameter = self.trace.leaves[index]
+        stored = index >= result.ends[1]
         if outside is None:
             text = f"o{output}"
-        elif (
-            view is None
-            and isinstance(outside, Place)
-            and (node.kind is kinds.ARRAY and not outside.is_tensor or index >= result.ends[1])
-        ):
+        elif view is None and isinstance(outside, Place) and (stored or not outside.is_tensor):
             return self.object(outside)
         else:
             text = self.tensor(outside)

@@ -21,7 +21,7 @@ _SHAPE_REMEDY = "Keep the shape fixed: mask with torch.where, or select after th
 
 def _checks(trace: Trace) -> list[tuple[Origin, Any]]:
     """List where the model read each value or shape, and what it found."""
-    values = dict(zip(trace.program.weights, trace.weights, strict=True))
+    values: dict[fx.Node, Any] = dict(zip(trace.program.weights, trace.weights, strict=True))
     return [
         (origin_of(node), fx.node.map_arg(node.args[1], values.__getitem__))
         for node in trace.program.operations
@@ -40,7 +40,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def diagnose(trace: Trace, failures: Sequence[Rejected]) -> Cause | Rejected:
-    """Return where `trace` parts from the nearest failed variant, or that failure if it does not."""
+    """Return where `trace` parts from the nearest failed variant, or else that failure."""
     new = _checks(trace)
     reached = -1
     for failure in failures:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +11,14 @@ import torch
 from structio.runtime.wrapper import CompiledModel, P, R
 
 
-class CompiledModule(CompiledModel[P, R], torch.nn.Module):  # type: ignore[misc]
+class CompiledModule(CompiledModel[P, R], torch.nn.Module):
     """It has no state of its own: `nn.Module`'s methods act on the model."""
 
     @property
     def forward(self) -> Callable[P, R]:  # type: ignore[override]
         """The wrapper as a plain callable, which can be assigned to `model.forward`."""
         plain: CompiledModel[P, R] = object.__new__(CompiledModel)
-        for name in CompiledModel.__slots__[1:]:
+        for name in ("__call__", "_engine", "_pipeline"):
             object.__setattr__(plain, name, getattr(self, name))
         return plain
 
@@ -48,7 +49,9 @@ def _calling_through(wrapper: CompiledModule[Any, Any]) -> torch.nn.Module:
             return wrapper(*args, **kwargs)
 
         members = {"forward": forward, "__call__": forward, "__module__": type(model).__module__}
-        twin = object.__new__(type(model).__class__(type(model).__name__, (type(model),), members))
+        twin: Any = object.__new__(
+            types.new_class(type(model).__name__, (type(model),), {}, lambda ns: ns.update(members))
+        )
         object.__setattr__(twin, "__dict__", vars(model))
         cache.update({"class": type(model), "twin": twin})
     found: torch.nn.Module = cache["twin"]

@@ -34,7 +34,7 @@ class Pipeline:
             self.batching = Batching(engine)
             self.call = self.batching.call
         if options.buckets:
-            self.buckets = Buckets(engine, self.call, self._compile_steps)
+            self.buckets = Buckets(engine, self.call)
             self.call = self.buckets.call
             if options.max_signatures is not None:
                 count = math.prod(len(bucket.sizes) for bucket in options.buckets)
@@ -45,19 +45,16 @@ class Pipeline:
     def _first_step(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         return self.batching.split(args, kwargs)[0] if self.batching else (args, kwargs)
 
-    def _compile_steps(self, args: Args, kwargs: Kwargs) -> Any:
-        return self.engine.prepare(*self._first_step(args, kwargs))
-
     def compile(self, args: Args, kwargs: Kwargs) -> None:
         if self.buckets:
             self.buckets.warm_up(args, kwargs)
         else:
-            self._compile_steps(args, kwargs)
+            self.engine.prepare(*self._first_step(args, kwargs))
 
     def explain(self, args: Args, kwargs: Kwargs) -> str:
         try:
             if self.buckets:
-                args, kwargs = self.buckets.pad(args, kwargs).call
+                args, kwargs = self.buckets.padded(args, kwargs)
             return self.engine.explain(*self._first_step(args, kwargs))
         except Error as error:
             return f"This call would be refused. {error}"
@@ -65,7 +62,7 @@ class Pipeline:
     def destroy(self) -> None:
         self.engine.destroy()
         if self.buckets:
-            self.buckets.checked = dict(self.engine.subject.trims)
+            self.buckets.reset()
 
     def report(self) -> Any:
         """Add up the reports of the executables that the latest call ran on its first replica."""

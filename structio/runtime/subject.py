@@ -1,6 +1,7 @@
 """The model behind a wrapper: what its parameters are, and how it is traced."""
 
 import inspect
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -53,9 +54,9 @@ class LiveModel:
     def _callee(self) -> Callable[..., Any]:
         """After `model.forward = inferenceModel(model)`, calling the model would come back here."""
         model: Any = self.model
-        if isinstance(model, torch.nn.Module):
-            if getattr(vars(model).get("forward"), "model", None) is model:
-                return type(model).forward.__get__(model)  # type: ignore[no-any-return]
+        own = vars(model).get("forward") if isinstance(model, torch.nn.Module) else None
+        if getattr(own, "model", None) is model:
+            return types.MethodType(model.__class__.forward, model)
         return self.model
 
     def _function(self) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from structio.signature.binding import Call
 from structio.torch_private.dispatch import autocast_disabled
 from structio.trace.layout import overlaps
 from structio.trace.places import Place
+from structio.trace.probes import never
 from structio.trace.result import Trace
 from structio.trace.state import Changed
 
@@ -91,7 +92,7 @@ class Variant:
         """Have the next call load the weights again."""
         with self._lock:
             self.weights = _Unloaded()
-            self.trace.state.unchanged = bool
+            self.trace.state.unchanged = never
             self.run = self._load_and_run
 
     def _load_and_run(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:

@@ -42,7 +42,7 @@ class CompiledModel(Generic[P, R]):
     """A model whose calls run compiled. Other attributes are the model's own."""
 
     # `__call__` is a slot, which saves each call a Python frame.
-    __slots__ = ("__weakref__", "__call__", "_engine", "_pipeline")
+    __slots__ = ("__call__", "__weakref__", "_engine", "_pipeline")
     _engine: Engine
     _pipeline: Pipeline
 

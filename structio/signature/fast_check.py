@@ -113,9 +113,8 @@ class _Check:
             return
         if form.mutable:
             self.containers.append(name)
-        plain = form.cls is kind.base or (
-            kind is kinds.TUPLE and form.cls.__iter__ is tuple.__iter__
-        )  # type: ignore[attr-defined]
+        own_order = kind is kinds.TUPLE and getattr(form.cls, "__iter__", None) is tuple.__iter__
+        plain = form.cls is kind.base or own_order
         if kind.meta is not kinds.OBJECT.meta:
             self.reject(self.differs(f"{bind(kind.meta)}({name})", node.meta))
         if kind.keys:

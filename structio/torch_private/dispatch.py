@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.jit._fuser import optimized_execution
 from torch.nn.modules import module as _module
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -80,7 +81,7 @@ class OperationMode(TorchDispatchMode):
         torch.set_autocast_cache_enabled(False)  # A cached cast would hide its weight.
         _C._push_on_torch_dispatch_stack(self)
         try:
-            with _C._AutoDispatchBelowADInplaceOrView(), torch.jit.optimized_execution(False):
+            with _C._AutoDispatchBelowADInplaceOrView(), optimized_execution(False):
                 yield
         finally:
             _C._pop_torch_dispatch_stack(None)

@@ -30,9 +30,9 @@ def unsupported_tensor(tensor: torch.Tensor) -> str | None:
     """Say what sets a tensor apart from a plain, strided one."""
     cls = type(tensor)
     if cls is not torch.Tensor and cls is not torch.nn.Parameter:
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(tensor):
             return "not initialised yet (call a lazy module once before wrapping it)"
-        plain = cls.__torch_function__ is _C._disabled_torch_function_impl  # type: ignore[comparison-overlap]
+        plain = cls.__torch_function__ is _C._disabled_torch_function_impl
         if not plain or cls.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl:
             return f"a {cls.__qualname__}, a subclass of Tensor with its own behaviour"
     if tensor.is_nested:

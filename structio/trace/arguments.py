@@ -8,9 +8,12 @@ from structio.torch_private.dispatch import unobserved
 from structio.trace.escapes import Escapes
 from structio.tree import kinds
 from structio.tree.constants import same_constant, type_name
-from structio.tree.edits import Edit, difference
+from structio.tree.edits import Edit, difference, undo
 from structio.tree.flatten import Flat
 from structio.tree.forms import Contents
+
+#: What only other people's functions can build, and so cannot be changed in place.
+_REBUILT = (kinds.PARSED, kinds.OPTREE, kinds.PYTREE)
 
 
 class Sealed:
@@ -42,7 +45,7 @@ class TracedArguments:
         #: The node of each stand-in that the caller has an object for.
         self.nodes: dict[int, int] = {}
         #: The caller's own containers that the model gets, since they hold nothing to replace.
-        self.lent: list[int] = []
+        self.lent: set[int] = set()
         self._before: dict[int, Contents] = {}
 
     def build(self) -> list[Any]:
@@ -63,13 +66,13 @@ class TracedArguments:
             if node.kind is kinds.SEALED:
                 given[index] = self._seal(index)
                 self.nodes[id(given[index])] = index
-            swapped = index in given or index in structure.same or node.kind is kinds.PARSED
+            swapped = index in given or index in structure.same or node.kind in _REBUILT
             replaced[index + 1] = replaced[index] + swapped
         containers = list(self._containers())
         for index in containers:
             if replaced[structure.ends[index]] == replaced[index]:
                 given[index] = self.flat.objects[index]
-                self.lent.append(index)
+                self.lent.add(index)
         self.objects = structure.rebuild(given.get)
         for index in containers:
             value = self.objects[index] = given.get(index, self.objects[index])
@@ -104,8 +107,7 @@ class TracedArguments:
             form = self.structure.nodes[index].form
             after = form.open(self.objects[index])
             change = difference(form, before, after)
-            registered = form.kind in (kinds.OPTREE, kinds.PYTREE)
-            if (change and registered) or not same_constant(before.meta, after.meta):
+            if (change and form.kind in _REBUILT) or not same_constant(before.meta, after.meta):
                 raise TraceError(
                     f"The model changes {self.structure.node_paths[index]}, a "
                     f"{type_name(form.cls)} that can be rebuilt but not changed in place. "
@@ -117,6 +119,5 @@ class TracedArguments:
     def roll_back(self) -> None:
         for index in self.lent:
             form, value = self.structure.nodes[index].form, self.flat.objects[index]
-            if index in self._before and form.kind not in (kinds.OPTREE, kinds.PYTREE):
-                if change := difference(form, form.open(value), self._before[index]):
-                    change[0].apply(value, change[1])
+            if index in self._before:
+                undo(form, value, self._before[index])

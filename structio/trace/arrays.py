@@ -42,7 +42,7 @@ class Arrays:
         with unobserved():
             if self.recorder.aside(memory.current, tensor) is not tensor:
                 raise self.recorder.refuse("hands NumPy a tensor that it has written. Clone it")
-            array = tensor.numpy(force=True).view(TracedArray)
+            array: TracedArray = tensor.numpy(force=True).view(TracedArray)
         memory.exposed.append(tensor)
         self.exposed.append(tensor)
         array.owner = weakref.ref(self)
@@ -119,7 +119,8 @@ class TracedArray(numpy.ndarray[Any, Any]):
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         result = _plain(self).reshape(*shape, **kwargs)
-        if not (arrays := self.owner()) or (kwargs.get("order", "C") != "C" and not _read(self)):
+        if not (arrays := self.owner()) or kwargs.get("order", "C") != "C":
+            _read(self)
             return result
         return arrays.expose(as_tensor(self).reshape(result.shape))
 

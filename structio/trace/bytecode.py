@@ -47,6 +47,7 @@ class Usage:
     #: The variables and attributes that it loads for something other than `.append`.
     reads: frozenset[str] = frozenset()
     compares_identity: bool = False
+    reads_environment: bool = False
 
 
 def _strings(constants: object) -> list[str]:
@@ -81,6 +82,7 @@ def usage_of(code: CodeType, module: str) -> Usage:
         frozenset(s.argval for s in steps if s.opname == "IMPORT_NAME"),
         frozenset(reads),
         identity,
+        "environ" in names or "getenv" in names,
     )
 
 

@@ -1,7 +1,7 @@
 """The ways in which Python gets at a tensor without running an operation."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,7 +27,7 @@ class Escapes(TorchFunctionMode):
         self.seen: set[int] = set()
         self.asked_for_gradients = False
         #: The text of each tensor that the model formatted. Printing one is no reason to check it.
-        self.texts: list[tuple[str, Tensor]] = []
+        self._texts: list[tuple[str, Tensor]] = []
         #: While `nn.TransformerEncoder` would use nested tensors, which positions are padding.
         self.padding: Tensor | None = None
         self._arrays: Arrays | None = None
@@ -41,8 +41,14 @@ class Escapes(TorchFunctionMode):
             self.observer.on_extension = self._arrays.on_extension
         return self._arrays
 
-    def close(self) -> None:
-        self._arrays = self.observer.on_extension = None
+    def note_text(self, text: str, tensor: Tensor) -> None:
+        self._texts.append((text, tensor.clone()))
+
+    def check_texts(self, returned: Sequence[str]) -> None:
+        """Check the tensors whose text is in a string that leaves the model."""
+        for text, tensor in self._texts:
+            if any(text in string for string in returned):
+                self.recorder.check_value(tensor)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.seen.update(map(id, args))
@@ -64,7 +70,7 @@ def _read(escapes: Escapes, func: Any, tensor: Tensor) -> Any:
 def _text(escapes: Escapes, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     current = escapes.recorder.memory.current
     text = escapes.privately(lambda: func(current(tensor), *args, **kwargs))
-    escapes.texts.append((text, tensor.clone()))
+    escapes.note_text(text, tensor)
     return text
 
 

@@ -103,7 +103,7 @@ class Memory:
             return self.add_external(tensor, place, place.name)
         if problem := unsupported_tensor(tensor):
             raise TraceError(f"uses {problem}")
-        if value := self.over_known_storage(tensor) or self.over_exposed(tensor):
+        if value := self._over_known_storage(tensor) or self.over_exposed(tensor):
             return value
         if self.inside_kernel:
             return self.add_constant(tensor)
@@ -116,7 +116,7 @@ class Memory:
             "did not compute. If another thread or an extension made it, pass it as an argument"
         )
 
-    def over_known_storage(self, tensor: torch.Tensor) -> Value | None:
+    def _over_known_storage(self, tensor: torch.Tensor) -> Value | None:
         if storage_id(tensor) not in self._roots:
             return None
         _, root, start = self._roots[storage_id(tensor)]
@@ -163,7 +163,7 @@ class Memory:
         return tensor.new_empty(0).set_(external.shadow, view.offset, view.shape, view.stride)
 
     def store(self, tensor: torch.Tensor, values: torch.Tensor, step: Step) -> External | None:
-        """Write `values`, which `step` gives, to `tensor`. Return the external that this changes."""
+        """Write `values`, which `step` gives, to `tensor`. Return the external it changes."""
         value = self.value_of(tensor)
         external = self.externals.get(value.root)
         if external is not None and external.shadow is None:

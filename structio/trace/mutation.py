@@ -118,8 +118,8 @@ def _change_layout(
         if torch.Size(shape).numel() > tensor.numel():
             if tensor.numel():
                 raise TraceError("grows a tensor with resize_. Make a new tensor instead")
-            tensor.set_(recorder.call(aten.new_empty.default, before, shape))
-            memory.assign(tensor, memory.over_known_storage(tensor))
+            fresh = recorder.call(aten.new_empty.default, before, shape)
+            memory.assign(tensor.set_(fresh), memory.value_of(fresh))
         else:
             memory.add_view(op(*args, **kwargs), before, None)
     elif op.overloadpacket is not aten.set_ and (twin := functional_twin(op)):

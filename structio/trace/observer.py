@@ -69,6 +69,8 @@ class Observer:
         sys.setprofile(self._event)
         try:
             yield
+            if sys.getprofile() != self._event:
+                self.refuse("stops the profiler by which a trace finds the state that it reads")
         finally:
             sys.setprofile(previous if callable(previous) else None)
             if previous is not None and not callable(previous):

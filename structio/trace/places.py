@@ -8,7 +8,7 @@ import functools
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from structio.trace.bytecode import is_library
 from structio.tree import kinds
 from structio.tree.constants import show
 from structio.tree.forms import Contents, Form, attribute_form, instance_dict, own_form
+
+Versions = Sequence[tuple[dict[Any, Any], int]]
 
 
 class Namespace:
@@ -111,7 +113,7 @@ _DATA_MODULES = ("builtins", "collections", "types", "argparse")
 
 def state_form(value: Any) -> Form | None:
     """Return how to read a part of the model, or None for a constant."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls is tuple or cls is torch.Size:
         return own_form(cls) if any(map(state_form, value)) else None
     if cls is types.FunctionType:
@@ -130,7 +132,7 @@ def state_form(value: Any) -> Form | None:
 
 
 @functools.lru_cache(maxsize=2048)
-def _form_by_class(cls: type) -> Form | None:
+def _form_by_class(cls: Any) -> Form | None:
     form = own_form(cls)
     if form.kind is kinds.ARRAY:
         return ReaderForm(cls, kinds.OBJECT, read=_bytes)
@@ -183,7 +185,15 @@ class Place:
     def is_tensor(self) -> bool:
         return self.form.kind is kinds.TENSOR
 
-    def versions_of(self, obj: Any) -> list[tuple[dict[Any, Any], int]]:
+    @property
+    def is_module(self) -> bool:
+        return issubclass(self.form.cls, torch.nn.Module)
+
+    @property
+    def is_function(self) -> bool:
+        return self.form.cls is types.FunctionType
+
+    def versions_of(self, obj: Any) -> Versions:
         """Return the dicts that hold the items and attributes of `obj`, with their versions."""
         form = self.form
         if form is _CLASS:
@@ -201,11 +211,11 @@ class Place:
             return False
         if form.kind is kinds.ORDERED_DICT and len(self.before.items) > 1:
             return False  # Reordering one leaves its version as it is.
-        return all([dict_version(holder) == version for holder, version in self.versions])
+        return all(dict_version(holder) == version for holder, version in self.versions)
 
     @property
     def ignored(self) -> frozenset[str]:
-        return MODULE_BOOKKEEPING if issubclass(self.form.cls, torch.nn.Module) else _IGNORED
+        return MODULE_BOOKKEEPING if self.is_module else _IGNORED
 
     def relied_on(self, contents: Contents) -> Contents:
         """Narrow `contents` to the attributes that matter."""
@@ -235,13 +245,6 @@ class Place:
     def name(self) -> str:
         """The path as `state_dict` would spell it."""
         return self.path.removeprefix("model").removeprefix(".")
-
-    def descendants(self) -> Iterator["Place"]:
-        """Yield this place, and those that were first reached through it."""
-        pending = [self]
-        while pending:
-            yield (place := pending.pop())
-            pending += (child for child in place.links.values() if child.parent is place)
 
 
 _BARE = (collections.OrderedDict, types.FunctionType)

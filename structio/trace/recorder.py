@@ -59,7 +59,8 @@ class Recorder:
         memory.on_late_external = lambda external: mutation.catch_up(self, external)
 
     def refuse(self, problem: object) -> TraceError:
-        error = TraceError(f"At {self.origin()} the model {problem}.")
+        origin = self.origin()
+        error = TraceError(f"{f'At {origin} the' if origin.line else 'The'} model {problem}.")
         self.refusal = self.refusal or error
         return error
 
@@ -112,8 +113,8 @@ class Recorder:
         result = op(*args, **kwargs)
         if isinstance(result, list | tuple):
             parts = aliasing.pieces(op, argument_named(op, args, kwargs, "dim"), result)
-            for piece, how in zip(result, parts, strict=True):
-                self.memory.add_view(piece, source, how)
+            for piece, part in zip(result, parts, strict=True):
+                self.memory.add_view(piece, source, part)
         elif problem := unsupported_tensor(result):
             raise TraceError(f"makes {problem}")
         elif storage_id(result) != storage_id(source):
@@ -132,7 +133,7 @@ class Recorder:
             map_arguments((args, kwargs), torch.Tensor, memory.current) if memory.shadowed else None
         )
         try:
-            result = self._execute(op, *(real or (args, kwargs)), given)
+            result = self._execute(op, given, *(real or (args, kwargs)))
         except TraceError:
             raise
         except Exception:
@@ -173,7 +174,7 @@ class Recorder:
                 self.tape.add(torch.ops.structio.check_shape.default, (step, [*result.shape]), None)
         return result
 
-    def _execute(self, op: Operator, args: Args, kwargs: Kwargs, given: list[torch.Tensor]) -> Any:
+    def _execute(self, op: Operator, given: list[torch.Tensor], args: Args, kwargs: Kwargs) -> Any:
         if op is torch.ops.structio.print.default:
             return None
         with contextlib.ExitStack() as stack:

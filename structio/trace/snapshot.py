@@ -1,6 +1,7 @@
 """Find the state that a model's code can reach, before that code runs."""
 
 import gc
+import os
 import sys
 import types
 from collections import defaultdict
@@ -57,6 +58,8 @@ class Snapshot:
             self._want_closure(place)
         if usage.globals:
             self._want(self._namespace(variables), usage.globals)
+        if usage.reads_environment:
+            self._place(vars(os.environ)["_data"], None, "os.environ")
         for name in usage.imports:
             if name in sys.modules:
                 self._place(sys.modules[name], None, name)
@@ -134,7 +137,7 @@ class Snapshot:
         self._want(place, place.before.attributes)
 
     def _open(self, place: Place) -> None:
-        if place.wanted is not None and not isinstance(place.obj, types.FunctionType):
+        if place.wanted is not None and not place.is_function:
             self._want_closure(place)
             if (cls := self.places.get(id(type(place.obj)))) is not None:
                 self._open(cls)

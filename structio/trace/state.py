@@ -3,23 +3,19 @@
 import collections
 import functools
 import itertools
-import operator
-import types
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from structio.program import TensorSpec
-from structio.source import Source
-from structio.torch_private.tensors import dict_version, tensor_guard, unsupported_tensor
+from structio.torch_private.tensors import tensor_guard, unsupported_tensor
 from structio.trace.layout import same_layout
-from structio.trace.places import Cell, Namespace, Place, ReaderForm
+from structio.trace.places import Place
+from structio.trace.probes import Probes, ProbeTable, Test, never, probes_for
 from structio.tree import kinds
 from structio.tree.constants import same_constant, show, type_name
 from structio.tree.forms import Contents
-
-_ABSENT = object()
 
 
 class Changed(NamedTuple):
@@ -30,14 +26,6 @@ class Changed(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.path} {self.detail}"
-
-
-class _Probes(NamedTuple):
-    """Quick tests that all hold while one place is untouched."""
-
-    versions: Sequence[tuple[dict[Any, Any], int]] = ()
-    attributes: Sequence[tuple[Any, str, Any]] = ()
-    others: Sequence[Callable[[], bool]] = ()
 
 
 class _Differs(Exception):
@@ -68,49 +56,31 @@ class State:
         self._appended = frozenset(appended)
         self._gradients = {p: p.obj.requires_grad for p in specs} if gradients else {}
         self._expected: dict[Place, Contents] = {}
-        self._probes: dict[Place, _Probes] = {}
+        self._probes: dict[Place, Probes] = {}
         self._by_id = {id(place.obj): place for place in places}
         for place in places:
             if not place.is_tensor and place not in self._appended:
                 relied = place.relied_on(place.before)
                 if place.untouched():
-                    probes = _Probes(place.versions, *_identity_probes(place, place.obj, relied))
+                    probes = probes_for(place, place.obj, place.versions, relied)
                 else:  # It is suspect until `rematch` has looked.
-                    probes = _Probes(others=[bool])
+                    probes = Probes(others=[never])
                 self._probes[place] = probes
                 self._expected[place] = place.before = _without_objects(place, relied)
                 place.versions = []
-        self.unchanged: Callable[[], bool] = bool
-        self._tensors_unchanged: Callable[[], bool] = bool
-        self._versions = self._attributes = self._others = self._flatten("others")
-        self._flatten_all()
+        self._table = ProbeTable(self._probes)
+        self.unchanged: Test = never
+        self._tensors_unchanged: Test = never
 
     def only_appends_to(self, place: Place) -> bool:
         return place in self._appended
-
-    def _flatten(self, field: str) -> tuple[list[Place], list[Any]]:
-        pairs = [
-            (p, probe) for p, probes in self._probes.items() for probe in getattr(probes, field)
-        ]
-        return [place for place, _ in pairs], [probe for _, probe in pairs]
-
-    def _flatten_all(self) -> None:
-        self._versions, self._attributes, self._others = map(self._flatten, _Probes._fields)
-
-    def _suspects(self) -> Iterable[Place]:
-        owners, versions = self._versions
-        yield from itertools.compress(owners, [dict_version(d) != v for d, v in versions])
-        owners, attributes = self._attributes
-        yield from itertools.compress(owners, itertools.starmap(_moved, attributes))
-        owners, others = self._others
-        yield from itertools.compress(owners, [not probe() for probe in others])
 
     def rematch(self) -> Changed | None:
         """Compare the state with the trace's. If they agree, point each place at its object."""
         moves: dict[Place, Any] = {}
         votes: collections.Counter[Place] = collections.Counter()
-        probes: dict[Place, _Probes] = {}
-        pending = list(dict.fromkeys(self._suspects()))
+        probes: dict[Place, Probes] = {}
+        pending = list(dict.fromkeys(self._table.suspects()))
         try:
             while pending:
                 place = pending.pop()
@@ -119,7 +89,7 @@ class State:
                         self._admit(child, value)
                         moves[child] = value
                         pending += [child] * (child in self._expected)
-                    votes[child] += value is moves.get(child, _ABSENT)
+                    votes[child] += child in moves and value is moves[child]
             self._check_sharing(moves, votes)
             if not self._tensors_unchanged() or not moves.keys().isdisjoint(self._specs):
                 for place, spec in self._specs.items():
@@ -127,7 +97,7 @@ class State:
         except _Differs as differs:
             return Changed(*differs.args)
         if moves:
-            self.unchanged = self._tensors_unchanged = bool
+            self.unchanged = self._tensors_unchanged = never
         for place in moves:
             self._by_id.pop(id(place.obj), None)
         for place, value in moves.items():
@@ -135,22 +105,20 @@ class State:
             self._by_id[id(value)] = place
         if probes:
             self._probes.update(probes)
-            self._flatten_all()
+            self._table = ProbeTable(self._probes)
         return None
 
     def arm(self) -> None:
         """Make `unchanged` hold for the state that `rematch` last accepted."""
         tensors = list({id(place.obj): place.obj for place in self._specs}.values())
-        others = [bool] if self._volatile else self._others[1]
+        extra: list[Test] = [never] if self._volatile else []
         if tensors:
             self._tensors_unchanged = functools.partial(tensor_guard(tensors), *tensors)
-            others = [*others, self._tensors_unchanged]
-        groups = self._versions[1], self._attributes[1], others
-        counts = (len(group) if len(group) <= _INLINE else None for group in groups)
-        self.unchanged = _quick_test(*counts)(*groups)
+            extra.append(self._tensors_unchanged)
+        self.unchanged = self._table.test(extra)
 
     def _compare(
-        self, place: Place, obj: Any, probes: dict[Place, _Probes]
+        self, place: Place, obj: Any, probes: dict[Place, Probes]
     ) -> list[tuple[Place, Any]]:
         """Compare one level, and return the objects that now stand at the linked places."""
         if type(obj) is not place.form.cls and not isinstance(obj, type):
@@ -158,7 +126,7 @@ class State:
         # Versions are read first, so that a change during the comparison shows next time.
         versions = place.versions_of(obj)
         old, new = self._expected[place], place.relied_on(place.form.open(obj))
-        probes[place] = _Probes(versions, *_identity_probes(place, obj, new))
+        probes[place] = probes_for(place, obj, versions, new)
         if len(old.items) != len(new.items) or not same_constant(old[:2], new[:2]):
             raise _Differs(place.path, "holds other items")
         if old.attributes.keys() != new.attributes.keys():
@@ -211,83 +179,3 @@ def _without_objects(place: Place, contents: Contents) -> Contents:
         items = tuple(None if i in links else item for i, item in enumerate(items))
         attributes = {name: None if name in links else value for name, value in attributes.items()}
     return Contents(meta, keys, items, attributes)
-
-
-def _identity_probes(place: Place, obj: Any, seen: Contents) -> tuple[list[Any], list[Any]]:
-    form = place.form
-    attributes: list[tuple[Any, str, Any]] = []
-    if form.cls is Namespace:
-        names = seen.attributes if place.wanted is None else place.wanted - place.ignored
-        attributes += [(obj, name, seen.attributes.get(name, _ABSENT)) for name in names]
-    elif isinstance(obj, torch.nn.Module):
-        attributes.append((obj, "__class__", form.cls))
-    plain = True
-    for name, slot in form.slots.items():
-        if place.wanted is None or name in place.wanted:
-            value = seen.attributes.get(name, _ABSENT)
-            if isinstance(slot, Cell):
-                plain = plain and value is not _ABSENT
-                attributes += [(slot.cell, "cell_contents", value)] * (value is not _ABSENT)
-            elif value is not None or form.cls is not types.FunctionType:
-                attributes.append((obj, name, value))
-    if form.kind is kinds.LIST and form.cls is list:
-        items = seen.items
-        return attributes, [lambda: len(obj) == len(items) and all(map(operator.is_, obj, items))]
-    unversioned = (
-        (isinstance(form, ReaderForm) and form.changes and not isinstance(obj, type))
-        or (form.kind.base is not None and form.kind.mutable and not form.kind.keys)
-        or (form.kind is kinds.ORDERED_DICT and len(seen.items) > 1)
-    )
-    if plain and not unversioned:
-        return attributes, []
-    return attributes, [functools.partial(_holds_the_same, place, obj, seen)]
-
-
-def _holds_the_same(place: Place, obj: Any, seen: Contents) -> bool:
-    now = place.relied_on(place.form.open(obj))
-    old, new = ((*c.items, *c.attributes, *c.attributes.values()) for c in (seen, now))
-    return len(old) == len(new) and all(
-        a is b or (type(a) in (bytes, tuple) and same_constant(a, b))
-        for a, b in zip(old, new, strict=True)
-    )
-
-
-def _moved(holder: Any, name: str, value: Any) -> bool:
-    return getattr(holder, name, _ABSENT) is not value
-
-
-#: Up to this many probes of a kind are written out. More run faster through `map`.
-_INLINE = 12
-
-
-@functools.cache
-def _quick_test(versions: int | None, attributes: int | None, others: int | None) -> Any:
-    """Generate the maker of a test for so many probes of each kind; None is many."""
-    source = Source(
-        {
-            "version": dict_version,
-            "absent": _ABSENT,
-            "is_": operator.is_,
-            "repeat": itertools.repeat,
-        }
-    )
-    tests = []
-    if versions is None:
-        source.add("dicts, numbers = map(list, zip(*versions))")
-        tests.append("[*map(version, dicts)] == numbers")
-    for i in range(versions or 0):
-        source.add(f"dict{i}, number{i} = versions[{i}]")
-        tests.append(f"version(dict{i}) == number{i}")
-    if attributes is None:
-        source.add("holders, names, values = zip(*attributes)")
-        tests.append("all(map(is_, map(getattr, holders, names, repeat(absent)), values))")
-    for i in range(attributes or 0):
-        source.add(f"holder{i}, name{i}, value{i} = attributes[{i}]")
-        tests.append(f"getattr(holder{i}, name{i}, absent) is value{i}")
-    if others is None:
-        tests.append("all([probe() for probe in others])")
-    for i in range(others or 0):
-        source.add(f"probe{i} = others[{i}]")
-        tests.append(f"probe{i}()")
-    source.add(f"return lambda: {' and '.join(tests) or True}")
-    return source.define("make_state_test", "versions, attributes, others")

@@ -8,6 +8,7 @@ import types
 import uuid
 from collections.abc import Hashable
 from fractions import Fraction
+from typing import Any
 
 import torch
 
@@ -35,7 +36,7 @@ def constant_key(value: object) -> Hashable:
 
     `==` is too loose (`1 == True == 1.0`, `0.0 == -0.0`) and too strict (`nan != nan`).
     """
-    cls = type(value)
+    cls: Any = type(value)
     if cls is str or value is None:
         return value
     if cls in EXACT:

@@ -66,6 +66,11 @@ def difference(form: Form, before: Contents, after: Contents) -> tuple[Edit, lis
     return edit, [*keys.values(), *names.values(), *added]
 
 
+def undo(form: Form, value: Any, before: Contents) -> None:
+    if change := difference(form, form.open(value), before):
+        change[0].apply(value, change[1])
+
+
 def _changes(
     old: Mapping[Any, Any], new: Mapping[Any, Any]
 ) -> tuple[tuple[Any, ...], dict[Any, Any]]:

@@ -82,7 +82,7 @@ class _Walk:
         self.promised = 1
 
     def visit(self, value: Any, lenient: bool, parse: bool = True) -> None:
-        cls = type(value)
+        cls: Any = type(value)
         index = len(self.nodes)
         self.objects.append(value)
         parser = parser_for(cls) if parse else None

@@ -46,7 +46,7 @@ class Form:
     def attributes(self, value: Any) -> Mapping[str, Any]:
         if not (self.has_dict or self.slots):
             return _NO_ATTRIBUTES
-        found = {}
+        found: dict[str, Any] = {}
         if self.has_dict:
             own = instance_dict(value)
             # A dict may serve as its own attributes, to give `d.key` for `d["key"]`.

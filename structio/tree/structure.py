@@ -69,6 +69,7 @@ class Arguments(dict[str, Any]):
 
 
 DATA = (kinds.TENSOR, kinds.ARRAY)
+_BUILD = object()
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,24 +156,18 @@ class Structure:
     def rebuild(self, given: Callable[[int, Any], Any]) -> list[Any]:
         """Return the object of each node. `given(index, default)` supplies those not to build."""
         objects: list[Any] = [None] * len(self.nodes)
-        missing = object()
-
-        def visit(index: int) -> Any:
-            node = self.nodes[index]
-            value = objects[self.same[index]] if index in self.same else given(index, missing)
-            if value is missing:
-                if node.kind in (kinds.CONSTANT, kinds.SEALED):
-                    value = node.meta
-                else:
-                    value = node.build(list(map(visit, self.children(index))))
-            objects[index] = value
-            return value
-
-        try:
-            visit(0)
-        finally:
-            del visit  # It refers to itself, which would keep the tensors until a collection.
+        self._build(0, given, objects)
         return objects
+
+    def _build(self, index: int, given: Callable[[int, Any], Any], objects: list[Any]) -> Any:
+        node = self.nodes[index]
+        value = objects[self.same[index]] if index in self.same else given(index, _BUILD)
+        if value is _BUILD and node.kind in (kinds.CONSTANT, kinds.SEALED):
+            value = node.meta
+        elif value is _BUILD:
+            value = node.build([self._build(c, given, objects) for c in self.children(index)])
+        objects[index] = value
+        return value
 
 
 def _node_key(node: Node) -> Hashable:

@@ -264,7 +264,8 @@ def test_killing_a_save_leaves_the_earlier_file_whole(path):
     code = (
         "import os, sys, time, structio, torch\n"
         "os.fsync = lambda file: time.sleep(60)\n"
-        "structio.inferenceModel(torch.nn.Linear(9, 9)).compileAndExport(sys.argv[1], torch.ones(9))"
+        "compiled = structio.inferenceModel(torch.nn.Linear(9, 9))\n"
+        "compiled.compileAndExport(sys.argv[1], torch.ones(9))"
     )
     with subprocess.Popen([sys.executable, "-c", code, path]) as process:
         while len(os.listdir(path.parent)) < 2 and process.poll() is None:

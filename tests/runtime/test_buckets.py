@@ -62,6 +62,7 @@ def test_tensor_given_twice_is_padded_for_each_path():
     [
         (lambda x: x - x.mean(0), r"(?s)from \[3\] to \[4\].*output differs.*mix rows"),
         (lambda x: (x, len(x)), r"output\[1\]: expected 3 but got 4"),
+        (lambda x: x + torch.rand(1), "draws random numbers"),
         (lambda x: x.add_(1), "padding would end up in them"),
     ],
 )

@@ -43,7 +43,8 @@ def test_error_lists_every_mismatch_by_path():
     assert str(caught.value).splitlines() == [
         "Classifier.forward was compiled for other arguments.",
         "  Data type mismatch for batch['ids']: expected torch.float32 but got torch.float64.",
-        "  Shape mismatch for batch['ids']: expected torch.Size([8, 4]) but got torch.Size([8, 3]).",
+        "  Shape mismatch for batch['ids']: "
+        "expected torch.Size([8, 4]) but got torch.Size([8, 3]).",
         "  Keys mismatch for batch['extra']: Missing arguments: mask. Unexpected arguments: new.",
         "  Length mismatch for batch['extra']['n']: expected 2 but got 1.",
         "  Type mismatch for batch['t']: expected torch.Tensor but got NoneType.",

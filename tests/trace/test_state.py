@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import itertools
+import os
 import sys
 import threading
 import types
@@ -51,7 +52,7 @@ class Scaled(nn.Module):
         x = self.layers(x) * self.factor * GAIN * TABLE["gain"] * self.config.gain * settings.gain
         x = self.act(x) + sum(self.sizes) + len(self.tags) + torch.from_numpy(self.array)
         x = x + getattr(self, "optional", 0) + getattr(self.local, "n", 0) + LEVEL.get()
-        return x + self.doubled + self.offset()
+        return x + self.doubled + self.offset() + len(os.environ.get("USER_GAIN", ""))
 
 
 def patch(target, name, value):
@@ -86,6 +87,7 @@ CHANGES = {
     "partial": lambda m, _: m.act.keywords.update(other=5),
     "new attribute": patch(lambda m: m, "optional", 3),
     "behind a property": patch(lambda m: m, "left", 3),
+    "environment": lambda _, mp: mp.setenv("USER_GAIN", "high"),
     "thread-local": patch(lambda m: m.local, "n", 3),
     "context variable": lambda *_: LEVEL.set(5),
 }

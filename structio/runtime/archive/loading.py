@@ -131,7 +131,7 @@ class _Reader:
             default = self.markers.setdefault(default, object())
         else:
             default = self._value(default)
-        return inspect.Parameter(name, type(inspect.Parameter.KEYWORD_ONLY)[kind], default=default)
+        return inspect.Parameter(name, getattr(inspect.Parameter, kind), default=default)
 
     def _value(self, data: Any) -> Any:
         structure = decode_structure(data["structure"], self.decoder, self._outside)

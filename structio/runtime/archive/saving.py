@@ -198,9 +198,10 @@ class _Writer:
             new = trace.result.node_keys[stored : trace.result.ends[stored]]
             if flat.structure.node_keys == new and not (edit.removed_keys or edit.removed_names):
                 return [{"tensor": self.tensor(tensor)} for tensor in flat.tensors]
-        changed = [*edit.set_names, *edit.removed_names]
+        names = [*edit.set_names, *edit.removed_names]
+        path = target.path_to(names[0]) if names else target.path
         raise ArchiveError(
-            f"Cannot save {self.parameters.name}: it changes {target.path_to(changed[0]) if changed else target.path}, "
+            f"Cannot save {self.parameters.name}: it changes {path}, "
             "and a file keeps only state that lives in tensors of a fixed shape. If only the first "
             "call does that, call the model twice before saving."
         )

@@ -24,7 +24,7 @@ _FACTORIES = (None, list, dict, set, tuple, int, float, str, bool, collections.O
 
 def encode_structure(structure: Structure, special: Callable[[Node], Any]) -> dict[str, Any]:
     """`special(node)` encodes a reference, and may encode a constant; it returns None if not."""
-    nodes = []
+    nodes: list[list[Any]] = []
     for index, node in enumerate(structure.nodes):
         kind, meta = node.kind, node.meta
         try:

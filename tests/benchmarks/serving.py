@@ -1,0 +1,89 @@
+"""Mixed traffic through buckets, and text generation, beside eager and torch.compile.
+
+python -m tests.benchmarks.serving [embeddings] [generation] [--no-compile]
+"""
+
+import copy
+import random
+import sys
+import warnings
+
+import torch
+import transformers
+
+import structio
+from tests.benchmarks.timing import duration, once, print_table, side_by_side
+from tests.helpers import assert_same
+from tests.models import MODELS
+
+WORDS = """the a river market small quickly engine writes yesterday orange through committee
+temperature of and unexpected garden seven reported island to software in winter""".split()
+
+
+def traffic(tokenizer, sentences=1000):
+    """Batches of 1 to 16 sentences of 3 to 45 words, short ones being the most common."""
+    choose, batches = random.Random(0), []
+    while sentences:
+        size = min(choose.randint(1, 16), sentences)
+        lengths = [round(choose.triangular(3, 45, 8)) for _ in range(size)]
+        texts = [" ".join(choose.choices(WORDS, k=length)) for length in lengths]
+        batches.append(tokenizer(texts, padding=True, return_tensors="pt"))
+        sentences -= size
+    return batches
+
+
+def report(title, runs, unit, count, rounds):
+    first = {name: once(run) for name, run in runs.items()}
+    for _, result in first.values():
+        assert_same(result, first["eager"][1], 1e-3)
+    times = side_by_side(runs, seconds=0.1, rounds=rounds)
+    rows = [
+        [name, duration(first[name][0]), f"{count / time:.0f}", f"{times['eager'] / time:.2f}x"]
+        for name, time in times.items()
+    ]
+    print_table([title, "First pass", f"{unit} a second", "Against eager"], rows)
+
+
+def embeddings(with_compile):
+    model, _ = MODELS["minilm"](True)
+    batches = traffic(transformers.AutoTokenizer.from_pretrained(model.name_or_path))
+    names = list(batches[0])
+    buckets = [
+        structio.Bucket(dict.fromkeys(names, 0), [3, 6, 9, 12, 14, 16]),
+        structio.Bucket(dict.fromkeys(names, 1), [38, 48]),
+    ]
+    compiled = structio.inferenceModel(model, structio.Options(buckets=buckets))
+    models = {"eager": model, "structio": compiled}
+    if with_compile:
+        models["torch.compile"] = torch.compile(model, dynamic=True)
+    runs = {n: lambda m=m: [m(**b).last_hidden_state for b in batches] for n, m in models.items()}
+    report("MiniLM, 1,000 sentences", runs, "Sentences", 1000, rounds=2)
+    print(compiled.cache_info())
+
+
+def generation(with_compile, tokens=64):
+    eager, _ = MODELS["distilgpt2"](True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(eager.name_or_path)
+    prompt = tokenizer("The history of the compiler begins with", return_tensors="pt")
+    settings = {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 50256}
+    static = {**prompt, **settings, "cache_implementation": "static"}
+    compiled = structio.inferenceModel(copy.deepcopy(eager), structio.Options(max_signatures=2))
+    runs = {
+        "eager": lambda: eager.generate(**prompt, **settings),
+        "eager, static cache": lambda: eager.generate(**static),
+        "structio": lambda: compiled.generate(**static),
+    }
+    if with_compile:
+        peer = copy.deepcopy(eager)
+        peer.forward = torch.compile(peer.forward)
+        runs["torch.compile"] = lambda: peer.generate(**static)
+    report(f"distilgpt2, {tokens} tokens", runs, "Tokens", tokens, rounds=3)
+    print(compiled.cache_info())
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    chosen = [part for part in (embeddings, generation) if part.__name__ in sys.argv]
+    with torch.no_grad():
+        for part in chosen or (embeddings, generation):
+            part("--no-compile" not in sys.argv)
