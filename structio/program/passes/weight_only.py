@@ -13,7 +13,7 @@ from structio.program.graph import Program, TensorSpec
 from structio.program.passes.editing import is_pure
 
 #: A value is worth keeping if it is no larger than this, or than what it is computed from.
-_ALWAYS_KEPT_BYTES = 1 << 20
+ALWAYS_KEPT_BYTES = 1 << 20
 
 
 def keep_live(program: Program, indices: Iterable[int]) -> None:
@@ -39,7 +39,7 @@ def weight_only_nodes(program: Program) -> set[fx.Node]:
             continue
         size = _nbytes(node)
         largest = max(map(known.__getitem__, sources), default=0)
-        if size <= max(_ALWAYS_KEPT_BYTES, largest, sum(map(_nbytes, sources))):
+        if size <= max(ALWAYS_KEPT_BYTES, largest, sum(map(_nbytes, sources))):
             known[node] = max(size, largest)
     return set(known)
 
