@@ -54,8 +54,10 @@ def pack_convolution(
     input_shape: Sequence[int],
 ) -> torch.Tensor:
     """Return `weight` in the layout that the kernel for this problem reads."""
+    # With groups, it misreads some channels-last weights that have a size of one.
+    dense = weight.contiguous().view(-1).view(weight.shape)
     packed: torch.Tensor = torch.ops.mkldnn._reorder_convolution_weight(
-        borrowed(weight), padding, stride, dilation, groups, input_shape
+        borrowed(dense), padding, stride, dilation, groups, input_shape
     )
     return packed
 

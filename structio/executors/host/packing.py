@@ -13,11 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from structio.executors.host.bounds import bound_layers
-from structio.executors.host.epilogue import (
-    Epilogue,
-    convolve_and_clamp,
-    epilogue_of,
-)
+from structio.executors.host.epilogue import Epilogue, convolve_and_clamp, epilogue_of
 from structio.executors.host.layouts import lone_convolutions
 from structio.program import Program, origin_of, spec_of
 from structio.program.passes.editing import Editor, arguments_of, aten, calls, shape_of
@@ -59,9 +55,13 @@ class Packer:
     _layouts: ClassVar[dict["Packer", bytes]] = {}
 
     def __call__(self, weight: Tensor) -> Tensor:
-        packed = onednn.pack_convolution(weight, *self.geometry, self.input_shape)
-        self._layouts[self] = onednn.layout_of(packed)
-        return packed
+        # A layer that is called at several sizes needs only one copy for each layout.
+        copies: dict[object, Tensor] = vars(weight).setdefault("packed", {})
+        if (self.geometry, self.layout) not in copies:
+            packed = onednn.pack_convolution(weight, *self.geometry, self.input_shape)
+            self._layouts[self] = onednn.layout_of(packed)
+            copies.setdefault((self.geometry, self.layout), packed)
+        return copies[self.geometry, self.layout]
 
     @property
     def layout(self) -> bytes | None:
@@ -73,14 +73,12 @@ def lower_to_onednn(program: Program) -> None:
     if not onednn.is_available():
         return
     known = weight_only_nodes(program)
-    for weight in program.weights:
-        weight.meta["weight"] = True
     alone = lone_convolutions(program, _CONVOLUTIONS)
     candidates = (node for node in calls(program, _LOWERINGS) if node not in alone)
     layers = dict.fromkeys(node for node in candidates if _suits(node, known))
     bounds = bound_layers(program, layers, known)
     for node in layers:
-        _LOWERINGS[node.target](node, arguments_of(node)["weight"] in known, bounds.get(node))
+        _LOWERINGS[node.target](node, known, bounds.get(node))
 
 
 def _suits(node: fx.Node, known: set[fx.Node]) -> bool:
@@ -92,24 +90,36 @@ def _suits(node: fx.Node, known: set[fx.Node]) -> bool:
     )
 
 
-def _lower_linear(node: fx.Node, constant: bool, bound: fx.Node | None) -> None:
+def _lower_linear(node: fx.Node, known: set[fx.Node], bound: fx.Node | None) -> None:
     x, weight, bias = arguments_of(node).values()
     rows, (outputs, inputs) = math.prod(shape_of(x)[:-1]), shape_of(weight)
     if not _is_large(rows, weight):
         return
     as_stored = weight.op == "placeholder" and spec_of(weight).stride == (inputs, 1)
-    if as_stored and (rows == 1 or (not constant and rows < _MOST_UNPACKED_ROWS)):
+    if as_stored and (rows == 1 or (weight not in known and rows < _MOST_UNPACKED_ROWS)):
         # One row reads each weight once whatever its layout, so packing would gain nothing.
         epilogue = epilogue_of(node, None)
         edit = Editor(epilogue.last)
-        operands = edit.reshape(x, (rows, inputs)), _lent(edit, weight), _lent(edit, bias)
+        operands = (
+            edit.reshape(x, (rows, inputs)),
+            _lent(edit, weight, known),
+            _lent(edit, bias, known),
+        )
         result = edit.call(onednn.linear(), *operands, *epilogue.activation, shape=(rows, outputs))
-    elif constant:
+    elif weight in known:
         epilogue = epilogue_of(node, bound)
         edit = Editor(epilogue.last)
         image = edit.permute(edit.reshape(x, (1, rows, 1, inputs)), (0, 3, 1, 2))
         kernel = edit.reshape(weight, (outputs, inputs, 1, 1))
-        result = _convolve(edit, image, kernel, bias, Geometry(), epilogue, (1, outputs, rows, 1))
+        result = _convolve(
+            edit,
+            image,
+            kernel,
+            _lent(edit, bias, known),
+            Geometry(),
+            epilogue,
+            (1, outputs, rows, 1),
+        )
         result = edit.permute(result, (0, 2, 3, 1))
     else:
         return
@@ -125,11 +135,15 @@ def _is_large(rows: int, weight: fx.Node) -> bool:
     return max(rows, _FEWEST_ROWS) * spec_of(weight).numel >= _SMALLEST_PRODUCT
 
 
-def _lent(edit: Editor, x: fx.Node | None) -> fx.Node | None:
-    """oneDNN's kernels ask for writable pointers, which would look like writes to the weight."""
-    if x is None or x.meta.get("live") or not x.meta.get("weight"):
-        return x
-    return edit.call(borrowed, x)
+def _lent(edit: Editor, x: fx.Node | None, known: set[fx.Node]) -> fx.Node | None:
+    """Make an operand fit for oneDNN's kernels, which ignore a bias's strides.
+
+    They also ask for writable pointers, which would look like writes to a weight.
+    """
+    if x is None:
+        return None
+    dense = edit.call(aten.contiguous.default, x)
+    return edit.call(borrowed, dense) if x in known else dense
 
 
 def _geometry(named: dict[str, Any], kernel: Sequence[int]) -> Geometry | None:
@@ -147,11 +161,11 @@ def _geometry(named: dict[str, Any], kernel: Sequence[int]) -> Geometry | None:
     return Geometry(padding, each("stride"), each("dilation"), named["groups"])
 
 
-def _lower_convolution(node: fx.Node, constant: bool, bound: fx.Node | None) -> None:
+def _lower_convolution(node: fx.Node, known: set[fx.Node], bound: fx.Node | None) -> None:
     named, shape = arguments_of(node), shape_of(node)
     x, weight, bias = named["input"], named["weight"], named["bias"]
     geometry = _geometry(named, shape_of(weight)[2:])
-    if geometry is None or not constant or len(shape) != len(shape_of(weight)):
+    if geometry is None or weight not in known or len(shape) != len(shape_of(weight)):
         return
     epilogue = epilogue_of(node, bound)
     rows = spec_of(node).numel // shape[1]
@@ -166,6 +180,7 @@ def _lower_convolution(node: fx.Node, constant: bool, bound: fx.Node | None) -> 
         padding, stride, dilation, groups = geometry
         geometry = Geometry((0, *padding), (1, *stride), (1, *dilation), groups)
         shape = (*shape[:2], 1, shape[2])
+    bias = _lent(edit, bias, known)
     _finish(edit, _convolve(edit, x, weight, bias, geometry, epilogue, shape), node)
 
 
@@ -186,13 +201,13 @@ def _convolve(
     shape: Sequence[int],
 ) -> fx.Node:
     packed = edit.call(Packer(geometry, shape_of(weight), shape_of(x)), weight)
-    arguments = x, packed, _lent(edit, bias), *geometry, *epilogue.activation
+    arguments = x, packed, bias, *geometry, *epilogue.activation
     if epilogue.bound is None:
         return edit.call(onednn.convolution(), *arguments, shape=shape)
     return edit.call(convolve_and_clamp, epilogue.bound, *arguments, like=spec_of(x), shape=shape)
 
 
-_LOWERINGS: dict[object, Callable[[fx.Node, bool, fx.Node | None], None]] = {
+_LOWERINGS: dict[object, Callable[[fx.Node, set[fx.Node], fx.Node | None], None]] = {
     aten.linear.default: _lower_linear,
     **dict.fromkeys(_CONVOLUTIONS, _lower_convolution),
 }

@@ -72,6 +72,15 @@ def test_signatures_share_packed_weights_and_do_not_disturb_each_other(packs):
     assert spy.binds == 3
 
 
+def test_a_layer_called_at_several_sizes_is_kept_once_for_each_layout(packs):
+    model = Fn(lambda m, x: [m.layer(x[:n]) for n in range(60, 66)], layer=nn.Linear(500, 400))
+    compiled, spy = spied(model)
+    agree(compiled, model, torch.randn(66, 500))
+    packed = [v for v in spy.run.__globals__.values() if torch.is_tensor(v) and v.is_mkldnn]
+    assert len(packed) == 6
+    assert len(set(map(id, packed))) == len(set(map(onednn.layout_of, packed)))
+
+
 def test_a_weight_that_cannot_be_watched_is_read_in_place(packs):
     model, x = network(), torch.randn(2, 8, 32, 32)
     view = model[1].running_mean.numpy()

@@ -1,6 +1,7 @@
 """Packed kernels and cheap bindings give what eager gives."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -165,6 +166,38 @@ def test_layers_are_packed(layer, shape, strided, monkeypatch):
 @pytest.mark.filterwarnings("ignore:Using padding")
 def test_small_or_unusual_layers_are_not(layer, shape):
     assert "Packer" not in check(layer, torch.randn(shape, dtype=layer.weight.dtype))
+
+
+def scrambled(draw, *shape):
+    """Random values with their dimensions in any order in memory, perhaps with gaps or repeats."""
+    order = draw.sample(range(len(shape)), len(shape))
+    x = torch.randn(*(shape[dim] for dim in order), 2)
+    x = draw.choice([x[..., 1], x[..., 0].contiguous(), x[..., 0].contiguous(), x[:1, ..., 0]])
+    return x.permute(*map(order.index, range(len(shape)))).expand(shape)
+
+
+@needs_onednn
+@pytest.mark.parametrize("seed", [*range(60), 227, 690, 825])
+def test_packed_layers_take_any_strides(seed, monkeypatch):
+    monkeypatch.setattr(packing, "lone_convolutions", lambda *_: set())
+    monkeypatch.setattr(packing, "_SMALLEST_CONVOLUTION", 0)
+    monkeypatch.setattr(packing, "_SMALLEST_PRODUCT", 0)
+    draw = random.Random(seed)
+    rank, groups = draw.randrange(4), draw.choice([1, 1, 3])
+    inputs, outputs, batch = (draw.choice([1, 2, 9]) for _ in range(3))
+    kernel = [draw.choice([1, 1, 3]) for _ in range(rank)]
+    geometry = draw.randint(1, 2), draw.randint(0, 1), 1, groups
+
+    def forward(m, x):
+        if rank:
+            return (F.conv1d, F.conv2d, F.conv3d)[rank - 1](x, m.weight, m.bias, *geometry)
+        return F.linear(x, m.weight, m.bias)
+
+    weight = scrambled(draw, outputs * groups, inputs * (1 if rank else groups), *kernel)
+    model = Fn(forward, weight=weight, bias=scrambled(draw, outputs * groups))
+    x = scrambled(draw, batch, inputs * groups, *(k + draw.choice([0, 4]) for k in kernel))
+    found = check(model, x)
+    assert found["_convolution_pointwise"] + found["_linear_pointwise"] == 1
 
 
 ACTIVATIONS = [
