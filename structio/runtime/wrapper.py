@@ -102,8 +102,16 @@ class CompiledModel(Generic[P, R]):
         with engine.lock:
             return traced_program(engine.subject, engine.subject.bind(args, kwargs))
 
-    def save(self, filename: str | os.PathLike[str]) -> None:
-        """Write every compiled signature and the weights to one file, for `structio.load`."""
+    def save(
+        self,
+        filename: str | os.PathLike[str],
+        export_model: bool = True,
+        save_rng_state: bool = True,
+    ) -> None:
+        """Write every compiled signature and the weights to one file, for `structio.load`.
+
+        The two flags are PopTorch's, and make no difference.
+        """
         from structio.runtime.archive.saving import save
 
         self._require_compiled("save")
@@ -112,6 +120,7 @@ class CompiledModel(Generic[P, R]):
     def compileAndExport(
         self, filename: str | os.PathLike[str], /, *args: P.args, **kwargs: P.kwargs
     ) -> None:
+        kwargs.pop("export_model", None)
         self.compile(*args, **kwargs)
         self.save(filename)
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from structio.errors import TraceError
-from structio.torch_private.dispatch import unobserved
 from structio.trace.escapes import Escapes
 from structio.tree import kinds
 from structio.tree.constants import same_constant, type_name
@@ -47,20 +46,21 @@ class TracedArguments:
         #: The caller's own containers that the model gets, since they hold nothing to replace.
         self.lent: set[int] = set()
         self._before: dict[int, Contents] = {}
+        self._given: dict[int, Any] = {}
 
-    def build(self) -> list[Any]:
-        """Return a stand-in for each argument. Parsers run here, so their work is traced."""
-        structure, recorder = self.structure, self.escapes.recorder
-        given: dict[int, Any] = {}
+    def add_tensors(self) -> None:
+        structure, memory = self.structure, self.escapes.recorder.memory
         for index, tensor in zip(structure.leaves, self.flat.tensors, strict=True):
             if index not in structure.same:
                 # A new object, so that a weight passed as an argument is still told from itself.
-                with unobserved():
-                    given[index] = tensor.detach()
-                    recorder.memory.add_external(given[index], index, structure.node_paths[index])
+                alias = self._given[index] = tensor.detach()
+                memory.add_external(alias, index, structure.node_paths[index])
                 if structure.nodes[index].kind is kinds.ARRAY:
-                    given[index] = self.escapes.arrays.expose(given[index])
-                    self.nodes[id(given[index])] = index
+                    self._given[index] = self.escapes.arrays.expose(alias)
+
+    def build(self) -> list[Any]:
+        """Return a stand-in for each argument. Parsers run here, so their work is traced."""
+        structure, given = self.structure, self._given
         replaced = [0] * (len(structure.nodes) + 1)
         for index, node in enumerate(structure.nodes):
             if node.kind is kinds.SEALED:

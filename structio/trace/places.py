@@ -199,8 +199,7 @@ class Place:
         if form is _CLASS:
             return [(holder := class_dict(obj), dict_version(holder))]
         found = [form.kind.holder(obj)] if form.kind.keys else []
-        # Unrelated globals change all the time, and the others hardly ever get attributes.
-        if form.has_dict and form.cls is not Namespace and (form.cls not in _BARE or vars(obj)):
+        if form.has_dict and (form.cls not in _BARE or vars(obj)):
             found.append(instance_dict(obj))
         return [(holder, dict_version(holder)) for holder in found]
 
@@ -247,6 +246,7 @@ class Place:
         return self.path.removeprefix("model").removeprefix(".")
 
 
+#: These can take attributes, but hardly ever do.
 _BARE = (collections.OrderedDict, types.FunctionType)
 _RIGID = (type, types.FunctionType, contextvars.ContextVar, threading.local, torch.jit.ScriptModule)
 #: Python's own caches, which it adds to classes and modules at any time.

@@ -62,9 +62,9 @@ class State:
             if not place.is_tensor and place not in self._appended:
                 relied = place.relied_on(place.before)
                 if place.untouched():
-                    probes = probes_for(place, place.obj, place.versions, relied)
+                    probes = probes_for(place, place.obj, place.versions, relied, busy=False)
                 else:  # It is suspect until `rematch` has looked.
-                    probes = Probes(others=[never])
+                    probes = Probes(others=[(never,)])
                 self._probes[place] = probes
                 self._expected[place] = place.before = _without_objects(place, relied)
                 place.versions = []
@@ -126,7 +126,7 @@ class State:
         # Versions are read first, so that a change during the comparison shows next time.
         versions = place.versions_of(obj)
         old, new = self._expected[place], place.relied_on(place.form.open(obj))
-        probes[place] = probes_for(place, obj, versions, new)
+        probes[place] = probes_for(place, obj, versions, new, busy=True)
         if len(old.items) != len(new.items) or not same_constant(old[:2], new[:2]):
             raise _Differs(place.path, "holds other items")
         if old.attributes.keys() != new.attributes.keys():

@@ -71,6 +71,7 @@ class _Tracer:
 
     def run(self, call: Callable[[list[Any]], Any]) -> tuple[Flat, list[_Change]]:
         """Run the model, flatten what it returned and stored, and undo what it changed."""
+        self.arguments.add_tensors()
         try:
             with self.recorder.mode.active(), self.escapes:
                 with self.observer.active(sys._getframe()):

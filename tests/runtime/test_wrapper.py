@@ -2,6 +2,7 @@ import copy
 import gc
 import logging
 import pickle
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -232,6 +233,7 @@ def test_memory_stays_flat(dropping, rounds):
         for _ in range(count):
             (inferenceModel(nn.Linear(4, 4)) if dropping else compiled)(randn(4))
             compiled.destroy()
+        sys._clear_type_cache()  # It keeps a few thousand names of attributes.
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
