@@ -76,7 +76,8 @@ class TorchCompile:
             return inductor.load_graph(packed, settings), reuses_memory
         compiled, pack = inductor.compile_graph(*_traceable(program), settings)
         try:
-            cache.put(key, pack())
+            if packed := pack():
+                cache.put(key, packed)
         except RuntimeError as error:
             warnings.warn(f"Inductor cannot save this compile: {error}", stacklevel=2)
         return compiled, reuses_memory

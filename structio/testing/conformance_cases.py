@@ -109,6 +109,9 @@ def strided_inputs(twins: Any) -> None:
     for _ in range(2):
         image = randn(2, 3, 2, 2).to(memory_format=torch.channels_last)
         model(randn(4, 3).t(), randn(4, 9)[1:, 1::2], randn(4).expand(3, 4), image)
+    # The memory of this one holds the negation of its value.
+    lazy = randn(1, dtype=torch.complex64).conj().imag
+    model.compare(twins(torch.exp).compiled(lazy), lazy.exp())
 
 
 @case

@@ -1,5 +1,6 @@
 """Compiling a graph with Inductor alone, without Dynamo, and carrying the result elsewhere."""
 
+import logging
 import os
 import tempfile
 import zipfile
@@ -34,26 +35,42 @@ def uses_cuda_graphs(settings: Mapping[str, Any]) -> bool:
     return bool(settings.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
 def compile_graph(
     module: fx.GraphModule, examples: Sequence[torch.Tensor], settings: Mapping[str, Any]
-) -> tuple[Compiled, Callable[[], bytes]]:
+) -> tuple[Compiled, Callable[[], bytes | None]]:
     """Return the compiled graph, and a function that packs it for `load_graph`."""
     known = len(PyCodeCache.modules)
-    artifact = _inductor.standalone_compile(
-        module,
-        list(examples),
-        dynamic_shapes="from_example_inputs",
-        options={"config_patches": dict(settings)},
-    )
+    # It logs that it cannot save, even to those who do not want to. `pack` reports that.
+    logger = logging.getLogger("torch._inductor.standalone_compile")
+    logger.addFilter(_is_error)
+    try:
+        artifact = _inductor.standalone_compile(
+            module,
+            list(examples),
+            dynamic_shapes="from_example_inputs",
+            options={"config_patches": dict(settings)},
+        )
+    finally:
+        logger.removeFilter(_is_error)
     # An artifact holds the source of CPU kernels, but not the libraries built from it.
     kernels = [value for made in PyCodeCache.modules[known:] for value in vars(made).values()]
     files = {getattr(getattr(kernel, "__self__", None), "__file__", "") for kernel in kernels}
     libraries = [file for file in files if file.startswith(cache_dir() + os.sep)]
 
-    def pack() -> bytes:
+    def pack() -> bytes | None:
+        """Return None for a graph that computes nothing, of which Inductor keeps no record."""
         packed = BytesIO()
         with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(packed, "w") as archive:
-            artifact.save(path=os.path.join(folder, _ARTIFACT))
+            try:
+                artifact.save(path=os.path.join(folder, _ARTIFACT))
+            except RuntimeError:
+                if kernels:
+                    raise
+                return None
             archive.write(os.path.join(folder, _ARTIFACT), _ARTIFACT)
             for library in libraries:
                 archive.write(library, os.path.relpath(library, cache_dir()))

@@ -73,6 +73,14 @@ def test_inductor_compiles_and_then_loads_from_the_cache(tmp_path, monkeypatch):
         monkeypatch.delattr("structio.torch_private.inductor.compile_graph", raising=False)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_graph_that_inductor_reduces_to_a_view_still_gives_a_copy(tmp_path):
+    x = randn(2, 3)
+    result = wrap(lambda x: x.t() * 1, "inductor", cache_dir=tmp_path)(x)
+    assert torch.equal(result, x.t())
+    assert result.data_ptr() != x.data_ptr()
+
+
 SCRIPT = """
 import sys, torch, structio
 from torch._inductor import cpp_builder

@@ -47,8 +47,8 @@ class OnnxRuntime:
     threads: int | None = None
     #: Session configuration entries, such as "session.intra_op.allow_spinning".
     config: Mapping[str, str] = field(default_factory=dict)
-    #: Operations that torch runs between sessions: "namespace::name", or a whole namespace.
-    host_operations: Sequence[str] = ("torchvision",)
+    #: Further operations that torch runs between sessions: "namespace::name", or a whole namespace.
+    host_operations: Sequence[str] = ()
 
     int8_weight_limit: ClassVar[int] = INT8_WEIGHT_LIMIT
 
@@ -83,7 +83,8 @@ class OnnxRuntime:
             return False
         space, name = node.target.namespace, schema_of(node.target).name
         stable = argument_named(node.target, node.args, node.kwargs, "stable")
-        if (name in _BREAK_TIES and not stable) or {space, name} & set(self.host_operations):
+        chosen = {"torchvision", *self.host_operations}
+        if (name in _BREAK_TIES and not stable) or space in chosen or name in chosen:
             return True
         return needs_host(node) if space == "aten" else has_side_effect(node)
 

@@ -74,5 +74,5 @@ def cannot_run(node: fx.Node, reason: Exception) -> DeviceError:
     name = "::".join(str(node.target).split(".")[:2])
     return DeviceError(
         f"ONNX Runtime cannot run {node.target} at {origin_of(node)}: {str(reason).rstrip('.')}.\n"
-        f"To have torch run it, pass the executor OnnxRuntime(host_operations=[{name!r}])."
+        f"To have torch run it, list it as in OnnxRuntime(host_operations=[{name!r}])."
     )

@@ -49,7 +49,7 @@ def open_session(
     options.log_severity_level = _FATAL_ONLY
     for key, value in {**_CONFIG, **config}.items():
         options.add_session_config_entry(key, value)
-    tensors = {name: w.cpu().contiguous() for name, w in weights.items()}
+    tensors = {name: _plain(w.cpu()) for name, w in weights.items()}
     # Each weight stands in for a file of its own name.
     files = [borrowed(w).view(-1).view(torch.uint8).numpy() for w in tensors.values()]
     if files:
@@ -61,6 +61,10 @@ def open_session(
     session.disable_fallback()
     session.borrowed_weights = tensors, files
     return session
+
+
+def _plain(weight: torch.Tensor) -> torch.Tensor:
+    return weight.resolve_neg().contiguous()
 
 
 def _slot(name: str, spec: TensorSpec) -> tuple[Any, ...]:
@@ -99,7 +103,7 @@ class Session:
         self._gpus = {spec.device for spec in specs if spec.device.type == "cuda"}
 
     def run(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        tensors = [*inputs, *map(torch.Tensor.contiguous, self._live)]
+        tensors = [*inputs, *map(_plain, self._live)]
         # A binding of its own for each run, so that threads can share the session.
         binding = self._session.io_binding()
         for position, slot in self._inputs:

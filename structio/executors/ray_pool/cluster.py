@@ -85,10 +85,11 @@ def _in_lasting_thread(start: Callable[[], None]) -> None:
 
     def keep() -> None:
         try:
-            started.set_result(start())
+            start()
         except BaseException as error:
             started.set_exception(error)
         else:
+            started.set_result(None)
             threading.Event().wait()
 
     threading.Thread(target=keep, name="structio-ray", daemon=True).start()

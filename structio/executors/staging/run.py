@@ -56,7 +56,7 @@ class Staged:
         for step in self._steps:
             if isinstance(step, Stage):
                 run = source.bind(next(binders)(weights), "stage")
-                inputs = ", ".join(f"{names[node]}.contiguous()" for node in step.inputs)
+                inputs = ", ".join(names[node] + _plain(node) for node in step.inputs)
                 source.add(f"{spell(step.outputs)} = {run}({inputs})")
                 for node in step.outputs:
                     if "alarm" in node.meta:
@@ -74,6 +74,13 @@ class Staged:
             results.append(names[node] if own else f"{source.bind(_fresh, 'copy')}({spell(node)})")
         source.add(f"return [{', '.join(results)}]")
         return source.define("run", ", ".join(names[node] for node in self._program.inputs))
+
+
+def _plain(node: fx.Node) -> str:
+    """Spell the calls after which a tensor's memory holds its values, in order."""
+    dtype = spec_of(node).dtype
+    lazy = ".resolve_conj()" * dtype.is_complex + ".resolve_neg()" * dtype.is_signed
+    return f"{lazy}.contiguous()"
 
 
 def _kernel(node: fx.Node) -> Callable[..., Any]:
