@@ -5,6 +5,7 @@ python -m tests.benchmarks.int8 agreement FOLDER
 """
 
 import argparse
+import copy
 import pathlib
 import warnings
 from functools import partial
@@ -27,7 +28,7 @@ def speed(name, peers):
     from tests.benchmarks.model_peers import PEERS
 
     model, x = timm.create_model(name, pretrained=True).eval(), torch.randn(1, 3, 224, 224)
-    floats = {f"float32 {peer}": PEERS[peer](model, (x,)) for peer in peers}
+    floats = {f"float32 {peer}": PEERS[peer](copy.deepcopy(model), (x,)) for peer in peers}
     runs = {"float32 structio host": structio.inferenceModel(model), **floats}
     for executor in ("host", "onnxruntime"):
         options = Options(executor, precision=Int8([x]))

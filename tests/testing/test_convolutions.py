@@ -9,7 +9,12 @@ from torch import nn
 from structio import Options, Simulator
 from structio.testing import Tester
 
-EXECUTORS = ["host", "simulator", "onnxruntime"]
+#: The generic profile keeps its batch norms, so as to round as eager does.
+EXECUTORS = ["host", "ipu-gc200", "onnxruntime"]
+
+
+def options(name):
+    return Options(Simulator(name) if "-" in name else name)
 
 
 def norm(channels):
@@ -96,7 +101,7 @@ def make_tester(name, executor, dtype=torch.float32):
     make, shape, convolutions = MODELS[name]
     torch.manual_seed(0)
     model, x = nn.Sequential(*make()).to(dtype), torch.randn(shape, dtype=dtype)
-    return Tester(model, (x,), options=Options(executor)), convolutions
+    return Tester(model, (x,), options=options(executor)), convolutions
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)
@@ -119,7 +124,7 @@ def test_float16(name, executor):
 )
 @pytest.mark.parametrize("name", MODELS)
 def test_int8(name, per_channel, executor):
-    tester, convolutions = make_tester(name, Simulator(executor) if "-" in executor else executor)
+    tester, convolutions = make_tester(name, executor)
     tester.quantize(per_channel=per_channel).check(["int8_conv2d"]).check_not(["relu", "hardtanh"])
     (output,) = bring_up(tester, convolutions)
     assert output.lowering.largest == 0
@@ -130,5 +135,5 @@ def test_int8(name, per_channel, executor):
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))), ids=str)
 def test_permuted_output(order, executor):
     model = nn.Sequential(nn.Conv2d(2, 2, 2, 2, 2, bias=False), Then(lambda x: x.permute(order)))
-    (output,) = bring_up(Tester(model, (torch.randn(2, 2, 4, 4),), options=Options(executor)), 1)
+    (output,) = bring_up(Tester(model, (torch.randn(2, 2, 4, 4),), options=options(executor)), 1)
     assert output.lowering.largest < 1e-5

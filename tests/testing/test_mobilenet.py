@@ -31,7 +31,7 @@ def on(profile, model):
 
 def test_float_on_the_generic_profile(mobilenet):
     tester = on("generic", mobilenet).export().check_count({"conv2d": 52, "batch_norm": 52})
-    tester.lower().check_not(["batch_norm"]).serialize().run_method_and_compare_outputs()
+    tester.lower().serialize().run_method_and_compare_outputs()
     assert tester.comparisons[0].lowering.snr > 60
 
 
