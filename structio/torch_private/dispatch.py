@@ -2,12 +2,10 @@
 
 import contextlib
 import functools
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.jit._fuser import optimized_execution
 from torch.nn.modules import module as _module
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,6 +25,10 @@ function_modes_off: Callable[[], contextlib.AbstractContextManager[None]] = _C.D
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 pop_function_mode: Callable[[], TorchFunctionMode] = _C._pop_torch_function_stack
 push_function_mode: Callable[[TorchFunctionMode], None] = _C._push_on_torch_function_stack
+
+# torch is dropping TorchScript piece by piece.
+_script_optimizer: Any = getattr(torch.jit, "optimized_execution", contextlib.nullcontext)
+SCRIPT_MODULE: type = getattr(torch.jit, "ScriptModule", type("Absent", (), {}))
 
 #: The code that runs a module's hooks and its `forward`.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -81,7 +83,7 @@ class OperationMode(TorchDispatchMode):
         torch.set_autocast_cache_enabled(False)  # A cached cast would hide its weight.
         _C._push_on_torch_dispatch_stack(self)
         try:
-            with _C._AutoDispatchBelowADInplaceOrView(), optimized_execution(False):
+            with _C._AutoDispatchBelowADInplaceOrView(), _script_optimizer(False):
                 yield
         finally:
             _C._pop_torch_dispatch_stack(None)
@@ -146,9 +148,3 @@ def default_device() -> torch.device | None:
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks or any(GLOBAL_HOOKS))
-
-
-def class_dict(cls: type) -> dict[str, Any]:
-    """Return the dict behind a class's read-only `__dict__`, whose version can be watched."""
-    found: dict[str, Any] = gc.get_referents(vars(cls))[0]
-    return found

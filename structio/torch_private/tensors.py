@@ -10,8 +10,6 @@ _guards: Any = _C._dynamo.guards
 
 #: The identity of a tensor's storage.
 storage_id: Callable[[torch.Tensor], int] = _C._storage_address
-#: A number that changes whenever a dict does.
-dict_version: Callable[[dict[Any, Any]], int] = _guards.dict_version
 
 
 def address(tensor: torch.Tensor) -> int:

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from structio.torch_private.dispatch import MODULE_BOOKKEEPING, MODULE_MEMBERS, class_dict
-from structio.torch_private.tensors import dict_version
+from structio.torch_private.dispatch import MODULE_BOOKKEEPING, MODULE_MEMBERS, SCRIPT_MODULE
+from structio.torch_private.versions import class_dict, dict_version, watchable
 from structio.trace.bytecode import is_library
 from structio.tree import kinds
 from structio.tree.constants import show
@@ -101,7 +101,7 @@ READERS: dict[type, tuple[Callable[[Any], Mapping[str, Any]], bool]] = {
     types.MappingProxyType: (lambda proxy: {show(k): v for k, v in proxy.items()}, True),
     bytearray: (_bytes, True),
     array.array: (_bytes, True),
-    torch.jit.ScriptModule: (_script, True),
+    SCRIPT_MODULE: (_script, True),
 }
 _CLASS = ReaderForm(type, kinds.OBJECT)
 _FUNCTION_SLOTS = {
@@ -200,7 +200,7 @@ class Place:
             return [(holder := class_dict(obj), dict_version(holder))]
         found = [form.kind.holder(obj)] if form.kind.keys else []
         if form.has_dict and (form.cls not in _BARE or vars(obj)):
-            found.append(instance_dict(obj))
+            found.append(watchable(instance_dict(obj)))
         return [(holder, dict_version(holder)) for holder in found]
 
     def untouched(self) -> bool:
@@ -248,6 +248,6 @@ class Place:
 
 #: These can take attributes, but hardly ever do.
 _BARE = (collections.OrderedDict, types.FunctionType)
-_RIGID = (type, types.FunctionType, contextvars.ContextVar, threading.local, torch.jit.ScriptModule)
+_RIGID = (type, types.FunctionType, contextvars.ContextVar, threading.local, SCRIPT_MODULE)
 #: Python's own caches, which it adds to classes and modules at any time.
 _IGNORED = frozenset({"__slotnames__", "__annotations__", "__warningregistry__", "__builtins__"})

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from structio.source import Source, tuple_text
-from structio.torch_private.tensors import dict_version
+from structio.torch_private.versions import dict_version
 from structio.trace.places import Cell, Namespace, Place, ReaderForm, Versions
 from structio.tree import kinds
 from structio.tree.constants import same_constant

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn, randn
 
-from structio.torch_private import dispatch, operators, pytree, tensors
+from structio.torch_private import dispatch, operators, pytree, tensors, versions
 from structio.torch_private.dispatch import aten
 
 
@@ -93,16 +93,18 @@ def test_dict_version_grows_with_every_change():
 
     holder, ordered = Holder(), collections.OrderedDict()
     changes = [
-        (vars(holder), holder.set),
-        (dispatch.class_dict(Holder), lambda value: setattr(Holder, "shared", value)),
+        (versions.watchable(vars(holder)), holder.set),
+        (versions.class_dict(Holder), lambda value: setattr(Holder, "shared", value)),
         (ordered, lambda value: ordered.__setitem__("key", value)),
     ]
     for table, change in changes:
         for value in range(300):  # Enough for the interpreter to specialise the store.
-            before = tensors.dict_version(table)
-            assert tensors.dict_version(table) == before
+            before = versions.dict_version(table)
+            assert versions.dict_version(table) == before
             change(value)
-            assert tensors.dict_version(table) > before
+            assert versions.dict_version(table) > before
+    before = versions.dict_version(vars(holder))
+    assert versions.dict_version(versions.watchable(vars(holder))) == before
 
 
 @pytest.mark.parametrize(

@@ -292,6 +292,7 @@ def test_default_dtype_is_a_variant():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_scripted_submodule():
     model = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.Dropout(1.0))))
     compiled = inferenceModel(model)
