@@ -25,7 +25,7 @@ _TOTAL = frozenset(
     gelu gt hardsigmoid hardswish hardtanh layer_norm le leaky_relu linear log log1p log_softmax lt
     masked_fill matmul max maximum mean min minimum mm mul ne neg ones_like permute pow reciprocal
     relu relu6 reshape rsqrt rsub select sigmoid sign silu sin slice softmax softplus sqrt square
-    squeeze stack sub sum t tanh transpose unsqueeze view where zeros_like""".split()  # noqa: SIM905
+    squeeze stack sub sum t tanh transpose unsqueeze view where zeros_like""".split()
 )
 _ATTRIBUTES = _TOTAL | {"shape", "size", "dim", "dtype"}
 _FUNCTIONS = [getattr(home, n, None) for home in (torch, nn.functional) for n in _TOTAL]

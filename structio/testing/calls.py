@@ -1,6 +1,7 @@
 """Calls that can be repeated: each run sees the same inputs, buffers and random numbers."""
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -34,15 +35,19 @@ class Call:
         mapped = {tensor: function(tensor.detach()) for tensor in dict.fromkeys(tensors)}
         return Call(*structure.unflatten([mapped[tensor] for tensor in tensors]))
 
+    def copy(self) -> "Call":
+        """Unlike `clone`, a deep copy keeps the strides of a slice or an expansion."""
+        return self.map(copy.deepcopy)
+
     def redrawn(self, seed: int) -> "Call":
         """Shuffle each float tensor, so that it keeps its range. Indices and masks stay valid."""
         generator = torch.Generator().manual_seed(seed)
 
         def shuffled(tensor: Tensor) -> Tensor:
-            if not tensor.is_floating_point():
+            if not tensor.is_floating_point() or 0 in tensor.stride():
                 return tensor
             order = torch.randperm(tensor.numel(), generator=generator)
-            return torch.empty_like(tensor).copy_(tensor.flatten()[order].view(tensor.shape))
+            return copy.deepcopy(tensor).copy_(tensor.flatten()[order].view(tensor.shape))
 
         return self.map(shuffled)
 
@@ -66,7 +71,7 @@ class Call:
     @contextlib.contextmanager
     def _isolated(self, model: object) -> Iterator["Call"]:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), _keeping_buffers(model):
-            yield self.map(torch.clone)
+            yield self.copy()
 
     def outputs(self, run: Callable[..., Any], model: object = None) -> dict[str, Tensor]:
         """Return the result's tensors, and the arguments that `run` wrote to, by path."""

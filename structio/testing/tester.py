@@ -58,7 +58,7 @@ class Tester:
         self.model = model.eval() if isinstance(model, torch.nn.Module) else model
         #: What the last `run_method_and_compare_outputs` measured, for each output of each run.
         self.comparisons: list[OutputComparison] = []
-        self._call = Call.of(args, kwargs)
+        self._call = Call.of(args, kwargs).copy()
         self._options = Options() if options is None else options.clone()
         self._executor = resolve_executor(self._options.executor)
         self._reference = Reference(self._executor)

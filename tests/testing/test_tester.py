@@ -180,6 +180,13 @@ def test_effects_and_random_numbers_are_alike_in_every_run():
     assert (model.count, x.tolist(), model.training) == (0, [0, 0], False)
 
 
+@pytest.mark.parametrize("x", [torch.randn(6, 4).T[::2], torch.randn(3).expand(2, 3)])
+def test_strided_inputs_keep_their_strides(x):
+    tester = Tester(lambda x: x * x.stride(0), (x,)).export().lower().serialize()
+    tester.run_method_and_compare_outputs(num_runs=2)
+    assert torch.equal(tester.compiled(x), x * x.stride(0))
+
+
 def test_serialize_runs_from_the_file(tmp_path):
     tester = make().quantize().export().lower().serialize(tmp_path / "model.structio")
     tester.run_method_and_compare_outputs(atol=0, rtol=0)

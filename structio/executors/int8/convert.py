@@ -73,3 +73,5 @@ def _review(target: Plan) -> None:
             "that lead to it in float. Move that step out of the model to quantize them.",
             stacklevel=2,
         )
+    elif not target.steps:
+        warnings.warn("Int8 found no operation to quantize: the model runs as it is.", stacklevel=2)

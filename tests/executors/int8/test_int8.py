@@ -162,6 +162,18 @@ def test_results_keep_the_models_dtype(dtype):
     assert_near(result, model(x))
 
 
+def test_a_model_with_nothing_to_quantize_says_so():
+    model, x = nn.LayerNorm(4), torch.randn(2, 4)
+    with pytest.warns(UserWarning, match="no operation to quantize"):
+        torch.testing.assert_close(int8(model, [x])(x), model(x))
+
+
+def test_a_dict_meant_as_one_argument_is_explained():
+    batch = {"x": torch.ones(2)}
+    with pytest.raises(structio.SignatureError, match=r"(?s)Int8's samples.*write \(sample,\)"):
+        int8(lambda batch: batch["x"].tanh(), [batch])(batch)
+
+
 def test_under_autocast():
     model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4)), torch.randn(32, 4)
     with torch.autocast("cpu"):
