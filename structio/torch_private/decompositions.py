@@ -9,6 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from structio.torch_private.operators import Operator
 
+#: What `embedding_bag` comes to, with and without gradients.
+EMBEDDING_BAGS = (torch.ops.aten._embedding_bag, torch.ops.aten._embedding_bag_forward_only)
+
 
 def decomposition_of(op: Operator) -> Callable[..., Any] | None:
     """Return a function that computes `op` with other operations, if torch has one."""

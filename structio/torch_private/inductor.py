@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import _inductor, fx
-from torch._inductor import config
+from torch._inductor import codecache, config
 from torch._inductor.codecache import PyCodeCache, write_atomic
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.standalone_compile import CompiledArtifact
@@ -86,6 +87,8 @@ def load_graph(packed: bytes, settings: Mapping[str, Any]) -> Compiled:
             path = Path(cache_dir(), name)
             if name != _ARTIFACT and not path.exists():
                 write_atomic(str(path), archive.read(name), make_dirs=True)
-        # Nothing is left to build, and precompiling the headers takes seconds.
-        with config.patch({**settings, "cpp_cache_precompile_headers": False}):
+        # Nothing is left to build, and precompiling the headers takes seconds. The setting that
+        # turns it off would also change the names under which the libraries are looked for.
+        no_headers = mock.patch.object(codecache, "_precompile_header", return_value=None)
+        with config.patch(dict(settings)), no_headers:
             return CompiledArtifact.load(path=archive.extract(_ARTIFACT, folder))

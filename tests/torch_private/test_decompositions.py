@@ -1,6 +1,6 @@
 import torch
 
-from structio.torch_private.decompositions import Observer, decomposition_of
+from structio.torch_private.decompositions import EMBEDDING_BAGS, Observer, decomposition_of
 
 aten = torch.ops.aten
 
@@ -30,3 +30,12 @@ def test_a_composite_is_defined_by_others():
 
 def test_a_basic_operation_has_no_definition():
     assert decomposition_of(aten.convolution.default) is None
+
+
+def test_an_embedding_bag_comes_to_one_of_two_operations():
+    seen = set()
+    for gradients in (True, False):
+        table = torch.ones(2, 2, requires_grad=gradients)
+        with Observer(lambda op, args, kwargs: seen.add(op.overloadpacket) or op(*args, **kwargs)):
+            torch.nn.functional.embedding_bag(torch.tensor([[0]]), table)
+    assert seen >= set(EMBEDDING_BAGS)

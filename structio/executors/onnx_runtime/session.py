@@ -50,17 +50,32 @@ def open_session(
     for key, value in {**_CONFIG, **config}.items():
         options.add_session_config_entry(key, value)
     tensors = {name: _plain(w.cpu()) for name, w in weights.items()}
-    # Each weight stands in for a file of its own name.
-    files = [borrowed(w).view(-1).view(torch.uint8).numpy() for w in tensors.values()]
-    if files:
-        options.add_external_initializers_from_files_in_memory(
-            [*tensors], files, [*map(len, files)]
-        )
+    lent = _lend(options, tensors) if tensors else None
     # With the fallback, a provider that fails is quietly replaced by the CPU's.
     session = runtime.InferenceSession(model, options, providers, enable_fallback=False)
     session.disable_fallback()
-    session.borrowed_weights = tensors, files
+    session.borrowed_weights = tensors, lent
     return session
+
+
+def _lend(options: Any, tensors: Mapping[str, torch.Tensor]) -> object:
+    """Give a session its weights, and return what has to live as long as it does."""
+    if hasattr(options, "add_external_initializers_from_files_in_memory"):
+        # Each stands in for a file of its own name, which the runtime reads in place.
+        files = [borrowed(w).view(-1).view(torch.uint8).numpy() for w in tensors.values()]
+        options.add_external_initializers_from_files_in_memory(
+            [*tensors], files, [*map(len, files)]
+        )
+        return files
+    # The last release for Python 3.10 lacks that, and copies them. NumPy has no bfloat16.
+    raw = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    wrap = load_runtime().OrtValue.ortvalue_from_numpy_with_onnx_type
+    arrays = [borrowed(w).view(raw[w.element_size()]).numpy() for w in tensors.values()]
+    values = [
+        wrap(a, ELEMENT_TYPES[w.dtype]) for a, w in zip(arrays, tensors.values(), strict=True)
+    ]
+    options.add_external_initializers([*tensors], values)
+    return arrays, values
 
 
 def _plain(weight: torch.Tensor) -> torch.Tensor:

@@ -24,6 +24,7 @@ from structio.executors.onnx_runtime.values import (
     described,
     dtype_of,
     op,
+    reshape,
     shape_of,
 )
 from structio.program import Program, TensorSpec, spec_of
@@ -224,8 +225,11 @@ def _finish(value: Value, spec: TensorSpec | None, computed: torch.dtype | None)
         return None
     if not spec.numel:
         return constant(torch.empty(spec.shape, dtype=spec.dtype))
-    if value.shape is not None and shape_of(value) != spec.shape:
-        raise Unsupported(f"its translation has the shape {shape_of(value)}, not {spec.shape}")
+    if value.shape is not None:
+        # Some of torch's decompositions leave a dimension of size 1 too many.
+        if [n for n in shape_of(value) if n != 1] != [n for n in spec.shape if n != 1]:
+            raise Unsupported(f"its translation has the shape {shape_of(value)}, not {spec.shape}")
+        value = reshape(value, spec.shape)
     if value.dtype is not None or not (computed is spec.dtype is torch.float32):
         value = cast(value, spec.dtype)
     return described(value, spec.dtype, spec.shape)

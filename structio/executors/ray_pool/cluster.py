@@ -18,6 +18,8 @@ from structio.errors import DeviceError, import_extra
 #: Read by each of Ray's processes. The second keeps them on loopback, on any system.
 _LOCAL_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _QUIET = {"log_to_driver": False, "logging_level": "error"}
+#: Tensors up to this size travel inside a call, which is faster than through the object store.
+_INLINE = {"max_direct_call_object_size": 1 << 20}
 _lock = threading.Lock()
 #: The address last asked for, with the one that it led to.
 _joined: list[tuple[str | None, str]] = []
@@ -76,7 +78,9 @@ def _start_local(ray: ModuleType) -> None:
     # services where it runs. Ray has no switch for that process, and actors do not need it.
     with _on_loopback(), mock.patch("ray._private.node.Node.start_api_server"):
         # Ray would also ask a metadata service about any TPU that it found.
-        ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET)
+        ray.init(
+            "local", include_dashboard=False, resources={"TPU": 0}, _system_config=_INLINE, **_QUIET
+        )
 
 
 def _in_lasting_thread(start: Callable[[], None]) -> None:

@@ -13,6 +13,7 @@ from torch import fx
 
 from structio.executors.staging.split import contiguous, needs_host
 from structio.program import Program, origin_of, spec_of
+from structio.torch_private.decompositions import EMBEDDING_BAGS
 from structio.torch_private.operators import named_arguments
 
 aten = torch.ops.aten
@@ -76,8 +77,7 @@ _RANGES: dict[object, Callable[[dict[str, Any]], Iterator[_Range]]] = {
     aten.take: _flat,
     aten.put: _flat,
     aten.embedding: _rows,
-    aten._embedding_bag: _rows,
-    aten._embedding_bag_forward_only: _rows,
+    **dict.fromkeys(EMBEDDING_BAGS, _rows),
     aten.one_hot: _classes,
     aten.nll_loss_forward: _targets,
     aten.nll_loss2d_forward: _targets,

@@ -27,7 +27,9 @@ def assign(x, where, value):
 
 CASES = {
     "unary": (
-        lambda x: [f(x) for f in (torch.sign, torch.trunc, torch.round, torch.signbit, F.silu)],
+        lambda x: [
+            f(x) for f in (torch.sign, torch.erf, torch.trunc, torch.round, torch.signbit, F.silu)
+        ],
         EDGES,
     ),
     "roots": (lambda x: (x**0.5, x**-0.5, x**2, x**-3, 2**x, x.rsqrt()), EDGES),

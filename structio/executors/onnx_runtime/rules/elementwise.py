@@ -25,6 +25,15 @@ def _scaled(call: Call, x: Value, alpha: float) -> Value:
     return x if alpha == 1 else op.Mul(x, call.scalar(alpha))
 
 
+def larger(call: Call, a: Value, b: Value) -> Value:
+    # Some releases' Max, Min and Clip misjudge int64 values that need more than 31 bits.
+    return op.Where(op.Greater(a, b), a, b) if call.dtype is torch.int64 else op.Max(a, b)
+
+
+def smaller(call: Call, a: Value, b: Value) -> Value:
+    return op.Where(op.Less(a, b), a, b) if call.dtype is torch.int64 else op.Min(a, b)
+
+
 def _same(operator: str) -> Callable[..., Value]:
     return lambda _, *operands: getattr(op, operator)(*operands)
 
@@ -56,10 +65,10 @@ RULES.update(
         "bitwise_and": _same("BitwiseAnd"),
         "bitwise_or": _same("BitwiseOr"),
         "bitwise_xor": _same("BitwiseXor"),
-        "maximum": _same("Max"),
-        "minimum": _same("Min"),
-        "clamp_min": _same("Max"),
-        "clamp_max": _same("Min"),
+        "maximum": larger,
+        "minimum": smaller,
+        "clamp_min": larger,
+        "clamp_max": smaller,
         "where.self": _same("Where"),
         "masked_fill": lambda _, x, mask, value: op.Where(mask, value, x),
         "floor": _unless_integer(_same("Floor")),
@@ -68,8 +77,10 @@ RULES.update(
         "trunc": _unless_integer(lambda call, x: _trunc(call, x)),
         "silu": lambda _, x: op.Mul(x, op.Sigmoid(x)),
         "relu": lambda call, x: (
-            op.Relu(x) if call.dtype.is_floating_point else op.Max(x, call.scalar(0))
+            op.Relu(x) if call.dtype.is_floating_point else larger(call, x, call.scalar(0))
         ),
+        # Some releases give 1 for NaN.
+        "erf": lambda _, x: op.Where(op.IsNaN(x), x, op.Erf(x)),
         "isnan": lambda _, x: op.Not(op.Equal(x, x)),
     }
 )
@@ -178,10 +189,11 @@ def _power_of_two(call: Call, count: Value) -> Value:
 @rule("clamp")
 def _clamp(call: Call, x: Value, low: Value | None, high: Value | None) -> Value:
     bounds = [None if bound is None else _number(bound) for bound in (low, high)]
-    if bounds[0] is not None and bounds[1] is not None and bounds[0] <= bounds[1]:
+    ordered = bounds[0] is not None and bounds[1] is not None and bounds[0] <= bounds[1]
+    if ordered and call.dtype is not torch.int64:
         return op.Clip(x, low, high)
-    x = x if low is None else op.Max(x, low)
-    return x if high is None else op.Min(x, high)
+    x = x if low is None else larger(call, x, low)
+    return x if high is None else smaller(call, x, high)
 
 
 @rule("hardtanh")
@@ -260,7 +272,9 @@ def _hypot(call: Call, a: Value, b: Value) -> Value:
 
 
 def _skipping_nan(pick: Any) -> Callable[..., Value]:
-    return lambda _, a, b: op.Where(op.Equal(a, a), op.Where(op.Equal(b, b), pick(a, b), a), b)
+    return lambda call, a, b: op.Where(
+        op.Equal(a, a), op.Where(op.Equal(b, b), pick(call, a, b), a), b
+    )
 
 
-RULES.update(fmax=_skipping_nan(op.Max), fmin=_skipping_nan(op.Min))
+RULES.update(fmax=_skipping_nan(larger), fmin=_skipping_nan(smaller))

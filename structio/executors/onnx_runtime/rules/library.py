@@ -16,7 +16,7 @@ del ops  # Importing it fills the registry.
 #: Those that agree with eager on torch's own test samples, and on NaN, infinities and large
 #: integers in their place. The library has more, which do not.
 _VERIFIED = names(
-    """abs neg acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh erf exp exp2 log log2
+    """abs neg acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh exp exp2 log log2
     log10 sqrt rsqrt reciprocal isinf isfinite elu celu selu leaky_relu hardsigmoid hardswish mish
     _prelu_kernel glu index _unsafe_index repeat tril triu col2im masked_scatter
     grid_sampler_2d gru"""

@@ -1,11 +1,13 @@
 """Rules for reductions and sorting. The runtime's comparisons skip NaN, where eager's keep it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from structio.executors.onnx_runtime.rules.elementwise import larger, smaller
 from structio.executors.onnx_runtime.rules.layout import sliced
 from structio.executors.onnx_runtime.values import (
     Call,
@@ -127,6 +129,9 @@ def _position(largest: bool, x: Value, dim: int | None, shape: Sequence[int]) ->
 def _extremes(name: str, largest: bool) -> None:
     @rule(f"a{name} {name}.default prims::a{name}")
     def values(call: Call, x: Value, *rest: Any) -> Value:
+        if call.dtype is torch.int64:
+            pick = functools.partial(larger if largest else smaller, call)
+            return _pairwise(pick, x, _axes(x, _dims(rest)), call.shape)
         return _extreme(largest, x, _axes(x, _dims(rest)), call.shape)
 
     @rule(f"arg{name}")
