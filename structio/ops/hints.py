@@ -28,11 +28,12 @@ def _print(tensor: torch.Tensor, title: str) -> None:
 _library = torch.library.Library("structio", "FRAGMENT")
 _library.define("print(Tensor tensor, str title) -> ()")
 _library.impl("print", _print, "CompositeExplicitAutograd")
+PRINT = torch.ops.structio.print.default
 
 
 def ipu_print_tensor(tensor: torch.Tensor, title: str = "", *_: Any, **__: Any) -> torch.Tensor:
     """Print a tensor on every call, and return it. PopTorch's formatting arguments are ignored."""
-    torch.ops.structio.print(tensor.detach(), title)
+    PRINT(tensor.detach(), title)
     return tensor
 
 

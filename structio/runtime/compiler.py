@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from structio.errors import DeviceError, Error
 from structio.executors.protocol import Context, Executable, Executor
 from structio.options import Int8
 from structio.program import Program
 from structio.runtime.subject import Subject
-from structio.runtime.variant import inputs_of, neutral_modes
+from structio.runtime.variant import executor_work, inputs_of
 from structio.signature.binding import Call
 from structio.trace.places import Place
 
@@ -38,19 +37,13 @@ def compile_program(
     executor: Executor, program: Program, context: Context, subject: Subject
 ) -> Executable:
     precision = context.options.precision
-    with neutral_modes():
+    with executor_work("compile the program"):
         if isinstance(precision, Int8):
             from structio.executors.int8 import quantized
 
             calibration = functools.partial(_calibration, subject, precision.samples)
             return quantized(executor, program, context, calibration)
-        try:
-            return executor.compile(at_precision(program, precision), context)
-        except Error:
-            raise
-        except Exception as error:
-            name = type(executor).__name__
-            raise DeviceError(f"{name} could not compile the program: {error!r}") from error
+        return executor.compile(at_precision(program, precision), context)
 
 
 def at_precision(program: Program, precision: str | None) -> Program:

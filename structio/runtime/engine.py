@@ -238,6 +238,7 @@ class Engine:
 
 
 def _bare(failure: Rejected) -> Rejected:
-    """Drop the frames of a failure, which hold the run's tensors in a cycle."""
-    failure.error.__traceback__ = failure.__context__ = None
+    """Drop the frames of a failed check, which hold the run's tensors in a cycle."""
+    if isinstance(failure.error, CheckFailed):
+        failure.error.__traceback__ = None
     return failure.with_traceback(None)

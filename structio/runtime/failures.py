@@ -43,7 +43,7 @@ def diagnose(trace: Trace, failures: Sequence[Rejected]) -> Cause | Rejected:
     """Return where `trace` parts from the nearest failed variant, or else that failure."""
     new = _checks(trace)
     reached = -1
-    for failure in failures:
+    for failure in reversed(failures):
         old = _checks(failure.variant.trace)
         parted = (
             i for i, (a, b) in enumerate(zip(old, new, strict=False)) if not _same(a[1], b[1])

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from structio.errors import Error
+from structio.errors import DeviceError, Error
 from structio.executors.protocol import Executable, Run
 from structio.executors.weights import Weights, WeightStore
 from structio.runtime.conditions import Cause, Conditions
@@ -34,6 +34,17 @@ def neutral_modes() -> Iterator[None]:
     """Set aside the caller's modes, for work whose results outlive the call."""
     with autocast_disabled(), torch.inference_mode(False), torch.no_grad():
         yield
+
+
+@contextlib.contextmanager
+def executor_work(action: str) -> Iterator[None]:
+    try:
+        with neutral_modes():
+            yield
+    except Error:
+        raise
+    except Exception as error:
+        raise DeviceError(f"The executor could not {action}: {error!r}") from error
 
 
 class _Unloaded:
@@ -81,8 +92,8 @@ class Variant:
             tensors = self.weight_tensors()
             if self.weights.changed() or not all(map(operator.is_, tensors, self._loaded)):
                 weights = Weights(tensors, self._store)
-                with neutral_modes():
-                    # In this order, so that no thread finds new weights with the old run.
+                # In this order, so that no thread finds new weights with the old run.
+                with executor_work("load the weights"):
                     self.run = self.executable.bind(weights)
                 self.weights, self._loaded = weights, tensors
             self.trace.state.arm()
@@ -97,7 +108,7 @@ class Variant:
 
     def _load_and_run(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         """Serve a call that had passed its checks when the weights were unloaded."""
-        with neutral_modes():
+        with executor_work("load the weights"):
             run = self.executable.bind(Weights(self.weight_tensors(), self._store))
         return run(*inputs)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from structio.ops.hints import PRINT
 from structio.program import Origin, Program, TensorSpec
 from structio.program.graph import draws
 from structio.torch_private.operators import Operator, returns_nothing
@@ -96,7 +97,8 @@ class Tape:
             for number, (step, name) in enumerate(placeholders.items()):
                 node = nodes[step] = graph.placeholder(f"{prefix}_{number}")
                 node.meta.update(spec=step.spec, name=name)
-        for step in filter(live.__contains__, self.steps):
+        # Prints go last, so that a run whose check fails has printed nothing.
+        for step in sorted(filter(live.__contains__, self.steps), key=lambda s: s.target is PRINT):
             args, kwargs = map_arguments((step.args, step.kwargs), Step, nodes.__getitem__)
             node = nodes[step] = graph.call_function(step.target, tuple(args), kwargs)
             node.meta.update(spec=step.spec, origin=step.origin)

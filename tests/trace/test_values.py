@@ -185,7 +185,7 @@ def test_encoder_zeroes_padding_exactly_when_eager_does(wrap):
 def test_poptorch_hints(capsys, wrap):
     def model(x):
         x = structio.set_available_memory(structio.ipu_print_tensor(x + 1, "after"), 0.5)
-        return x * 2, structio.isRunningOnIpu()
+        return x * 2 if x > 2 else x + 2, structio.isRunningOnIpu()
 
     compiled = wrap(model)
     assert [compiled(torch.tensor(n)) for n in (1, 2)] == [(4, True), (6, True)]
