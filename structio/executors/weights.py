@@ -128,7 +128,8 @@ class Weights:
 
     def _examine(self) -> bool:
         """Return whether every weight is as it was, and if so renew the quick test."""
-        survey = Survey()
+        # What was found while binding is out of date.
+        self._survey, survey = Survey(), Survey()
         live, derived = self._live.values(), self._derived.values()
         if not all(place.holds() and place.address == address(place.tensor) for place in live):
             return False

@@ -118,6 +118,21 @@ def test_a_numpy_view_that_is_gone_is_forgotten():
     assert state
 
 
+def test_known_aliases_are_searched_for_once_and_hide_no_new_view(monkeypatch):
+    p = nn.Parameter(values())
+    p.detach().numpy().sum()
+    state = {"p": p.detach()}
+    weights, _ = bound(p)
+    with monkeypatch.context() as patch:
+        patch.delattr(gc, "get_objects")
+        p.data_ptr()
+        assert Weights([p]).watchable(0)
+    view = state.pop("p").numpy()
+    assert weights.changed()
+    assert not weights.watchable(0)
+    assert view.any()
+
+
 def test_an_array_mapped_by_numpy_keeps_its_weight(tmp_path):
     np.save(tmp_path / "w.npy", values().numpy())
     array = np.load(tmp_path / "w.npy", mmap_mode="c")

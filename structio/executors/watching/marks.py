@@ -48,6 +48,7 @@ class Watch:
         self.generation = 0
         self._write_count: int | None = None
         self._digest: bytes | None = None
+        self._aliases: list[weakref.ref[torch.Tensor]] = []
 
     @classmethod
     def on(cls, tensor: torch.Tensor) -> "Watch":
@@ -58,7 +59,9 @@ class Watch:
         """Bring `generation` up to date. Return whether the next write will be seen."""
         if self._write_count is not None and private.is_copy_on_write(tensor):
             return True
-        armed = not survey.is_exported(tensor) and _make_copy_on_write(tensor, survey)
+        armed = not survey.is_exported(tensor, self._aliases) and _make_copy_on_write(
+            tensor, survey
+        )
         # Some kernels, and torch.save, ask for a writable pointer and only read. Once that may have
         # happened, a digest tells such readers from writers.
         write_count = private.write_count(tensor)

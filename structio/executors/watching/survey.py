@@ -1,11 +1,13 @@
 """Find out who else can write to a tensor's memory, and move mapped weights out of their file."""
 
+import collections
 import ctypes
 import functools
 import gc
 import mmap
 import os
 import sys
+import weakref
 from pathlib import Path
 
 import torch
@@ -18,22 +20,37 @@ _PROCESS = Path("/proc/self")
 class Survey:
     """Facts about this process that are slow to find, so are found once for many tensors."""
 
-    def is_exported(self, tensor: torch.Tensor) -> bool:
-        """Whether a NumPy array may be looking at the tensor's memory."""
+    def is_exported(self, tensor: torch.Tensor, harmless: list[weakref.ref[torch.Tensor]]) -> bool:
+        """Whether a NumPy array may be looking at the tensor's memory.
+
+        `harmless` lists aliases known not to be an array's. It is kept up to date, so that asking
+        again needs no new search.
+        """
         storage = tensor.untyped_storage()
-        # `numpy()` pins the storage's size for good, and the array holds a tensor of its own.
-        if storage.resizable() or private.holders(storage) <= 1:
+        # `numpy()` pins the storage's size for good, and the array holds a new tensor of its own.
+        if storage.resizable():
             return False
-        return id(storage) in self._held_by_arrays
+        known = (x for ref in harmless if (x := ref()) is not None and x is not tensor)
+        if private.holders(storage) <= 1 + sum(x.untyped_storage() is storage for x in known):
+            return False
+        aliases = self._aliases.get(id(storage), [])
+        harmless[:] = (ref for ref, visible in aliases if visible and ref() is not tensor)
+        return any(not visible for _, visible in aliases)
 
     @functools.cached_property
-    def _held_by_arrays(self) -> set[int]:
-        """The storages of tensors that no Python container holds: arrays hide from `gc`."""
+    def _aliases(self) -> dict[int, list[tuple[weakref.ref[torch.Tensor], bool]]]:
+        """Each pinned storage's tensors, and whether `gc` sees who holds them. Arrays hide."""
         everything = gc.get_objects()
         tensors = {id(t): t for t in everything if type(t) is torch.Tensor}
         visible = tensors.keys() & map(id, gc.get_referents(*everything))
-        hidden = (tensors[key] for key in tensors.keys() - visible)
-        return {id(t.untyped_storage()) for t in hidden if private.has_storage(t)}
+        found = collections.defaultdict(list)
+        for key, tensor in tensors.items():
+            if (
+                private.has_storage(tensor)
+                and not (storage := tensor.untyped_storage()).resizable()
+            ):
+                found[id(storage)].append((weakref.ref(tensor), key in visible))
+        return found
 
     @functools.cached_property
     def _private_files(self) -> list[range]:
