@@ -69,7 +69,7 @@ class Buckets:
         returned: list[Any] = []
         with self.engine.lock:
             subject.trace(subject.bind(args, kwargs), lambda: why, returned)
-        return flatten_result(returned[0])
+        return flatten_result(returned[-1])
 
     def warm_up(self, args: Args, kwargs: Kwargs) -> None:
         """Compile every bucket, on calls made by repeating or cutting an example."""

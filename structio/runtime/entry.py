@@ -131,7 +131,8 @@ class _Emitter:
         if view is not None:
             text = f"{bind(view, 'view')}.of({text})"
         if parameter:
-            text = f"{bind(torch.nn.Parameter)}({text}, {node.meta.dtype.is_floating_point})"
+            trainable = stored and node.meta.dtype.is_floating_point
+            text = f"{bind(torch.nn.Parameter)}({text}, {trainable})"
         if node.kind is kinds.ARRAY:
             text += ".numpy()"
         if not text.isidentifier():

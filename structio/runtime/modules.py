@@ -38,6 +38,13 @@ class CompiledModule(CompiledModel[P, R], torch.nn.Module):
         return bool(self.model)
 
 
+class _Unannounced:
+    """Keeps a subclass from the model's `__init_subclass__`, which may fill a registry."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
 def _calling_through(wrapper: CompiledModule[Any, Any]) -> torch.nn.Module:
     """Return the model as its own methods should see it: `generate` must call the wrapper."""
     model = wrapper.model
@@ -48,10 +55,15 @@ def _calling_through(wrapper: CompiledModule[Any, Any]) -> torch.nn.Module:
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return wrapper(*args, **kwargs)
 
-        members = {"forward": forward, "__call__": forward, "__module__": type(model).__module__}
-        twin: Any = object.__new__(
-            types.new_class(type(model).__name__, (type(model),), {}, lambda ns: ns.update(members))
-        )
+        members: dict[str, Any] = {
+            "forward": forward,
+            "__call__": forward,
+            "__module__": type(model).__module__,
+        }
+        members |= {"__hash__": lambda _: hash(model), "__eq__": lambda _, other: model == other}
+        bases = (_Unannounced, type(model))
+        cls = types.new_class(type(model).__name__, bases, {}, lambda space: space.update(members))
+        twin: Any = object.__new__(cls)
         object.__setattr__(twin, "__dict__", vars(model))
         cache.update({"class": type(model), "twin": twin})
     found: torch.nn.Module = cache["twin"]

@@ -55,7 +55,7 @@ class LiveModel:
         """After `model.forward = inferenceModel(model)`, calling the model would come back here."""
         model: Any = self.model
         own = vars(model).get("forward") if isinstance(model, torch.nn.Module) else None
-        if getattr(own, "model", None) is model:
+        if getattr(own, "model", None) is self.model:
             return types.MethodType(model.__class__.forward, model)
         return self.model
 

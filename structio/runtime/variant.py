@@ -133,6 +133,11 @@ class Variant:
             if flat.objects[index] is not pinned:
                 path = flat.structure.node_paths[index]
                 return Cause(5, path, "is no longer a part of the model", "Pass a copy of it.")
+        for index, tensor in zip(flat.structure.leaves, flat.tensors, strict=True):
+            cls, gradient = trace.flavours.get(index, (type(tensor), None))
+            if cls is not type(tensor) or gradient not in (None, tensor.requires_grad):
+                subject = f"the class or requires_grad of {flat.structure.node_paths[index]}"
+                return Cause(5, subject, "differs", "Pass it as .detach().")
         if changed := self.state_change():
             return Cause(6, changed.path, changed.detail, _STATE_REMEDY)
         if trace.program.writes and self.overlap(*inputs_of(trace, call)) != trace.overlap:

@@ -17,7 +17,7 @@ from structio.runtime.compiler import Traced, traced_program
 from structio.runtime.engine import Engine
 from structio.runtime.stages import Pipeline
 from structio.runtime.subject import LiveModel
-from structio.trace.places import READERS
+from structio.trace.readers import READERS, Reader
 
 if TYPE_CHECKING:
     from structio.executors.simulator import Report
@@ -220,7 +220,7 @@ class CompiledModel(Generic[P, R]):
         return twin
 
 
-READERS[CompiledModel] = (lambda wrapper: {"model": wrapper.model}, False)
+READERS[CompiledModel] = Reader(lambda wrapper: {"model": wrapper.model}, changes=False)
 
 
 def inferenceModel(model: Callable[P, R], options: Options | None = None) -> CompiledModel[P, R]:

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from structio.errors import SignatureError
 from structio.tree.flatten import Flat, take_apart
 from structio.tree.structure import Arguments
@@ -102,7 +104,9 @@ class Parameters:
         for name, value in left.items():
             take(name, name, value)
         spelling = Spelling(len(args), tuple(kwargs))
-        return Call(take_apart(values), spelling, tuple(sources), max(named, len(args)))
+        # A module that is passed in is watched as a part of the model, not copied on each call.
+        flat = take_apart(values, whole=(torch.nn.Module,))
+        return Call(flat, spelling, tuple(sources), max(named, len(args)))
 
     def spell_out(self, call: Call, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Write a call with nothing left to a default."""

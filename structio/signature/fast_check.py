@@ -1,6 +1,5 @@
 """Generate the code that checks and flattens one spelling of one structure."""
 
-import sys
 from typing import Any
 
 from structio.signature.binding import Call
@@ -8,7 +7,7 @@ from structio.source import Source, tuple_text
 from structio.torch_private.tensors import tensor_guard
 from structio.tree import kinds
 from structio.tree.constants import EXACT, same_constant
-from structio.tree.flatten import array_to_tensor
+from structio.tree.flatten import array_to_tensor, is_plain_array
 from structio.tree.forms import instance_dict, readable_fields
 from structio.tree.parsers import parser_for
 from structio.tree.structure import Node, Structure
@@ -91,7 +90,7 @@ class _Check:
         elif node.kind is kinds.CONSTANT:
             self.reject(self.differs(name, node.meta))
         elif node.kind is kinds.ARRAY:
-            self.reject(f"not isinstance({name}, {bind(sys.modules['numpy'].ndarray)})")
+            self.reject(f"not {bind(is_plain_array)}({name})")
             self.reject(f"{name}.dtype.kind not in 'biufc'")
             self.source.add(f"t{index} = {bind(array_to_tensor)}({name})")
             self.arrays.append(name)

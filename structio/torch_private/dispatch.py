@@ -34,11 +34,15 @@ SCRIPT_MODULE: type = getattr(torch.jit, "ScriptModule", type("Absent", (), {}))
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 #: The hooks that run for every module.
 GLOBAL_HOOKS = (_module._global_forward_pre_hooks, _module._global_forward_hooks)
+#: A module's tables of hooks, whose keys are only serial numbers.
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+#: The module of the function that `torch.compile` returns.
+COMPILE_WRAPPER = "torch._dynamo.eval_frame", "compile_wrapper"
 #: Where a module keeps what it offers as attributes.
 MODULE_MEMBERS = frozenset({"_modules", "_parameters", "_buffers"})
 #: A module's own bookkeeping that no forward pass depends on, or that changes only with its hooks.
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())).difference(
-    MODULE_MEMBERS, {"training", "_forward_hooks", "_forward_pre_hooks"}
+    MODULE_MEMBERS, {"training", *HOOK_TABLES}
 ) | {"_compiled_call_impl"}
 
 #: `nn.TransformerEncoder`'s way of skipping padding.
@@ -64,6 +68,8 @@ METADATA_QUERIES = frozenset(
 
 class OperationMode(TorchDispatchMode):
     """Sends each ATen operation of the entering thread to `handler`, composite ones whole."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
@@ -144,6 +150,21 @@ def default_device() -> torch.device | None:
         if isinstance(device, torch.device):
             return device
     return None
+
+
+def is_cond(function: object) -> bool:
+    """Whether `function` is the operator behind `torch.cond`."""
+    return isinstance(function, torch._ops.HigherOrderOperator) and function.name() == "cond"
+
+
+def script_attributes(module: Any) -> dict[str, Any]:
+    """Return the tensors and other attributes of a TorchScript module and those inside it."""
+    found = dict((*module.named_parameters(), *module.named_buffers()))
+    for prefix, part in module.named_modules():
+        for name, (_, is_parameter) in part._concrete_type.get_attributes().items():
+            if not is_parameter and isinstance(value := getattr(part, name), int | float | str):
+                found[f"{prefix}.{name}".lstrip(".")] = value
+    return found
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

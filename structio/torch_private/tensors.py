@@ -36,7 +36,7 @@ def unsupported_tensor(tensor: torch.Tensor) -> str | None:
     if tensor.is_nested:
         return "a nested tensor"
     if tensor.layout is not torch.strided:
-        return f"a tensor with layout {tensor.layout}"
+        return f"a tensor with layout {tensor.layout} (use its to_dense())"
     if tensor.is_quantized:
         return "a quantized tensor"
     if not _C._has_storage(tensor):

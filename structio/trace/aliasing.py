@@ -1,7 +1,7 @@
 """Views and writes, expressed without either: each write makes a new value of the whole buffer."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,11 @@ class Derivation(NamedTuple):
     #: The arguments after the parent.
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+
+
+#: `select` at a position that a tensor gives. Its arguments are the dimension, the step that gives
+#: the position, and the position in the traced call.
+DYNAMIC_SELECT = aten.index.Tensor
 
 
 class Value:
@@ -51,6 +56,14 @@ class Value:
             value = value.parent
         return value
 
+    def selections(self) -> Iterator[Derivation]:
+        """Yield the dynamic selections that make `offset` hold only for the traced call."""
+        value: Value | None = self
+        while value is not None:
+            if value.derivation is not None and value.derivation.op is DYNAMIC_SELECT:
+                yield value.derivation
+            value = value.parent
+
     @property
     def view(self) -> View:
         return View(self.spec.shape, self.spec.stride, self.offset // self.spec.dtype.itemsize)
@@ -75,6 +88,11 @@ def _derive(tape: Tape, parent: Step, value: Value) -> Step:
     if value.derivation is None:
         return _gather(tape, parent, value)
     op, args, kwargs = value.derivation
+    if op is DYNAMIC_SELECT:
+        dim, index, _ = args
+        shape = (*value.spec.shape[:dim], 1, *value.spec.shape[dim:])
+        row = tape.add(op, (parent, [*[None] * dim, index]), computed_spec(value.spec, shape))
+        return reshape(tape, row, value.spec.shape)
     if op in RESHAPES:
         return reshape(tape, parent, value.spec.shape)
     if op in (aten.view.dtype, aten.view_as_complex.default):
@@ -96,16 +114,34 @@ def write(tape: Tape, value: Value, step: Step) -> None:
     read(tape, value)
     while True:
         value.step, value.seen = step, root.writes + 1
-        if value.parent is None:
+        how, parent = value.derivation, value.parent
+        if parent is None:
             break
-        how = value.derivation
-        if how is not None and (inverse := _INVERSES.get(how.op)):
-            assert value.parent.step is not None
+        if how is not None and how.op is DYNAMIC_SELECT:
+            step, value = (
+                _put_row(tape, read(tape, parent), step, *how.args[:2]),
+                parent,
+            )
+        elif how is not None and (inverse := _INVERSES.get(how.op)):
+            assert parent.step is not None
             arguments = named_arguments(how.op, (None, *how.args), how.kwargs)
-            step, value = inverse(tape, value.parent.step, step, arguments), value.parent
+            step, value = inverse(tape, parent.step, step, arguments), parent
         else:
+            fix_offset(tape, value)
             step, value = _scatter(tape, root, value, step), root
     root.writes += 1
+
+
+def _put_row(tape: Tape, old: Step, row: Step, dim: int, index: Step) -> Step:
+    row = reshape(tape, row, (*row.spec.shape[:dim], 1, *row.spec.shape[dim:]))
+    return tape.add(aten.index_put.default, (old, [*[None] * dim, index], row), old.spec)
+
+
+def fix_offset(tape: Tape, value: Value) -> None:
+    """Hold the program to the positions that put `value` where it is in memory."""
+    for _, (_, index, position), _ in value.selections():
+        expected = torch.tensor([position], dtype=index.spec.dtype, device=index.spec.device)
+        tape.add(torch.ops.structio.check_value.default, (index, tape.constant(expected)), None)
 
 
 def computed_spec(like: TensorSpec, shape: Sequence[int]) -> TensorSpec:

@@ -1,7 +1,10 @@
 """The copy of a call's arguments that the model is traced on."""
 
-from collections.abc import Callable, Iterator
+import bisect
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
+
+import torch
 
 from structio.errors import TraceError
 from structio.trace.escapes import Escapes
@@ -13,6 +16,10 @@ from structio.tree.forms import Contents
 
 #: What only other people's functions can build, and so cannot be changed in place.
 _REBUILT = (kinds.PARSED, kinds.OPTREE, kinds.PYTREE)
+
+
+def _any_within(ordered: list[int], start: int, end: int) -> bool:
+    return bisect.bisect_left(ordered, start) < bisect.bisect_left(ordered, end)
 
 
 class Sealed:
@@ -53,10 +60,14 @@ class TracedArguments:
         for index, tensor in zip(structure.leaves, self.flat.tensors, strict=True):
             if index not in structure.same:
                 # A new object, so that a weight passed as an argument is still told from itself.
-                alias = self._given[index] = tensor.detach()
+                alias = tensor.detach()
+                if type(tensor) is torch.nn.Parameter:
+                    alias = torch.nn.Parameter(alias, requires_grad=False)
+                self._given[index] = alias
+                self.escapes.gradients[id(alias)] = tensor.requires_grad
                 memory.add_external(alias, index, structure.node_paths[index])
                 if structure.nodes[index].kind is kinds.ARRAY:
-                    self._given[index] = self.escapes.arrays.expose(alias)
+                    self._given[index] = self.escapes.arrays.expose(alias, given=True)
 
     def build(self) -> list[Any]:
         """Return a stand-in for each argument. Parsers run here, so their work is traced."""
@@ -74,6 +85,9 @@ class TracedArguments:
                 given[index] = self.flat.objects[index]
                 self.lent.add(index)
         self.objects = structure.rebuild(given.get)
+        if arrays := [i for i in structure.leaves if structure.nodes[i].kind is kinds.ARRAY]:
+            holders = (i for i in containers if _any_within(arrays, i, structure.ends[i]))
+            self.escapes.arrays.holders.update(id(self.objects[i]) for i in holders)
         for index in containers:
             value = self.objects[index] = given.get(index, self.objects[index])
             if structure.nodes[index].form.mutable and index not in structure.same:
@@ -115,6 +129,18 @@ class TracedArguments:
                 )
             if change:
                 yield index, *change
+
+    def flavours(self, names: Collection[str]) -> dict[int, tuple[type, bool | None]]:
+        """Return each tensor's class and, if the model asked, whether it requires a gradient."""
+        asked, found = self.escapes.asked_for_gradients, {}
+        for index, tensor in zip(self.structure.leaves, self.flat.tensors, strict=True):
+            for name in filter(names.__contains__, vars(tensor)):
+                raise TraceError(
+                    f"The model may read the attribute {name} of the tensor "
+                    f"{self.structure.node_paths[index]}. Pass it as an argument of its own."
+                )
+            found[index] = type(tensor), tensor.requires_grad if asked else None
+        return found if asked or "Parameter" in names else {}
 
     def roll_back(self) -> None:
         for index in self.lent:

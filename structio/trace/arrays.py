@@ -1,6 +1,7 @@
 """NumPy arrays during a trace. Imported only once NumPy is in use."""
 
 import contextlib
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from structio.errors import TraceError
 from structio.torch_private.dispatch import unobserved
 from structio.trace.recorder import Recorder
+from structio.trace.snapshot import Snapshot
 from structio.trace.tape import map_arguments
 from structio.tree.flatten import array_to_tensor
 
@@ -35,8 +37,12 @@ class Arrays:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.exposed: list[torch.Tensor] = []
+        #: The identities of the arguments' containers that hold arrays.
+        self.holders: set[int] = set()
+        self._given: set[int] = set()
+        self._numpy_ran = False
 
-    def expose(self, tensor: torch.Tensor) -> "TracedArray":
+    def expose(self, tensor: torch.Tensor, given: bool = False) -> "TracedArray":
         """Give the model an array over a tensor's memory."""
         memory = self.recorder.memory
         with unobserved():
@@ -45,6 +51,8 @@ class Arrays:
             array: TracedArray = tensor.numpy(force=True).view(TracedArray)
         memory.exposed.append(tensor)
         self.exposed.append(tensor)
+        if given:
+            self._given.add(id(tensor))
         array.owner = weakref.ref(self)
         return array
 
@@ -58,21 +66,35 @@ class Arrays:
         with unobserved():
             self.recorder.aside(self.recorder.check_value, tensor)
 
-    def on_extension(self, function: Any) -> None:
-        """A function written in C could read any exposed array without a trace of it."""
+    def on_extension(self, frame: types.FrameType, function: Any) -> None:
+        """A function written in C could read, unseen, any array that its caller has in hand."""
         owner = getattr(function, "__self__", None)
-        module = function.__module__ or type(owner).__module__
-        blind = module.partition(".")[0] in _BLIND or function in _FACTORIES
-        if not blind and not isinstance(owner, numpy.ndarray):
+        module = str(function.__module__ or type(owner).__module__).partition(".")[0]
+        self._numpy_ran |= module == "numpy"
+        if module in _BLIND or function is numpy.arange or isinstance(owner, numpy.ndarray):
+            return
+        held = (type(v) is TracedArray or id(v) in self.holders for v in frame.f_locals.values())
+        if "numpy" in frame.f_code.co_names or any(held):
             # The recorder keeps the refusal. Raised here, it would end the observation.
             with contextlib.suppress(TraceError):
                 for tensor in self.exposed:
                     self.escape(tensor)
 
+    def check_unreturned(self, snapshot: Snapshot) -> None:
+        """An array that never became a tensor or a result was read unseen, as by `table[array]`."""
+        kept = any(isinstance(place.obj, numpy.ndarray) for place in snapshot.places.values())
+        for tensor in self.exposed:
+            # An argument may simply be unused, if there was no other array to read it.
+            suspect = id(tensor) not in self._given or self._numpy_ran or kept
+            if suspect and tensor.numel() and id(tensor) not in self.recorder.memory.taken_back:
+                self.escape(tensor)
 
-#: Functions, and whole modules, that never read an array's values.
-_FACTORIES = (numpy.arange, numpy.zeros, numpy.empty)
-_BLIND = frozenset({"torch", "builtins", "sys", "time", "_thread", "_warnings", "_abc", "math"})
+
+#: Modules whose functions never read an array's values.
+_BLIND = frozenset(
+    """torch builtins sys time math re collections _collections _functools _thread _warnings _abc
+    _contextvars""".split()
+)
 
 
 class TracedArray(numpy.ndarray[Any, Any]):
@@ -102,9 +124,9 @@ class TracedArray(numpy.ndarray[Any, Any]):
         map_arguments(inputs, TracedArray, _read)
         return result
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(self, function: Any, classes: Any, args: Any, kwargs: Any) -> Any:
         if function in (numpy.transpose, numpy.swapaxes, numpy.moveaxis, numpy.squeeze):
-            return super().__array_function__(function, types, args, kwargs)
+            return super().__array_function__(function, classes, args, kwargs)
         map_arguments((args, kwargs), TracedArray, _read)
         return function(*_plain(args), **_plain(kwargs))
 

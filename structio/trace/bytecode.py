@@ -3,6 +3,7 @@
 import dis
 import functools
 import itertools
+import re
 import sys
 from dataclasses import dataclass
 from types import CodeType
@@ -48,12 +49,16 @@ class Usage:
     reads: frozenset[str] = frozenset()
     compares_identity: bool = False
     reads_environment: bool = False
+    #: False for the code that only calls a module, finds its members or waits.
+    acts: bool = True
 
 
 def _strings(constants: object) -> list[str]:
     if isinstance(constants, tuple | frozenset):
         return [text for constant in constants for text in _strings(constant)]
-    return constants.split(".") if isinstance(constants, str) and len(constants) < 200 else []
+    return (
+        re.findall(r"\w+", constants) if isinstance(constants, str) and len(constants) < 200 else []
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -63,13 +68,16 @@ def usage_of(code: CodeType, module: str) -> Usage:
     reflects = code.co_name not in _FORWARDERS and module != "torch.nn.modules.module"
     anywhere = reflects and not _REFLECTIVE_NAMES.isdisjoint(names)
     if is_library(module):
-        return Usage(names, reflects and not REFLECTION.isdisjoint(names), anywhere, reads=names)
+        by_call = reflects and not REFLECTION.isdisjoint(names)
+        calls_module = code.co_name in ("_call_impl", "inner", "__getattr__") and "torch" in module
+        acts = not calls_module and module not in ("threading", "contextlib")
+        return Usage(names, by_call, anywhere, reads=names, acts=acts)
 
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     reads, by_call, identity = set(strings), False, "id" in code.co_names
     for position, (step, following) in enumerate(itertools.pairwise(steps)):
         if step.opname.startswith("LOAD_") and isinstance(step.argval, str):
-            if not (following.opname in _ATTRIBUTE_LOADS and following.argval == "append"):
+            if not _only_appends(steps[position + 1 : position + 4]):
                 reads.add(step.argval)
             if step.argval in REFLECTION:
                 by_call = by_call or not _names_its_attribute(steps, position)
@@ -77,13 +85,22 @@ def usage_of(code: CodeType, module: str) -> Usage:
     return Usage(
         names,
         reflects and by_call,
-        anywhere,
+        anywhere or any(step.opname == "MATCH_CLASS" for step in steps),
         frozenset(s.argval for s in steps if s.opname.endswith(("_GLOBAL", "LOAD_NAME"))),
         frozenset(s.argval for s in steps if s.opname == "IMPORT_NAME"),
         frozenset(reads),
         identity,
         "environ" in names or "getenv" in names,
     )
+
+
+def _only_appends(following: list[dis.Instruction]) -> bool:
+    """Whether what was just loaded goes on as `.append`, `.extend` or `[key].append`."""
+    if len(following) == 3 and (
+        following[1].opname == "BINARY_SUBSCR" or following[1].argrepr == "[]"
+    ):
+        following = following[2:]
+    return following[0].opname in _ATTRIBUTE_LOADS and following[0].argval in ("append", "extend")
 
 
 def _names_its_attribute(steps: list[dis.Instruction], position: int) -> bool:

@@ -1,6 +1,7 @@
 """The ways in which Python gets at a tensor without running an operation."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from structio.errors import TraceError
 from structio.torch_private import dispatch
+from structio.trace import indexing
 from structio.trace.observer import Observer
 from structio.trace.recorder import Recorder
 from structio.trace.tape import tensors_in
@@ -26,8 +28,8 @@ class Escapes(TorchFunctionMode):
         #: The identities of the tensors that the model has looked at in any way.
         self.seen: set[int] = set()
         self.asked_for_gradients = False
-        #: The text of each tensor that the model formatted. Printing one is no reason to check it.
-        self._texts: list[tuple[str, Tensor]] = []
+        #: For each stand-in of an argument, whether the caller's tensor requires a gradient.
+        self.gradients: dict[int, bool] = {}
         #: While `nn.TransformerEncoder` would use nested tensors, which positions are padding.
         self.padding: Tensor | None = None
         self._arrays: Arrays | None = None
@@ -41,22 +43,21 @@ class Escapes(TorchFunctionMode):
             self.observer.on_extension = self._arrays.on_extension
         return self._arrays
 
-    def note_text(self, text: str, tensor: Tensor) -> None:
-        self._texts.append((text, tensor.clone()))
-
-    def check_texts(self, returned: Sequence[str]) -> None:
-        """Check the tensors whose text is in a string that leaves the model."""
-        for text, tensor in self._texts:
-            if any(text in string for string in returned):
-                self.recorder.check_value(tensor)
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.seen.update(map(id, args))
         if kwargs:
             self.seen.update(map(id, kwargs.values()))
-        if handler := _HANDLERS.get(func):
+        if handler := _cond if dispatch.is_cond(func) else _HANDLERS.get(func):
             return handler(self, func, *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
+
+    def check_unfollowed(self, returned: Sequence[str]) -> None:
+        """Check the tensors whose values left as text, or into NumPy never to come back."""
+        for _, tensor, origin in self.observer.texts.used(returned):
+            self.recorder.tape.origin = origin
+            self.recorder.check_value(tensor)
+        if self._arrays is not None:
+            self._arrays.check_unreturned(self.observer.snapshot)
 
     def privately(self, function: Callable[..., Any], *args: Any) -> Any:
         with dispatch.unobserved():
@@ -70,7 +71,7 @@ def _read(escapes: Escapes, func: Any, tensor: Tensor) -> Any:
 def _text(escapes: Escapes, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     current = escapes.recorder.memory.current
     text = escapes.privately(lambda: func(current(tensor), *args, **kwargs))
-    escapes.note_text(text, tensor)
+    escapes.observer.texts.add(text, tensor.clone(), escapes.observer.origin())
     return text
 
 
@@ -84,13 +85,54 @@ def _from_data(escapes: Escapes, func: Any, *args: Any, **kwargs: Any) -> Any:
     if not tensors_in(data):
         return func(*args, **kwargs)
     like = escapes.privately(lambda: func(*args, **kwargs))
+    return indexing.stacked(data, like.dtype, like.device).reshape(like.shape)
 
-    def stacked(item: Any) -> Tensor:
-        if isinstance(item, list | tuple) and item:
-            return torch.stack([stacked(inner).reshape(-1) for inner in item])
-        return torch.as_tensor(item, dtype=like.dtype, device=like.device)
 
-    return stacked(data).reshape(like.shape)
+def _index(escapes: Escapes, func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
+    """Serve `tensor[index]` and `tensor[index] = value`."""
+    if (
+        type(index) is not tuple
+        and not isinstance(index, Tensor)
+        and not indexing.is_one_index(index)
+    ):
+        return func(tensor, index, *value)
+    parts = index if type(index) is tuple else (index,)
+    if any(map(indexing.holds_tensors, parts)):
+        parts = tuple(
+            _from_data(escapes, torch.tensor, p) if indexing.holds_tensors(p) else p for p in parts
+        )
+        return func(tensor, parts, *value)
+    position = indexing.scalar_position(parts)
+    if position is None or not tensor.numel():
+        return func(tensor, index, *value)
+    view, dim = indexing.leaving_dimension(tensor, parts, position)
+    row = escapes.privately(escapes.recorder.memory.select, view, dim, parts[position])
+    return func(row, ..., *value) if value else row
+
+
+def _strided(escapes: Escapes, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """An offset that is not taken from the tensor's own counts from the start of its storage."""
+    offset = args[2] if len(args) > 2 else kwargs.get("storage_offset")
+    memory = escapes.recorder.memory
+    outside = escapes.privately(memory.value_of, tensor).root in memory.externals
+    if offset is not None and outside and "storage_offset" not in escapes.observer.snapshot.names:
+        raise escapes.recorder.refuse("uses a strided view that may reach outside its tensor")
+    return func(tensor, *args, **kwargs)
+
+
+def _cond(escapes: Escapes, func: Any, flag: Any, then: Any, otherwise: Any, operands: Any) -> Any:
+    with escapes:
+        return (then if flag else otherwise)(*operands)
+
+
+def _gradient(escapes: Escapes, func: Any, tensor: Tensor) -> Any:
+    def gradient_is_absent() -> bool:
+        return (found := held()) is None or found.grad is None
+
+    if escapes.recorder.memory.locate(tensor, False):
+        held = weakref.ref(tensor)
+        escapes.observer.settings.add(gradient_is_absent)
+    return func(tensor)
 
 
 def _read_arrays(data: Any) -> None:
@@ -116,6 +158,8 @@ def _set_data(escapes: Escapes, func: Any, tensor: Tensor, data: Tensor) -> None
     memory = escapes.recorder.memory
 
     def rebind() -> None:
+        if memory.value_of(data) is memory.value_of(tensor):
+            return  # As `module.to(device)` does, for a module that is already there.
         external = memory.externals.get(memory.value_of(tensor))
         if external is not None and external.tensor is tensor:
             raise TraceError(f"assigns to {external.name}.data. Write it with .copy_() instead")
@@ -131,7 +175,7 @@ def _copy(escapes: Escapes, func: Any, tensor: Tensor, memo: dict[int, Any]) -> 
 
 def _requires_grad(escapes: Escapes, func: Any, tensor: Tensor) -> Any:
     escapes.asked_for_gradients = True
-    return func(tensor)
+    return escapes.gradients.get(id(tensor)) or func(tensor)
 
 
 def _refusing(problem: str) -> Callable[..., Any]:
@@ -182,6 +226,10 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.__dlpack__, Tensor.__reduce_ex__), _RAW),
     **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _RAW),
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _GRADIENTS),
+    Tensor.__getitem__: _index,
+    Tensor.__setitem__: _index,
+    _tensor.grad.__get__: _gradient,
+    **dict.fromkeys((Tensor.as_strided, torch.as_strided), _strided),
     Tensor.numpy: _to_numpy,
     Tensor.__array__: _to_bare_array,
     Tensor.__deepcopy__: _copy,

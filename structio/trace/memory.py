@@ -42,6 +42,8 @@ class Memory:
         self.on_late_external: Callable[[External], None] = lambda external: None
         #: Tensors whose memory NumPy can see.
         self.exposed: list[torch.Tensor] = []
+        #: The identities of those that came back from NumPy.
+        self.taken_back: set[int] = set()
         #: Roots filled from outside torch, which could be filled again: a copy of what they held.
         self.witnessed: dict[Value, tuple[torch.Tensor, torch.Tensor]] = {}
         #: Roots that nothing has written yet.
@@ -89,8 +91,18 @@ class Memory:
         lazy = (tensor.is_conj(), tensor.is_neg()) != (of.is_conj(), of.is_neg())
         if not shift and not lazy and same_layout(parent.spec, spec):
             return self.assign(tensor, parent)
+        if how is None:
+            aliasing.fix_offset(self.tape, parent)
         offset = parent.offset + shift
         return self.assign(tensor, Value(spec, None, parent if how else parent.root, how, offset))
+
+    def select(self, tensor: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+        """Return `tensor.select(dim, index)`, recorded for any value of the 0-d `index`."""
+        position = int(self.current(index))
+        row = tensor.select(dim, position)
+        step = aliasing.reshape(self.tape, self.step_of(index), [1])
+        self.add_view(row, tensor, Derivation(aliasing.DYNAMIC_SELECT, (dim, step, position), {}))
+        return row
 
     def known(self, tensor: torch.Tensor) -> Value | None:
         entry = self._values.get(id(tensor))
@@ -127,11 +139,9 @@ class Memory:
     def over_exposed(self, tensor: torch.Tensor) -> Value | None:
         """Recognise a tensor that came back from NumPy over memory that the trace knows."""
         start, end = extent(tensor)
-        for other in self.exposed:
-            low, high = extent(other)
-            if low <= start and end <= high and start < end:
-                return self.add_view(tensor, other, None)
-        return None
+        around = [t for t in self.exposed if (at := extent(t))[0] <= start < end <= at[1]]
+        self.taken_back.update(map(id, around))
+        return self.add_view(tensor, around[-1], None) if around else None
 
     def step_of(self, tensor: torch.Tensor) -> Step:
         value = self.value_of(tensor)

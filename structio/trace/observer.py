@@ -14,6 +14,7 @@ from structio.program import Origin
 from structio.torch_private import dispatch
 from structio.trace.bytecode import REFLECTION, Usage, is_library, is_ours, usage_of
 from structio.trace.snapshot import Snapshot
+from structio.trace.texts import Texts
 
 #: Settings of the thread or process that matter only to a model that asks for them.
 SETTINGS: tuple[Callable[[], Any], ...] = (
@@ -40,7 +41,9 @@ class Observer:
         #: Told of something that the model must not do.
         self.refuse: Callable[[str], object] = lambda problem: None
         #: Told of each function of an extension that the model calls.
-        self.on_extension: Callable[[Any], None] | None = None
+        self.on_extension: Callable[[types.FrameType, Any], None] | None = None
+        self.texts = Texts()
+        self._exits = contextlib.ExitStack()
         self._usages: dict[types.CodeType, Usage | None] = {}
         self._importing: types.FrameType | None = None
         self._collecting = False
@@ -75,6 +78,7 @@ class Observer:
             sys.setprofile(previous if callable(previous) else None)
             if previous is not None and not callable(previous):
                 previous.enable()  # cProfile installs itself from C.
+            self._exits.close()
             gc.callbacks.remove(pause)
             gc.callbacks.remove(resume)
             self._top = None
@@ -87,6 +91,8 @@ class Observer:
                 self._importing = None
             return
         code = frame.f_code
+        if self.texts.unprinted and _prints(frame, event, argument):
+            self.texts.printing(self.origin())
         if code not in self._usages:
             if not self._enter(frame):
                 return
@@ -106,6 +112,8 @@ class Observer:
         if module.startswith(("importlib._bootstrap", "_frozen_importlib")):
             self._importing = frame  # What a module does as it loads is no part of the call.
             return False
+        if (module, code.co_name) == dispatch.COMPILE_WRAPPER:
+            self._exits.enter_context(torch.compiler.set_stance("force_eager"))
         usage = self._usages[code] = None if is_ours(module) else usage_of(code, module)
         if usage is not None:
             with dispatch.unobserved():
@@ -130,7 +138,7 @@ class Observer:
             # It would see the trace's mode and leave eager's path, which zeroes padded rows.
             self._hidden = dispatch.pop_function_mode()
         elif self.on_extension is not None:
-            self.on_extension(function)
+            self.on_extension(frame, function)
 
     def origin(self) -> Origin:
         """Return the innermost module being run, and the innermost line of the user's code."""
@@ -154,3 +162,9 @@ class Observer:
             place = self.snapshot.places.get(id(module))
             self._module_names[id(module)] = place.name if place else type(module).__name__
         return self._module_names[id(module)]
+
+
+def _prints(frame: types.FrameType, event: str, argument: Any) -> bool:
+    if event in ("c_call", "c_return"):
+        return argument.__name__ in ("print", "write", "warn")
+    return str(frame.f_globals.get("__name__")).startswith(("logging", "tqdm", "pprint"))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from structio.errors import TraceError
 from structio.trace import aliasing
 from structio.trace.aliasing import Value
 from structio.trace.layout import View, memory_order
@@ -37,7 +38,12 @@ def plan_outputs(
     for key, value in values.items():
         tensor, root = tensors[key], value.root
         memory.step_of(tensor)
+        if root not in memory.externals and (names := [n for n in vars(tensor) if n[0] != "_"]):
+            raise TraceError(
+                f"returns a tensor with the attribute {names[0]}. Return that beside it"
+            )
         viewable = value.spec.dtype == root.spec.dtype and not (tensor.is_conj() or tensor.is_neg())
+        viewable = viewable and not any(value.selections())
         order = memory_order(value.spec)
         if root in memory.externals and viewable:
             leaf = Leaf(None, memory.externals[root].source, None if value is root else value.view)

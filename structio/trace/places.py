@@ -1,13 +1,12 @@
 """The objects that make up a model's state, and how each is read."""
 
-import array
 import collections
 import contextvars
 import dataclasses
+import enum
 import functools
 import threading
 import types
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 from structio.torch_private.dispatch import MODULE_BOOKKEEPING, MODULE_MEMBERS, SCRIPT_MODULE
 from structio.torch_private.versions import class_dict, dict_version, watchable
 from structio.trace.bytecode import is_library
+from structio.trace.readers import CACHED_FUNCTION, READERS, read_bytes
 from structio.tree import kinds
 from structio.tree.constants import show
 from structio.tree.forms import Contents, Form, attribute_form, instance_dict, own_form
@@ -72,43 +72,16 @@ class Cell:
         del self.cell.cell_contents
 
 
-def _fields(*names: str) -> Callable[[Any], Mapping[str, Any]]:
-    return lambda value: {name: getattr(value, name) for name in names}
-
-
-def _bytes(value: Any) -> Mapping[str, Any]:
-    contents = value.tobytes() if hasattr(value, "tobytes") else bytes(value)
-    return {"contents": contents, "shape": getattr(value, "shape", None)}
-
-
-def _script(module: Any) -> Mapping[str, Any]:
-    members = (*module.named_parameters(), *module.named_buffers())
-    return {"training": module.training, **dict(members)}
-
-
-#: How to read objects that keep their state in C, and whether that state can change.
-READERS: dict[type, tuple[Callable[[Any], Mapping[str, Any]], bool]] = {
-    types.MethodType: (_fields("__self__", "__func__"), False),
-    types.BuiltinMethodType: (_fields("__self__", "__name__"), False),
-    functools.partial: (_fields("func", "args", "keywords"), False),
-    property: (_fields("fget", "fset"), False),
-    staticmethod: (_fields("__func__"), False),
-    classmethod: (_fields("__func__"), False),
-    functools.cached_property: (_fields("func", "attrname"), False),
-    weakref.ref: (lambda reference: {"target": reference()}, True),
-    contextvars.ContextVar: (lambda variable: {"value": variable.get(None)}, True),
-    threading.local: (vars, True),
-    types.MappingProxyType: (lambda proxy: {show(k): v for k, v in proxy.items()}, True),
-    bytearray: (_bytes, True),
-    array.array: (_bytes, True),
-    SCRIPT_MODULE: (_script, True),
-}
 _CLASS = ReaderForm(type, kinds.OBJECT)
 _FUNCTION_SLOTS = {
     name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")
 }
 #: The standard library's plain holders of data. Its other objects count by identity alone.
-_DATA_MODULES = ("builtins", "collections", "types", "argparse")
+_DATA_MODULES = frozenset(
+    {"builtins", "collections", "types", "argparse", "configparser", "weakref", "_weakrefset"}
+)
+#: The parts of torch whose classes people patch, or that it rewrites itself.
+_PATCHED = ("torch.nn.", "torch.fx.")
 
 
 def state_form(value: Any) -> Form | None:
@@ -126,21 +99,32 @@ def state_form(value: Any) -> Form | None:
     ):
         return None
     if issubclass(cls, type):
-        patchable = value.__module__.startswith("torch.nn.") and value is not torch.nn.Module
+        patchable = value.__module__.startswith(_PATCHED) and value is not torch.nn.Module
         return _CLASS if patchable or not is_library(value.__module__) else None
+    if cls is CACHED_FUNCTION and is_library(value.__module__):
+        return None
+    if issubclass(cls, enum.Enum) and state_form(value.value) is None:
+        return None
+    if issubclass(cls, torch.Tensor) and vars(value):
+        return _tensor_form(cls)
     return _form_by_class(cls)
+
+
+@functools.lru_cache(maxsize=64)
+def _tensor_form(cls: Any) -> Form:
+    return attribute_form(cls, kinds.TENSOR)
 
 
 @functools.lru_cache(maxsize=2048)
 def _form_by_class(cls: Any) -> Form | None:
     form = own_form(cls)
     if form.kind is kinds.ARRAY:
-        return ReaderForm(cls, kinds.OBJECT, read=_bytes)
+        return ReaderForm(cls, kinds.OBJECT, read=read_bytes)
     for base in cls.__mro__:
         if base in READERS:
             read, changes = READERS[base]
             return ReaderForm(cls, kinds.OBJECT, read=read, changes=changes)
-    if cls is torch.Generator or hasattr(cls, "cache_info"):
+    if cls is torch.Generator:
         return attribute_form(cls, kinds.SEALED)
     if form.kind is kinds.CONSTANT:
         return None
@@ -179,11 +163,16 @@ class Place:
         self.via: set[str | None] = set()
         self.referrers = 0
         #: Whether only this very object will do.
-        self.rigid = parent is None or form.kind is kinds.SEALED or isinstance(obj, _RIGID)
+        self.rigid = parent is None or form.kind is kinds.SEALED or issubclass(type(obj), _RIGID)
 
     @property
     def is_tensor(self) -> bool:
         return self.form.kind is kinds.TENSOR
+
+    @property
+    def has_contents(self) -> bool:
+        """Whether there is anything to compare. A tensor seldom has attributes that matter."""
+        return not self.is_tensor or bool(self.relied_on(self.before).attributes)
 
     @property
     def is_module(self) -> bool:
@@ -247,7 +236,15 @@ class Place:
 
 
 #: These can take attributes, but hardly ever do.
-_BARE = (collections.OrderedDict, types.FunctionType)
-_RIGID = (type, types.FunctionType, contextvars.ContextVar, threading.local, SCRIPT_MODULE)
+_BARE = (collections.OrderedDict,)
+_RIGID = (
+    CACHED_FUNCTION,
+    enum.Enum,
+    type,
+    types.FunctionType,
+    contextvars.ContextVar,
+    threading.local,
+    SCRIPT_MODULE,
+)
 #: Python's own caches, which it adds to classes and modules at any time.
 _IGNORED = frozenset({"__slotnames__", "__annotations__", "__warningregistry__", "__builtins__"})

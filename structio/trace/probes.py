@@ -12,7 +12,7 @@ from structio.torch_private.versions import dict_version
 from structio.trace.places import Cell, Namespace, Place, ReaderForm, Versions
 from structio.tree import kinds
 from structio.tree.constants import same_constant
-from structio.tree.forms import Contents
+from structio.tree.forms import Contents, Form
 
 Test = Callable[[], bool]
 _ABSENT = object()
@@ -93,7 +93,10 @@ def probes_for(place: Place, obj: Any, versions: Versions, seen: Contents, busy:
             return Probes(empty=[(obj,)])
         return Probes(others=[(functools.partial(_same_items, obj, seen.items),)])
     others = [(functools.partial(_same_contents, place, obj, seen),)] if unversioned else []
-    return Probes((), versions, [(obj, form.cls)] if place.is_module else (), attributes, others)
+    plain = type(form) is Form and form.kind is kinds.OBJECT and not place.is_function
+    classes = [(obj, form.cls)] if plain and form.cls is not Namespace else []
+    empty = [(table,) for table, _ in versions if not table]
+    return Probes(empty, [entry for entry in versions if entry[0]], classes, attributes, others)
 
 
 def _same_items(now: Collection[Any], items: tuple[Any, ...]) -> bool:

@@ -39,10 +39,16 @@ def relied_state(snapshot: Snapshot, edits: Edits, seen: Collection[int], gradie
 
 def _is_log(snapshot: Snapshot, place: Place, edit: Edit) -> bool:
     """Whether the model appends to a list and never looks at it."""
+    return place.form.cls is list and not edit.cleared and _is_unread(snapshot, place)
+
+
+def _is_unread(snapshot: Snapshot, place: Place) -> bool:
     parent = place.parent
+    if parent is not None and place.via == {None} and place.referrers == 1:
+        return parent.form.kind.keys is not None and _is_unread(snapshot, parent)
     reflected = parent is None or (parent.wanted is None and not parent.is_function)
     hidden = None not in place.via and place.via.isdisjoint(snapshot.reads)
-    return place.form.cls is list and not edit.cleared and hidden and not reflected
+    return hidden and not reflected
 
 
 def _reachable(roots: Iterable[Place]) -> list[Place]:

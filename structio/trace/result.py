@@ -1,7 +1,7 @@
 """What a trace yields: a program, and how it connects to the call and the model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +46,8 @@ class Trace:
     #: `overlaps` of the inputs and the model's weights.
     overlap: frozenset[tuple[int, int, int]]
     generators: Sequence[torch.Generator]
+    #: By node, a tensor's class and its `requires_grad`, where the model could tell.
+    flavours: Mapping[int, tuple[type, bool | None]] = field(default_factory=dict)
 
     @property
     def changes_model(self) -> bool:

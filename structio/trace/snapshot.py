@@ -1,22 +1,25 @@
 """Find the state that a model's code can reach, before that code runs."""
 
-import gc
 import os
 import sys
+import threading
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from structio.errors import TraceError
 from structio.torch_private.tensors import storage_id
+from structio.trace.authorship import could_make
 from structio.trace.bytecode import Usage, is_library
 from structio.trace.places import Namespace, Place, ReaderForm, state_form
+from structio.trace.readers import CACHED_FUNCTION, may_evict, tensors_near
 from structio.tree import kinds
+from structio.tree.constants import same_constant
 from structio.tree.edits import Edit, difference
-from structio.tree.forms import Form, attribute_form
+from structio.tree.forms import Contents, Form, attribute_form
 
 #: Python looks these up without any code spelling them.
 _IMPLICIT = frozenset(
@@ -24,6 +27,7 @@ _IMPLICIT = frozenset(
     for name in """call getattr getattribute setattr getitem setitem iter next len bool contains
     enter exit get set init new post_init eq hash missing wrapped""".split()
 )
+_BY_NAME = (threading.Event, CACHED_FUNCTION)
 _NAMESPACE = attribute_form(Namespace, kinds.OBJECT)
 
 
@@ -36,6 +40,9 @@ class Snapshot:
         #: The names loaded for more than `.append`.
         self.reads: set[str] = set()
         self.compares_identity = False
+        #: A place that changed under the trace in a way that calls cannot repeat.
+        self.upset: Place | None = None
+        self._authors: list[types.CodeType] = []
         self._waiting: dict[str, list[Place]] = defaultdict(list)
         self._functions: dict[types.CodeType, list[Place]] = defaultdict(list)
         self._entered: set[types.CodeType] = set()
@@ -51,6 +58,8 @@ class Snapshot:
     def enter(self, code: types.CodeType, variables: dict[str, Any], usage: Usage) -> None:
         """Take in what a function can reach, as it is about to run for the first time."""
         self._entered.add(code)
+        if usage.acts:
+            self._authors.append(code)
         self.reads |= usage.reads
         self.compares_identity |= usage.compares_identity
         self._learn(usage.names)
@@ -86,35 +95,64 @@ class Snapshot:
         for place in list(self.places.values()):
             if place.is_tensor and storage_id(place.obj) == storage_id(tensor):
                 return place
-            if place.form.kind is kinds.SEALED and _holds(place.obj, tensor):
+            if place.form.kind is kinds.SEALED and any(
+                t is tensor for t in tensors_near(place.obj)
+            ):
                 return self._place(tensor, None, f"a tensor kept by {place.path}")
         return None
 
-    def changes(self) -> Iterator[tuple[Place, Edit, list[Any]]]:
-        """Yield each change that the model has made to its state."""
+    def changes(self) -> list[tuple[Place, Edit, list[Any]]]:
+        """List the changes that the model has made to its state, and note any other in `upset`."""
+        found = []
         for place in self.every_place():
-            if not place.is_tensor and (change := self._difference(place, undo=False)):
-                yield place, *change
+            if place.form.cls is CACHED_FUNCTION:
+                self._follow_cache(place)
+            elif change := self._difference(place, undo=False):
+                if self._is_foreign(place, change[0]):
+                    self.upset = place
+                elif "contents" in change[0].set_names and isinstance(place.form, ReaderForm):
+                    raise TraceError(
+                        f"The model writes to the array {place.path}. Make it a tensor."
+                    )
+                else:
+                    found.append((place, *change))
+        return found
 
     def roll_back(self) -> None:
         for place in self.every_place():
-            if not place.is_tensor and (change := self._difference(place, undo=True)):
+            change = place.form.cls is not CACHED_FUNCTION and self._difference(place, undo=True)
+            if change and not self._is_foreign(place, change[0]):
                 change[0].apply(place.obj, change[1])
+
+    def _is_foreign(self, place: Place, edit: Edit) -> bool:
+        """Whether a change is another thread's, or one that threads signal each other with."""
+        if isinstance(place.form, ReaderForm) and place.form.cls not in (type, threading.local):
+            return issubclass(place.form.cls, threading.Event)
+        return threading.active_count() > 1 and not could_make(self._authors, edit)
+
+    def _follow_cache(self, place: Place) -> None:
+        """A cache cannot be rolled back. A new constant in it is relied on; a new object upsets."""
+        now = place.form.open(place.obj)
+        fresh = {k: v for k, v in now.attributes.items() if k not in place.before.attributes}
+        assert place.wanted is not None
+        place.wanted.intersection_update(now.attributes)
+        if any(map(state_form, fresh.values())):
+            self.upset = self.upset or place
+        elif not may_evict(place.obj):
+            place.before = place.before._replace(attributes={**place.before.attributes, **fresh})
+            place.wanted.update(fresh)
 
     def every_place(self) -> list[Place]:
         return [*self.places.values(), *self._namespaces.values()]
 
     @staticmethod
     def _difference(place: Place, undo: bool) -> tuple[Edit, list[Any]] | None:
-        if place.untouched():
+        if not place.has_contents or place.untouched():
             return None
         old, new = place.relied_on(place.before), place.relied_on(place.form.open(place.obj))
-        if "contents" in old.attributes and isinstance(place.form, ReaderForm):
-            if old.attributes == new.attributes:
-                return None
-            if not undo:
-                raise TraceError(f"The model writes to the array {place.path}. Make it a tensor.")
-        elif isinstance(place.form, ReaderForm) and not place.form.changes:
+        form = place.form
+        # A reader may make its values anew each time.
+        if isinstance(form, ReaderForm) and (not form.changes or _alike(old, new)):
             return None
         return difference(place.form, *((new, old) if undo else (old, new)))
 
@@ -137,7 +175,7 @@ class Snapshot:
         self._want(place, place.before.attributes)
 
     def _open(self, place: Place) -> None:
-        if place.wanted is not None and not place.is_function:
+        if place.wanted is not None and not place.is_function and place.form.cls not in _BY_NAME:
             self._want_closure(place)
             if (cls := self.places.get(id(type(place.obj)))) is not None:
                 self._open(cls)
@@ -193,26 +231,36 @@ class Snapshot:
         place = self.places[id(value)] = Place(value, form, parent, step)
         self._pending += ((place, i) for i in reversed(range(len(place.before.items))))
         if isinstance(value, types.FunctionType) and value.__code__ not in self._entered:
-            place.wanted = set()
             self._functions[value.__code__].append(place)
-        elif isinstance(value, types.FunctionType) or (
-            isinstance(form, ReaderForm) and not isinstance(value, type)
-        ):
-            self._want_closure(place)
-        elif not place.is_tensor:
             place.wanted, place.named = self.names, True
             self._watch_names(place)
+        elif form.cls is CACHED_FUNCTION:
+            place.wanted = set()  # Later entries are none of this trace's business.
+            for name, entry in place.before.attributes.items():
+                if may_evict(value) and name != "__wrapped__":
+                    self._place(entry, None, f"an entry of {place.path}")
+                else:
+                    self._want(place, (name,))
+        elif place.is_function or (
+            isinstance(form, ReaderForm) and form.cls not in (type, *_BY_NAME)
+        ):
+            self._want_closure(place)
+        else:
+            place.wanted, place.named = self.names, True
+            self._watch_names(place)
+        # A key counts by identity, however alike another object is.
+        keys = place.before.items if form.kind is kinds.SET else place.before.keys or ()
+        for key in keys:
+            if type(key) is not str and (found := self._place(key, None, f"a key of {place.path}")):
+                found.rigid = True
         for cls in value.__bases__ if issubclass(type(value), type) else (type(value),):
             self._place(cls, None, cls.__qualname__)
         return place
 
 
-def _holds(holder: object, tensor: torch.Tensor) -> bool:
-    """Whether an object written in C, such as an `lru_cache`, keeps `tensor` close by."""
-    level = [holder]
-    for _ in range(4):
-        level = gc.get_referents(*level)
-        if any(item is tensor for item in level):
-            return True
-        level = [item for item in level if isinstance(item, tuple | list | dict)]
-    return False
+def _alike(old: Contents, new: Contents) -> bool:
+    a, b = old.attributes, new.attributes
+    return a.keys() == b.keys() and all(
+        a[name] is b[name] or (state_form(a[name]) is None and same_constant(a[name], b[name]))
+        for name in a
+    )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from structio.program import TensorSpec
+from structio.torch_private.dispatch import HOOK_TABLES
 from structio.torch_private.tensors import tensor_guard, unsupported_tensor
 from structio.trace.layout import same_layout
 from structio.trace.places import Place
@@ -59,7 +60,7 @@ class State:
         self._probes: dict[Place, Probes] = {}
         self._by_id = {id(place.obj): place for place in places}
         for place in places:
-            if not place.is_tensor and place not in self._appended:
+            if place.has_contents and place not in self._appended:
                 relied = place.relied_on(place.before)
                 if place.untouched():
                     probes = probes_for(place, place.obj, place.versions, relied, busy=False)
@@ -127,7 +128,8 @@ class State:
         versions = place.versions_of(obj)
         old, new = self._expected[place], place.relied_on(place.form.open(obj))
         probes[place] = probes_for(place, obj, versions, new, busy=True)
-        if len(old.items) != len(new.items) or not same_constant(old[:2], new[:2]):
+        same_keys = place.step in HOOK_TABLES or same_constant(old[:2], new[:2])
+        if len(old.items) != len(new.items) or not same_keys:
             raise _Differs(place.path, "holds other items")
         if old.attributes.keys() != new.attributes.keys():
             name = min(old.attributes.keys() ^ new.attributes.keys())

@@ -1,5 +1,6 @@
 """One trace, from start to end."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -17,28 +18,36 @@ from structio.trace.memory import Memory
 from structio.trace.observer import Observer
 from structio.trace.outputs import plan_outputs
 from structio.trace.places import Place
+from structio.trace.readers import CACHED_FUNCTION, tensors_near
 from structio.trace.recorder import Recorder
 from structio.trace.result import Leaf, Outside, Trace
 from structio.trace.snapshot import Snapshot
 from structio.trace.tape import Tape
 from structio.tree import kinds
+from structio.tree.constants import EXACT, type_name
 from structio.tree.edits import Edit
 from structio.tree.flatten import Flat, take_apart
-from structio.tree.structure import Arguments
+from structio.tree.structure import Arguments, Structure
 
+_ATTEMPTS = 4
 _Change = tuple[Outside, Edit, list[Any]]
 
 
 def trace(roots: Sequence[Any], flat: Flat, call: Callable[[list[Any]], Any]) -> Trace:
     """Trace `call(arguments)`, which runs the model in `roots`. Neither it nor they change."""
-    tracer, outer = _Tracer(flat), tracing.active
-    tracing.active = True
+    outer, tracing.active = tracing.active, True
     try:
-        tracer.add_roots(roots)
-        return tracer.finish(*tracer.run(call))
+        # A change that no call would repeat, by another thread or to a cache, spoils a trace.
+        for attempt in range(1, _ATTEMPTS + 1):
+            with contextlib.closing(_Tracer(flat)) as tracer:
+                tracer.add_roots(roots)
+                result, changes = tracer.run(call)
+                upset = tracer.snapshot.upset
+                if upset is None or (attempt > 1 and upset.form.cls is CACHED_FUNCTION):
+                    return tracer.finish(result, changes)
+        raise TraceError(f"Another thread keeps changing {upset and upset.path} during the trace.")
     finally:
         tracing.active = outer
-        tracer.close()
 
 
 class _Tracer:
@@ -112,7 +121,10 @@ class _Tracer:
 
     def finish(self, result: Flat, changes: Sequence[_Change]) -> Trace:
         snapshot, structure = self.snapshot, result.structure
-        self.escapes.check_texts([node.meta for node in structure.nodes if type(node.meta) is str])
+        self._refuse_hidden_tensors(structure)
+        self.escapes.check_unfollowed(
+            [node.meta for node in structure.nodes if type(node.meta) is str]
+        )
         own: dict[int, Leaf] = {}
         computed = {}
         for index, tensor in zip(structure.leaves, result.tensors, strict=True):
@@ -139,8 +151,23 @@ class _Tracer:
             ),
             settings={setting: setting() for setting in settings},
             distinct=snapshot.compares_identity or len(edits) > len(model_edits),
+            flavours=self.arguments.flavours(snapshot.names),
             generators=reliance.lasting_generators(snapshot, self.recorder.generators),
         )
+
+    def _refuse_hidden_tensors(self, result: Structure) -> None:
+        """Refuse a closure, key or the like that would give every call this call's tensor."""
+        memory, places = self.memory, self.snapshot.places
+        for index, node in enumerate(result.nodes):
+            fixed = [node.meta] if node.kind in (kinds.CONSTANT, kinds.SEALED) else node.keys or ()
+            for holder in (value for value in fixed if type(value) not in EXACT):
+                for tensor in () if id(holder) in places else tensors_near(holder, places):
+                    if memory.known(tensor) and id(tensor) not in places:
+                        raise TraceError(
+                            f"The model's {result.node_paths[index]} keeps a tensor of the call "
+                            f"inside a {type_name(type(holder))}, where it cannot be replaced. "
+                            "Return the tensor in a container."
+                        )
 
     def _pinned(self, changed: Collection[Outside]) -> dict[int, Any]:
         """Return the containers among the arguments that are parts of the model too."""

@@ -1,7 +1,9 @@
 """Which values are constants, and when two of them are the same."""
 
+import dataclasses
 import enum
 import functools
+import logging
 import pathlib
 import reprlib
 import types
@@ -20,7 +22,7 @@ _CONSTANT_BASES = (
     *(enum.Enum, type, types.ModuleType, types.FunctionType, types.MethodType),
     *(types.BuiltinFunctionType, types.MethodDescriptorType, functools.partial),
     *(types.EllipsisType, torch.layout, torch.memory_format, torch.Generator),
-    type(functools.cache(len)),
+    *(type(functools.cache(len)), logging.Logger, type(dataclasses.MISSING)),
 )
 
 
@@ -51,7 +53,7 @@ def constant_key(value: object) -> Hashable:
         return cls, constant_key((value.start, value.stop, value.step))
     if isinstance(value, types.MethodType | types.BuiltinFunctionType | enum.Enum):
         return cls, value
-    if isinstance(value, torch.Tensor) or cls.__eq__ is object.__eq__:
+    if isinstance(value, torch.Tensor | torch.ScriptObject) or cls.__eq__ is object.__eq__:
         return _Identity(value)
     if cls.__hash__ is None:
         return cls, _Equal(value)

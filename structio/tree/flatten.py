@@ -1,5 +1,6 @@
 """Take a tree apart."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -10,7 +11,7 @@ from structio.errors import SignatureError
 from structio.torch_private.tensors import unsupported_tensor
 from structio.tree import kinds
 from structio.tree.constants import type_name
-from structio.tree.forms import Form, form_of, readable_fields, registered_form
+from structio.tree.forms import Form, form_of, own_form, readable_fields, registered_form
 from structio.tree.parsers import parser_for, tensors_of
 from structio.tree.structure import Node, Structure, TensorType
 
@@ -35,6 +36,16 @@ def flatten(tree: Any) -> tuple[list[torch.Tensor], Structure]:
     return flat.tensors, flat.structure
 
 
+def is_plain_array(value: object) -> bool:
+    """Whether `value` is an array and no more, unlike a masked array or a matrix."""
+    cls: Any = type(value)
+    return own_form(cls).kind is kinds.ARRAY and cls.__name__ in (
+        "ndarray",
+        "memmap",
+        "TracedArray",
+    )
+
+
 def array_to_tensor(array: Any) -> torch.Tensor:
     """View a NumPy array as a tensor. One whose layout torch lacks is copied."""
     if not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):
@@ -51,14 +62,15 @@ def take_apart(
     find: Callable[[Any], Any] | None = None,
     convert: Callable[[Any], torch.Tensor] = array_to_tensor,
     lenient: Callable[[int], bool] = lambda position: False,
+    whole: tuple[type, ...] = (),
 ) -> Flat:
     """Flatten `tree`.
 
     An object for which `find` returns something becomes a reference to that. `convert` turns
     arrays into tensors. Below the root's children for which `lenient` holds, an object that cannot
-    be taken apart is sealed instead of refused.
+    be taken apart is sealed instead of refused. Instances of `whole` are constants.
     """
-    walk = _Walk(find, convert, lenient)
+    walk = _Walk(find, convert, lenient, whole)
     walk.visit(tree, False)
     return Flat(Structure(tuple(walk.nodes), walk.same), walk.objects, walk.tensors)
 
@@ -69,8 +81,9 @@ class _Walk:
         find: Callable[[Any], Any] | None,
         convert: Callable[[Any], torch.Tensor],
         lenient: Callable[[int], bool],
+        whole: tuple[type, ...],
     ) -> None:
-        self.find, self.convert, self.lenient = find, convert, lenient
+        self.find, self.convert, self.lenient, self.whole = find, convert, lenient, whole
         self.nodes: list[Node] = []
         self.objects: list[Any] = []
         self.tensors: list[torch.Tensor] = []
@@ -87,6 +100,8 @@ class _Walk:
         self.objects.append(value)
         parser = parser_for(cls) if parse else None
         form = registered_form(cls, kinds.PARSED) if parser else form_of(cls)
+        if form.kind is kinds.OBJECT and parse and issubclass(cls, self.whole):
+            form = registered_form(cls, kinds.CONSTANT)
         kind = form.kind
         if kind is kinds.CONSTANT and parse:
             self.nodes.append(Node(form, value))
@@ -144,7 +159,9 @@ class _Walk:
                 self._refuse(f"is {problem}, which structio does not take.")
             tensor, form = value, _TENSOR
         else:
-            form = registered_form(form.cls.__mro__[-2], kinds.ARRAY)
+            if not is_plain_array(value):
+                self._refuse(f"is a {type_name(form.cls)}, which structio does not take.")
+            form = registered_form(sys.modules["numpy"].ndarray, kinds.ARRAY)
             if id(value) not in self.converted:
                 try:
                     self.converted[id(value)] = self.convert(value)

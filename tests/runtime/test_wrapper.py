@@ -129,6 +129,22 @@ def test_copy_has_its_own_weights_and_cache(duplicate):
     assert other.options.max_signatures == 3
 
 
+def test_models_own_methods_call_the_wrapper_and_register_no_class():
+    registered = []
+
+    class Base(nn.Linear):
+        def __init_subclass__(cls):
+            registered.append(cls)
+
+    class Model(Base):
+        def predict(self, x):
+            return self(x) + self.forward(x)
+
+    compiled, x = inferenceModel(model := Model(2, 2)), randn(2)
+    assert_same(compiled.predict(x), model.predict(x).detach())
+    assert (compiled.cache_info().hits, registered) == (1, [Model])
+
+
 def test_wrapper_keeps_its_own_options():
     options = Options()
     compiled = inferenceModel(lambda x: len(x), options)

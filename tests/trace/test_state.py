@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -105,6 +106,127 @@ def test_change_of_state_is_a_variant(change, monkeypatch):
         assert compiled.cache_info().traces == 2
 
     contextvars.copy_context().run(check)
+
+
+def held(value, read, change):
+    return lambda: (value(), read, change)
+
+
+def cached_settings():
+    settings = functools.lru_cache(lambda: {"gain": 2})
+    settings()
+    return settings
+
+
+def noted_weight():
+    weight = nn.Parameter(randn(1))
+    weight.gain = 2
+    return weight
+
+
+HOLDERS = {
+    "lru_cache": held(cached_settings, lambda h: h()["gain"], lambda h: h().update(gain=3)),
+    "event": held(threading.Event, lambda h: h.is_set(), lambda h: h.set()),
+    "dict view": held(
+        lambda: {"a": [2]}.values(), lambda h: sum(*h), lambda h: next(iter(h)).append(1)
+    ),
+    "weak dict": held(
+        lambda: weakref.WeakKeyDictionary({Config: 2}),
+        lambda h: h[Config],
+        lambda h: h.update({Config: 3}),
+    ),
+    "tensor's attribute": held(noted_weight, lambda h: h.gain, lambda h: setattr(h, "gain", 3)),
+    "key's attribute": held(
+        lambda: {Fn(None, gain=2): 0},
+        lambda h: next(iter(h)).gain,
+        lambda h: setattr(next(iter(h)), "gain", 3),
+    ),
+    "function's attribute": held(
+        lambda: lambda: 0, lambda h: getattr(h, "gain", 2), lambda h: setattr(h, "gain", 3)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_state_inside_other_holders(name):
+    holder, read, change = HOLDERS[name]()
+    compiled = inferenceModel(lambda x: x + read(holder))
+    before = [compiled(torch.tensor(0)) for _ in range(2)]
+    change(holder)
+    assert before[0] != compiled(torch.tensor(0)) == read(holder)
+    assert compiled.cache_info().traces == 2
+
+
+def test_module_as_an_argument_is_a_part_of_the_model():
+    rnn = nn.LSTM(2, 2)
+    compiled = inferenceModel(lambda x, rnn=rnn: rnn(x)[0])
+    for _ in range(2):
+        assert_same(compiled(x := randn(3, 2), rnn), rnn(x)[0].detach())
+        rnn.reset_parameters()
+    assert compiled.cache_info().traces == 1
+
+
+def test_equal_object_is_another_key():
+    first, second = Fn(None, gain=1), Fn(None, gain=1)
+    model = Fn(lambda m, x: x * m.table[m.chosen], table={first: 2, second: 3}, chosen=first)
+    compiled = inferenceModel(model)
+    compiled(randn(1))
+    model.chosen = second
+    assert_matches_eager(compiled, model, randn(1))
+
+
+def test_cache_filled_by_the_first_call_is_not_filled_again():
+    projection = functools.lru_cache(lambda size: randn(size))
+    compiled = inferenceModel(lambda x: x * projection(len(x)))
+    assert_same([compiled(torch.ones(2)) for _ in range(2)], [projection(2)] * 2)
+    assert compiled.cache_info().traces == 1
+
+
+@pytest.mark.parametrize("by_item", [False, True])
+def test_another_threads_change_during_a_trace_stays_its_own(by_item):
+    inside, release = threading.Event(), threading.Event()
+
+    def body(m, x):
+        result = x * m.gain * m.table["gain"]
+        inside.set()
+        release.wait(30)
+        return result
+
+    model = Fn(body, gain=1, table={"gain": 1})
+    compiled = inferenceModel(model)
+    change = (
+        (lambda n: model.table.update(gain=n))
+        if by_item
+        else functools.partial(setattr, model, "gain")
+    )
+    (thread := threading.Thread(target=compiled.compile, args=[randn(1)])).start()
+    inside.wait(30)
+    change(2)
+    release.set()
+    thread.join()
+    assert compiled(torch.ones(1)) == 2
+    change(1)
+    assert [compiled(torch.ones(1)), compiled(torch.ones(1))] == [1, 1]
+
+
+def test_hook_added_around_each_call_and_lists_by_name():
+    model, seen = nn.Linear(2, 2), {"out": []}
+    compiled = inferenceModel(lambda x: model.to(x.device)(x))
+
+    def hook(_module, _args, out):
+        seen["out"].append(out)
+
+    for _ in range(20):
+        with model.register_forward_hook(hook):
+            assert_same(compiled(randn(2)), seen["out"][-1])
+    assert (len(seen["out"]), compiled.cache_info().traces) == (20, 1)
+
+
+def test_part_that_torch_compiled():
+    model = nn.Sequential(torch.compile(nn.Linear(2, 2), backend="eager"))
+    compiled = inferenceModel(model)
+    for _ in range(2):
+        assert_matches_eager(compiled, model, randn(2))
 
 
 def test_global_hook_is_seen():

@@ -12,6 +12,7 @@ from torch import nn, randn
 import structio
 from structio import TraceError, inferenceModel
 from tests.helpers import Fn, assert_matches_eager, assert_same
+from tests.models import MODELS
 
 READS = {
     "if": lambda x: x + 1 if x[0] else x - 1,
@@ -26,6 +27,9 @@ READS = {
     "in": lambda x: 0 in x,
     "legacy constructor": lambda x: torch.LongTensor([x[0], x[1]]),
     "text": lambda x: f"{x[0]} of {x}",
+    "text as a key": lambda x: {"0": 5, "1": 6, "2": 7}[f"{x[0]}"],
+    "torch.cond": lambda x: torch.cond(x[0] > 0, torch.sin, torch.cos, (x,)),
+    "array as an index": lambda x: np.array([5, 6, 7])[x.numpy()].tolist(),
     "mask": lambda x: x[x > 0],
     "nonzero": lambda x: len(x.nonzero()),
     "unique": lambda x: x.unique(return_counts=True),
@@ -47,6 +51,74 @@ def test_each_way_of_reading_finds_its_variant(name, wrap):
     for x in inputs * 2:
         assert_matches_eager(compiled, READS[name], x)
     assert compiled.cache_info().traces == traces
+
+
+def write_row(x, i):
+    row = x[..., i]
+    before = row * 1
+    x[i] = 7
+    row += 1
+    return before, row * 1, x[None, 1:, i]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [lambda x, i: x[i] * 2, lambda x, i: x[:, [i, 0, i - 1]], lambda x, i: x[1, i], write_row],
+)
+def test_index_in_a_tensor_needs_no_variant(body, wrap):
+    compiled = wrap(body)
+    for position in (0, 2, -1, 1):
+        assert_matches_eager(compiled, body, randn(3, 3), torch.tensor(position))
+    assert compiled.cache_info().traces == 1
+    with pytest.raises(IndexError):
+        compiled(randn(3, 3), torch.tensor(3))
+
+
+def test_strided_write_to_a_selected_row_follows_the_index():
+    def body(x, i):
+        x[i].diagonal().zero_()
+
+    compiled = inferenceModel(body)
+    for position in (0, 1, 0):
+        assert_matches_eager(compiled, body, randn(2, 2, 2), torch.tensor(position))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: (y := x * 2, lambda: y)[1],
+        lambda x: functools.partial(torch.add, x * 2),
+        lambda x: torch.distributions.Normal(x, 1.0).log_prob,
+        lambda x: {x.argmax(): 1},
+    ],
+)
+def test_tensor_hidden_in_a_constant_is_refused(body):
+    with pytest.raises(TraceError, match="keeps a tensor of the call inside"):
+        inferenceModel(body)(randn(2))
+
+
+def test_python_side_of_a_tensor_argument():
+    def body(x):
+        return x.requires_grad, isinstance(x, nn.Parameter), getattr(x, "gain", 1)
+
+    compiled = inferenceModel(body)
+    for x in (randn(2), randn(2, requires_grad=True), nn.Parameter(randn(2)), randn(2)):
+        assert compiled(x) == body(x)
+    x.gain = 2
+    with pytest.raises(TraceError, match="attribute gain of the tensor x"):
+        inferenceModel(body)(x)
+
+
+def test_array_argument_of_a_library_model():
+    model, _ = MODELS["minilm"]()
+
+    def body(ids):
+        return model(torch.from_numpy(ids)).pooler_output.detach().numpy()
+
+    compiled = inferenceModel(body)
+    for _ in range(3):
+        assert_matches_eager(compiled, body, np.random.randint(3, 90, (1, 5)))
+    assert compiled.cache_info().traces == 1
 
 
 def test_float_read_after_folded_layers_is_eagers(wrap):
@@ -122,6 +194,7 @@ def in_another_thread(x):
         (lambda x: x + float(x.numpy().sum()), "with NumPy"),
         (lambda x: torch.from_numpy(np.array(x.numpy())), "with NumPy"),
         (lambda x: x.numpy().__setitem__(0, 1), "writes to an array"),
+        (lambda x: x.as_strided((1,), (1,), 0), "may reach outside"),
         (swallowing, "with NumPy"),
         (lambda x: ctypes.c_float.from_address(x.data_ptr()).value, "raw memory"),
         (in_another_thread, "this thread did not compute"),

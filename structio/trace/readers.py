@@ -1,0 +1,95 @@
+"""How to read the state of objects that keep it in C, or behind a method."""
+
+import array
+import contextvars
+import enum
+import functools
+import gc
+import operator
+import re
+import threading
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from structio.torch_private.dispatch import SCRIPT_MODULE, script_attributes
+from structio.tree.constants import show
+
+CACHED_FUNCTION = type(functools.cache(len))
+
+
+class Reader(NamedTuple):
+    read: Callable[[Any], Mapping[str, Any]]
+    #: Whether what `read` returns can change.
+    changes: bool = True
+
+
+def _fields(*names: str) -> Reader:
+    return Reader(lambda value: {name: getattr(value, name) for name in names}, changes=False)
+
+
+def read_bytes(value: Any) -> Mapping[str, Any]:
+    contents = value.tobytes() if hasattr(value, "tobytes") else bytes(value)
+    return {"contents": contents, "shape": getattr(value, "shape", None)}
+
+
+def _cached(function: Any) -> Mapping[str, Any]:
+    """Name each thing that an `lru_cache` holds by its identity, so that order does not count."""
+    held = [item for item in gc.get_referents(function) if item is not vars(function)]
+    if function.cache_parameters()["maxsize"] is None:
+        held = [value for item in held if type(item) is dict for value in item.values()]
+    else:  # Its table holds only links. Keys and results come before that.
+        held = held[: max(i for i, item in enumerate(held) if type(item) is dict)]
+    entries = {f"<entry {id(item):x}>": item for item in held if not isinstance(item, type)}
+    return {"__wrapped__": function.__wrapped__, **entries}
+
+
+def may_evict(function: Any) -> bool:
+    """Whether an `lru_cache` is so small that losing an entry says nothing of its being cleared."""
+    size = function.cache_parameters()["maxsize"]
+    return size is not None and size < 128
+
+
+_VIEW = Reader(lambda view: {"mapping": gc.get_referents(view)[0]}, changes=False)
+_PROXY = Reader(lambda proxy: {"target": proxy.__repr__.__self__})
+READERS: dict[type, Reader] = {
+    types.MethodType: _fields("__self__", "__func__"),
+    types.BuiltinMethodType: _fields("__self__", "__name__"),
+    functools.partial: _fields("func", "args", "keywords"),
+    functools.cached_property: _fields("func", "attrname"),
+    property: _fields("fget", "fset"),
+    staticmethod: _fields("__func__"),
+    classmethod: _fields("__func__"),
+    enum.Enum: _fields("_value_"),
+    operator.attrgetter: Reader(lambda get: {n: n for n in re.findall(r"\w+", repr(get))}, False),
+    **dict.fromkeys(map(type, ({}.keys(), {}.values(), {}.items())), _VIEW),
+    **dict.fromkeys(weakref.ProxyTypes, _PROXY),
+    weakref.ref: Reader(lambda reference: {"target": reference()}),
+    contextvars.ContextVar: Reader(lambda variable: {"value": variable.get(None)}),
+    threading.local: Reader(vars),
+    threading.Event: Reader(lambda event: {"is_set": event.is_set()}),
+    types.MappingProxyType: Reader(lambda proxy: {show(k): v for k, v in proxy.items()}),
+    bytearray: Reader(read_bytes),
+    array.array: Reader(read_bytes),
+    CACHED_FUNCTION: Reader(_cached),
+    SCRIPT_MODULE: Reader(script_attributes),
+}
+
+
+def tensors_near(holder: object, skipped: Collection[int] = ()) -> Iterator[torch.Tensor]:
+    """Yield the tensors that an object keeps close by, as a closure or an object in C does."""
+    level, seen = [holder], {id(holder)}
+    for _ in range(6):
+        found: list[Any] = []
+        for item in level:
+            if isinstance(item, torch.Tensor):
+                yield item
+            elif isinstance(item, types.FunctionType):
+                found += [item.__closure__, item.__defaults__, item.__kwdefaults__]
+            elif not isinstance(item, type | types.ModuleType | types.FrameType):
+                found += gc.get_referents(item)
+        level = [item for item in found if id(item) not in seen and id(item) not in skipped]
+        seen.update(map(id, level))
