@@ -1,7 +1,8 @@
 """The exceptions that structio raises."""
 
+import difflib
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -51,6 +52,12 @@ class ArchiveError(Error):
     """A model cannot be saved, or a file cannot be loaded."""
 
     __module__ = "structio"
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the closest known name, or nothing."""
+    close = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
+    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -2,14 +2,15 @@
 
 import copy
 import enum
+import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, NoReturn
 
 from typing_extensions import Self
 
-from structio.errors import Error
+from structio.errors import Error, did_you_mean
 from structio.poptorch_names import OMITTED_OPTIONS, refuse_name
 
 
@@ -55,8 +56,14 @@ class Bucket:
     pad: float | Mapping[str, float] = 0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.dims, Mapping) or not self.dims:
+        dims = self.dims.items() if isinstance(self.dims, Mapping) else ()
+        if not dims or not all(type(path) is str and type(dim) is int for path, dim in dims):
             raise Error(f"Bucket dims must map paths to dimensions, as {{'x': 0}}: {self.dims!r}.")
+        if not isinstance(self.sizes, Iterable):
+            raise Error(f"Bucket sizes must be a list, as [8, 32], not {self.sizes!r}.")
+        pads = self.pad.values() if isinstance(self.pad, Mapping) else [self.pad]
+        if not all(isinstance(value, numbers.Real) for value in pads):
+            raise Error(f"Bucket pad takes a number, or numbers by path, not {self.pad!r}.")
         sizes = sorted({_positive("A bucket size", size) for size in self.sizes})
         if not sizes:
             raise Error("A Bucket needs at least one size.")
@@ -65,6 +72,10 @@ class Bucket:
         object.__setattr__(self, "dims", dict(self.dims))
         object.__setattr__(self, "sizes", tuple(sizes))
         object.__setattr__(self, "pad", copy.copy(self.pad))
+
+
+_COUNTS = """max_signatures cache_max_bytes device_iterations replication_factor
+    output_return_period""".split()
 
 
 @dataclass(slots=True)
@@ -89,13 +100,17 @@ class Options:
     output_return_period: int = 1
     random_seed: int | None = None
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        known = [item.name for item in fields(cls)]
+        for name in kwargs:
+            if name not in known:
+                raise Error(f"Options has no {name!r}.{did_you_mean(name, known)}")
+        return object.__new__(cls)
+
     def __post_init__(self) -> None:
-        if self.max_signatures is not None:
-            _positive("max_signatures", self.max_signatures)
-        _positive("cache_max_bytes", self.cache_max_bytes)
-        _positive("deviceIterations", self.device_iterations)
-        _positive("replicationFactor", self.replication_factor)
-        _positive("output_return_period", self.output_return_period)
+        for name in _COUNTS:
+            if name != "max_signatures" or self.max_signatures is not None:
+                setattr(self, name, _positive(name, getattr(self, name)))
         if not isinstance(self.output_mode, OutputMode):
             raise Error(f"outputMode takes a structio.OutputMode, not {self.output_mode!r}.")
         if not isinstance(self.random_seed, int | None):
@@ -147,10 +162,10 @@ class Options:
         return self
 
     def __getattr__(self, name: str) -> NoReturn:
-        refuse_name("Options", name, OMITTED_OPTIONS)
+        refuse_name("Options", name, OMITTED_OPTIONS, dir(Options))
 
 
 def _positive(name: str, value: object) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
         raise Error(f"{name} must be a positive integer, not {value!r}.")
-    return value
+    return int(value)

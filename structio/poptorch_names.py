@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NoReturn
 
-from structio.errors import Error
+from structio.errors import Error, did_you_mean
 
 OMITTED_GLOBALS = frozenset(
     """trainingModel optim identity_loss recomputationCheckpoint
@@ -33,11 +33,14 @@ class OmittedName(Error, AttributeError):
     """A PopTorch name was used that structio does not have."""
 
 
-def refuse_name(owner: str, name: str, omitted: Collection[str]) -> NoReturn:
+def refuse_name(
+    owner: str, name: str, omitted: Collection[str], known: Collection[str] = ()
+) -> NoReturn:
     """Raise the error for a missing attribute, pointing PopTorch users to their page."""
     if name in omitted:
         raise OmittedName(
             f"{owner}.{name} is a part of PopTorch that structio leaves out. "
             'See "Moving from PopTorch" (docs/poptorch.md) for what to use instead.'
         )
-    raise AttributeError(f"{owner} has no attribute {name!r}")
+    hint = "" if name.startswith("_") else did_you_mean(name, known)
+    raise AttributeError(f"{owner} has no attribute {name!r}.{hint}")

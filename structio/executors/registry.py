@@ -1,6 +1,5 @@
 """Executors by name."""
 
-import difflib
 import pkgutil
 from collections.abc import Callable
 from importlib import metadata
@@ -8,7 +7,7 @@ from typing import TypeGuard
 
 import torch
 
-from structio.errors import Error
+from structio.errors import Error, did_you_mean
 from structio.executors.protocol import Executor
 
 ENTRY_POINT_GROUP = "structio.executors"
@@ -60,8 +59,9 @@ def _factory(name: str) -> Callable[[], object]:
             ) from error
     else:
         known = sorted({*_registered, *_SHIPPED, *installed.names})
-        close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
+        hint = did_you_mean(name, known)
+        if "-" in name:  # As profiles' names have.
+            hint = f" For a simulated device, pass executor=Simulator({name!r})." + hint
         raise Error(f"Unknown executor {name!r}.{hint} Available: {', '.join(known)}.")
     return factory
 

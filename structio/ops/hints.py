@@ -1,6 +1,8 @@
 """PopTorch's operations that leave values as they are, and whether a trace is running."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,13 +18,24 @@ class _Tracing(threading.local):
 tracing = _Tracing()
 
 
+@contextlib.contextmanager
+def as_if_tracing() -> Iterator[None]:
+    """Have the model take the paths that it is traced on: inner wrappers run it as it is."""
+    outer, tracing.active = tracing.active, True
+    try:
+        yield
+    finally:
+        tracing.active = outer
+
+
 def isRunningOnIpu() -> bool:
     """Whether the calling code is being traced for an executor, and not run eagerly."""
     return tracing.active
 
 
 def _print(tensor: torch.Tensor, title: str) -> None:
-    print(f"{title}: {tensor}" if title else tensor)
+    if not tracing.active:  # The program prints when it runs.
+        print(f"{title}: {tensor}" if title else tensor)
 
 
 _library = torch.library.Library("structio", "FRAGMENT")

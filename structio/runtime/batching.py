@@ -1,6 +1,7 @@
 """PopTorch's batching: one call becomes a step for each device iteration of each replica."""
 
 import contextlib
+import contextvars
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from structio.ops.hints import tracing
 from structio.options import OutputMode
 from structio.runtime.conditions import autocast_state
 from structio.runtime.engine import Engine
+from structio.runtime.entry import noting_variants
 from structio.runtime.rewriting import flatten_result, with_tensors
 from structio.runtime.variant import Variant
 from structio.signature.binding import Call
@@ -63,8 +65,8 @@ class Batching:
                 )
         if self.replicas > 1 and trace.changes_model:
             raise Error(
-                "The model changes its own state, which replicas cannot share. "
-                "Use replicationFactor(1), or pass the state as an argument."
+                f"The model changes {trace.changed(arguments)}, which replicas cannot share. "
+                "If that is a batch norm's, call eval(). Otherwise use replicationFactor(1)."
             )
 
     def split(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[_Step]:
@@ -104,17 +106,15 @@ class Batching:
         return self._join(results)
 
     def _run(self, share: Sequence[_Step], first: bool = False) -> list[Any]:
-        results, variants = [], []
-        for args, kwargs in share:
-            flat = flatten_result(self.engine.call(*args, **kwargs))
-            variant = max(self.engine.cache.variants(), key=lambda v: v.used, default=None)
-            if variant is not None:
-                variants.append(weakref.ref(variant))
-                if variant.trace.changes_model:  # The next step may write to what this returned.
+        results = []
+        with noting_variants() as variants:
+            for args, kwargs in share:
+                flat = flatten_result(self.engine.call(*args, **kwargs))
+                if variants[-1].trace.changes_model:  # The next step may write to these.
                     flat = flat._replace(tensors=[tensor.clone() for tensor in flat.tensors])
-            results.append(flat)
+                results.append(flat)
         if first:
-            self.latest = variants
+            self.latest = [weakref.ref(variant) for variant in variants]
         return results
 
     def _join(self, results: list[list[Any]]) -> Any:
@@ -169,7 +169,7 @@ def _defaults(call: Call) -> set[int]:
 def _in_callers_modes(function: Callable[..., Any]) -> Callable[..., Any]:
     """Carry the thread's autograd and autocast settings over to a replica's thread."""
     inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    autocast = autocast_state()
+    autocast, context = autocast_state(), contextvars.copy_context()
 
     def run(*args: Any) -> Any:
         with contextlib.ExitStack() as stack:
@@ -177,6 +177,6 @@ def _in_callers_modes(function: Callable[..., Any]) -> Callable[..., Any]:
             stack.enter_context(torch.set_grad_enabled(gradients))
             for device, dtype in autocast:
                 stack.enter_context(torch.autocast(device, dtype))
-            return function(*args)
+            return context.run(function, *args)
 
     return run

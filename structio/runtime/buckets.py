@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from structio import progress
-from structio.errors import SignatureError
-from structio.ops.hints import tracing
-from structio.options import Int8
+from structio.errors import Error, SignatureError
+from structio.ops.hints import as_if_tracing, tracing
 from structio.runtime.engine import Engine
+from structio.runtime.entry import noting_variants
 from structio.runtime.padding import Resizable, pad, repeat, smallest_fit
 from structio.runtime.rewriting import flatten_result
 from structio.runtime.trimming import Sizes, Trim, learn_trim
@@ -30,7 +30,7 @@ class Buckets:
         engine.vetters.append(_vet)
 
     def reset(self) -> None:
-        #: By bucket, how outputs are trimmed. Each was checked against eager on a real call.
+        #: How outputs are trimmed, by the labels of the variants. Real calls checked these.
         self.checked: Trims = dict(self.engine.subject.trims)
         #: The same from `warm_up`, whose made-up calls vouch only for a saved file.
         self.rehearsed: Trims = {}
@@ -51,23 +51,40 @@ class Buckets:
     def _call(self, args: Args, kwargs: Kwargs, trims: Trims) -> Any:
         call, sizes = self._fit(args, kwargs)
         padded_args, padded_kwargs = call.resized(sizes, pad)
-        result = self.run(*padded_args, **padded_kwargs)
         if call.actual == sizes:
-            return result
-        flat, known = flatten_result(result), trims.setdefault(call.key(sizes), [])
-        trim = next((trim for trim in known if trim.covers(flat, call.actual, sizes)), None)
+            return self.run(*padded_args, **padded_kwargs)
+        try:
+            with noting_variants() as variants:
+                flat = flatten_result(self.run(*padded_args, **padded_kwargs))
+        except Error:
+            raise
+        except Exception as error:
+            self._eager(args, kwargs, direct=False)  # The model may refuse this call as it is.
+            raise SignatureError(
+                f"The model fails once {list(call.actual)} is padded to {list(sizes)}: {error!r}\n"
+                "Check that each Bucket names the right dimension of every argument that has it."
+            ) from error
+        known = trims.setdefault(" ".join(sorted({v.trace.label for v in variants})), [])
+        trim = next((trim for trim in known if trim.covers(call.actual)), None)
         if trim is None:
-            precision = self.engine.options.precision
-            tolerance = 0.25 if isinstance(precision, Int8) else 0.05 if precision else None
-            trim = learn_trim(flat, self._eager(args, kwargs), call.actual, sizes, tolerance)
+            direct = not self.engine.subject.stored and not any(v.trace.edits for v in variants)
+            expected = self._eager(args, kwargs, direct)
+            try:
+                trim = learn_trim(flat, expected, call.actual, sizes)
+            except SignatureError:
+                # The executor may only round more coarsely. Eager on the padded call will tell.
+                reference = self._eager(padded_args, padded_kwargs, direct)
+                trim = learn_trim(reference, expected, call.actual, sizes)
             known.append(trim)
         return flat.structure.unflatten(trim.apply(flat.tensors, call.actual))["output"]
 
-    def _eager(self, args: Args, kwargs: Kwargs) -> Flat:
-        """Return eager's result. A trace gives it without the model's effects happening again."""
+    def _eager(self, args: Args, kwargs: Kwargs, direct: bool) -> Flat:
+        """Return eager's result. Unless `direct`, by a trace, which undoes the model's effects."""
         subject, why = self.engine.subject, "its padding has never been checked against eager"
         returned: list[Any] = []
-        with self.engine.lock:
+        with self.engine.lock, as_if_tracing():
+            if direct:
+                return flatten_result(subject.call(*args, **kwargs))
             subject.trace(subject.bind(args, kwargs), lambda: why, returned)
         return flatten_result(returned[-1])
 
@@ -77,16 +94,23 @@ class Buckets:
         every = list(itertools.product(*(bucket.sizes for bucket in self.buckets)))
         for sizes in progress.steps(every, "warming up buckets"):
             # With padding and without, since a model may take another path when its mask is full.
-            for actual in dict.fromkeys((self._inside(sizes), sizes)):
-                self._call(*example.resized(actual, repeat), self.rehearsed)
+            self._call(*example.resized(sizes, repeat), self.rehearsed)
+            for actual in self._most_padded(sizes):
+                try:
+                    self._call(*example.resized(actual, repeat), self.rehearsed)
+                except Error:
+                    raise
+                except Exception:  # Too small for the model, so no caller will send it.
+                    continue
 
-    def _inside(self, sizes: Sizes) -> Sizes:
-        """Choose sizes that a bucket pads, unlike each other so that outputs tell them apart."""
-        chosen: list[int] = []
-        for bucket, size in zip(self.buckets, sizes, strict=True):
-            inside = range(size - 1, max((s for s in bucket.sizes if s < size), default=0), -1)
-            chosen.append(next((s for s in inside if s not in chosen), max(inside, default=size)))
-        return tuple(chosen)
+    def _most_padded(self, sizes: Sizes) -> list[Sizes]:
+        """Return a bucket's smallest call, and neighbours that tell equal dimensions apart."""
+        pairs = zip(self.buckets, sizes, strict=True)
+        least = [1 + max((s for s in b.sizes if s < size), default=0) for b, size in pairs]
+        ranges = list(zip(least, sizes, strict=True))
+        alike = [i for i, (low, high) in enumerate(ranges) if ranges.count((low, high)) > 1]
+        grown = ([min(n + (j == i), sizes[j]) for j, n in enumerate(least)] for i in alike)
+        return [tuple(actual) for actual in (least, *grown)]
 
 
 def _vet(trace: Trace, arguments: Structure) -> None:
@@ -94,8 +118,8 @@ def _vet(trace: Trace, arguments: Structure) -> None:
     edits_arguments = any(not isinstance(target, Place) for target, _ in trace.edits)
     if trace.program.writes or edits_arguments or stores_tensors:
         raise SignatureError(
-            "Buckets cannot be used with a model that changes its arguments or stores tensors: "
-            "the padding would end up in them."
+            f"Buckets cannot be used with a model that changes {trace.changed(arguments)}: the "
+            "padding would end up in it. If that is a batch norm's, call eval() on the model."
         )
     if trace.generators:
         raise SignatureError(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from structio.errors import Error
 from structio.executors.protocol import Context, Executable, Executor
 from structio.options import Int8
 from structio.program import Program
@@ -30,7 +31,16 @@ def _calibration(subject: Subject, samples: Any) -> list[Traced]:
             return subject.bind((), sample)
         return subject.bind(sample if type(sample) is tuple else (sample,), {})
 
-    return [traced_program(subject, bind(sample)) for sample in samples]
+    traced = []
+    for number, sample in enumerate(samples):
+        try:
+            traced.append(traced_program(subject, bind(sample)))
+        except Exception as error:
+            raise Error(
+                f"The model fails on Int8's sample {number}: {error!r}\nA sample is a tuple of "
+                "positional arguments, a mapping of keyword arguments, or else the only argument."
+            ) from error
+    return traced
 
 
 def compile_program(

@@ -1,7 +1,9 @@
 """Generate the fast path: one function that checks a call, runs it and rebuilds the result."""
 
+import contextlib
+import contextvars
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +33,29 @@ class Counts:
     traces: int = 0
     compiles: int = 0
     compile_seconds: float = 0.0
+    #: Whether entries report to `noting_variants`, which costs each call a little.
+    noting: bool = False
+
+
+_noted: contextvars.ContextVar[list[Variant] | None] = contextvars.ContextVar("noted", default=None)
+
+
+@contextlib.contextmanager
+def noting_variants() -> Iterator[list[Variant]]:
+    """List the variants that run in the block, for a wrapper whose `Counts.noting` is set."""
+    outer, variants = _noted.get(), list[Variant]()
+    token = _noted.set(variants)
+    try:
+        yield variants
+    finally:
+        _noted.reset(token)
+        if outer is not None:
+            outer += variants
+
+
+def _note(variant: Variant) -> None:
+    if (variants := _noted.get()) is not None:
+        variants.append(variant)
 
 
 def generate_entry(variant: Variant, call: Call, counts: Counts, lock: threading.RLock) -> Entry:
@@ -41,6 +66,8 @@ def generate_entry(variant: Variant, call: Call, counts: Counts, lock: threading
     emitter = _Emitter(source, variant, call)
     emitter.check_surroundings()
     emitter.run()
+    if counts.noting:
+        source.add(f"{source.bind(_note)}(variant)")
     emitter.finish()
     entry = source.define("call", "args, kwargs")
     if not trace.changes_model:

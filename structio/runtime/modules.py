@@ -73,8 +73,7 @@ def _calling_through(wrapper: CompiledModule[Any, Any]) -> torch.nn.Module:
 def _forwarding(name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(torch.nn.Module, name))
     def method(self: CompiledModule[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self.model, name)(*args, **kwargs)
-        return self if result is self.model else result
+        return self._chaining(getattr(self.model, name))(*args, **kwargs)
 
     return method
 

@@ -10,7 +10,6 @@ from structio.options import Bucket
 from structio.runtime.rewriting import with_tensors
 from structio.runtime.trimming import Sizes
 from structio.signature.binding import Call
-from structio.tree import kinds
 from structio.tree.structure import Structure
 
 
@@ -74,21 +73,6 @@ class Resizable:
                 tensor = tensors.get(dimension.node, self.tensors[dimension.node])
                 tensors[dimension.node] = resize(tensor.detach(), dimension, size).contiguous()
         return with_tensors(self.call, tensors)
-
-    def key(self, sizes: Sizes) -> str:
-        """Name the bucket of these sizes, apart from the same sizes under another signature."""
-        structure = self.call.flat.structure
-        varying = {dimension[:2] for group in self.groups for dimension in group}
-        parts = []
-        for index, node in enumerate(structure.nodes):
-            if index in self.tensors:
-                first, shape = structure.same.get(index, index), enumerate(node.meta.shape)
-                fixed = [size for dim, size in shape if (first, dim) not in varying]
-                parts.append(f"{structure.node_paths[index]}:{node.meta.dtype}{fixed}")
-            elif node.kind is kinds.CONSTANT:
-                value = node.meta if " at 0x" not in repr(node.meta) else type(node.meta)
-                parts.append(f"{structure.node_paths[index]}={value!r}")
-        return repr((sizes, sorted(parts)))
 
 
 def smallest_fit(bucket: Bucket, size: int) -> int:

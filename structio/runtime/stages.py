@@ -39,6 +39,7 @@ class Pipeline:
             if options.max_signatures is not None:
                 count = math.prod(len(bucket.sizes) for bucket in options.buckets)
                 engine.options.max_signatures = engine.cache.limit = options.max_signatures * count
+        engine.counts.noting = bool(self.batching or self.buckets)
         if options.random_seed is not None:
             self.call = _RandomStream(options.random_seed).around(self.call)
 

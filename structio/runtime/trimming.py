@@ -1,5 +1,6 @@
 """Learn from eager's unpadded result how a padded one is cut back, and whether it is right."""
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
@@ -23,20 +24,14 @@ class Cut(NamedTuple):
 
 class Trim(NamedTuple):
     cuts: tuple[Cut, ...]
-    #: The sizes that it was learned from, and the padded shapes of the outputs.
+    #: The sizes that it was learned from.
     actual: Sizes
-    shapes: tuple[Sizes, ...]
 
-    def covers(self, result: Flat, actual: Sizes, sizes: Sizes) -> bool:
-        if self.shapes != tuple(tensor.shape for tensor in result.tensors):
-            return False
+    def covers(self, actual: Sizes) -> bool:
+        """What held for a call and for its padded form holds for the sizes between the two."""
         if any(cut.bucket is None for cut in self.cuts):
             return actual == self.actual
-        # A dimension that was not padded then has not been checked.
-        return all(
-            n == size or then < size
-            for n, then, size in zip(actual, self.actual, sizes, strict=True)
-        )
+        return all(map(operator.ge, actual, self.actual))
 
     def apply(self, tensors: Sequence[torch.Tensor], actual: Sizes) -> list[torch.Tensor]:
         trimmed = list(tensors)
@@ -51,9 +46,7 @@ class Trim(NamedTuple):
         return [once[id(tensor)] for tensor in tensors]
 
 
-def learn_trim(
-    padded: Flat, expected: Flat, actual: Sizes, sizes: Sizes, tolerance: float | None
-) -> Trim:
+def learn_trim(padded: Flat, expected: Flat, actual: Sizes, sizes: Sizes) -> Trim:
     """Return the trim that turns `padded` into `expected`, or refuse the bucket."""
 
     def refuse(difference: str) -> NoReturn:
@@ -77,12 +70,16 @@ def learn_trim(
                     i for i, both in enumerate(zip(actual, sizes, strict=True)) if both == pair
                 ]
                 cuts.append(Cut(output, dim, buckets[0] if len(buckets) == 1 else None, pair[0]))
-    trim = Trim(tuple(cuts), actual, tuple(tuple(tensor.shape) for tensor in padded.tensors))
+    trim = Trim(tuple(cuts), actual)
     for path, ours, eager in zip(
         paths, trim.apply(padded.tensors, actual), expected.tensors, strict=True
     ):
-        if not _close(ours, eager.detach(), tolerance):
-            error = (ours.to(torch.complex128) - eager.detach().to(torch.complex128)).abs().max()
+        if not _close(ours.detach(), eager.detach()):
+            error = (
+                (ours.detach().to(torch.complex128) - eager.detach().to(torch.complex128))
+                .abs()
+                .max()
+            )
             refuse(f"{path} differs from eager's by up to {error:.3g}.")
     return trim
 
@@ -97,10 +94,10 @@ def _without_shapes(structure: Structure) -> Structure:
     return Structure(tuple(nodes), {})
 
 
-def _close(ours: torch.Tensor, eager: torch.Tensor, tolerance: float | None) -> bool:
+def _close(ours: torch.Tensor, eager: torch.Tensor) -> bool:
     """Allow for rounding, in proportion to the output's own scale."""
     if not (eager.is_floating_point() or eager.is_complex()) or not eager.numel():
         return torch.equal(ours, eager)
-    tolerance = tolerance or max(1e-4, 8 * torch.finfo(eager.dtype).eps)
+    tolerance = max(1e-4, 8 * torch.finfo(eager.dtype).eps)
     scale = float(eager.abs().nan_to_num(0, 0).float().mean())
     return torch.allclose(ours, eager, rtol=tolerance, atol=tolerance * scale, equal_nan=True)

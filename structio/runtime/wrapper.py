@@ -192,9 +192,23 @@ class CompiledModel(Generic[P, R]):
             return self._engine.subject.parameters.signature
         if name in OMITTED_METHODS and not hasattr(self.model, name):
             refuse_name("The wrapper", name, OMITTED_METHODS)
-        return getattr(self.model, name)
+        value = getattr(self.model, name)
+        return self._chaining(value) if name == "eval" else value
+
+    def _chaining(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Where one of the model's methods returns the model, return the wrapper."""
+
+        def chained(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            return self if result is self.model else result
+
+        return chained
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "options" and isinstance(value, Options):
+            raise Error(
+                "A wrapper's options are fixed. Make another: inferenceModel(model, options)."
+            )
         setattr(self.model, name, value)
 
     def __delattr__(self, name: str) -> None:

@@ -49,7 +49,7 @@ class Usage:
     reads: frozenset[str] = frozenset()
     compares_identity: bool = False
     reads_environment: bool = False
-    #: False for the code that only calls a module, finds its members or waits.
+    #: False for the code that only calls a module, dispatches an operation or waits.
     acts: bool = True
 
 
@@ -70,7 +70,7 @@ def usage_of(code: CodeType, module: str) -> Usage:
     if is_library(module):
         by_call = reflects and not REFLECTION.isdisjoint(names)
         calls_module = code.co_name in ("_call_impl", "inner", "__getattr__") and "torch" in module
-        acts = not calls_module and module not in ("threading", "contextlib")
+        acts = not calls_module and not module.startswith(("threading", "contextlib", "torch._"))
         return Usage(names, by_call, anywhere, reads=names, acts=acts)
 
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]

@@ -203,6 +203,8 @@ class Place:
 
     @property
     def ignored(self) -> frozenset[str]:
+        if self.is_function and self.wanted is not None:  # It has not run.
+            return _IGNORED.union(self.form.slots, ["__wrapped__"])
         return MODULE_BOOKKEEPING if self.is_module else _IGNORED
 
     def relied_on(self, contents: Contents) -> Contents:

@@ -80,7 +80,7 @@ def probes_for(place: Place, obj: Any, versions: Versions, seen: Contents, busy:
         or (form.kind is kinds.ORDERED_DICT and len(seen.items) > 1)
     )
     for name, slot in form.slots.items():
-        if place.wanted is None or name in place.wanted:
+        if place.wanted is None or (name in place.wanted and not place.is_function):
             value = seen.attributes.get(name, _ABSENT)
             if isinstance(slot, Cell) and value is _ABSENT:
                 unversioned = True

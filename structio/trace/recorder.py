@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from structio.errors import TraceError
-from structio.ops.hints import PRINT
 from structio.program import Origin, TensorSpec
 from structio.program.graph import draws
 from structio.torch_private import dispatch
@@ -176,8 +175,6 @@ class Recorder:
         return result
 
     def _execute(self, op: Operator, given: list[torch.Tensor], args: Args, kwargs: Kwargs) -> Any:
-        if op is PRINT:
-            return None
         with contextlib.ExitStack() as stack:
             if any(tensor.is_complex() for tensor in given):
                 stack.enter_context(dispatch.lazy_conjugation())

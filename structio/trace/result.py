@@ -1,5 +1,6 @@
 """What a trace yields: a program, and how it connects to the call and the model."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -49,8 +50,18 @@ class Trace:
     #: By node, a tensor's class and its `requires_grad`, where the model could tell.
     flavours: Mapping[int, tuple[type, bool | None]] = field(default_factory=dict)
 
+    #: Tells this trace from any other, in a file too.
+    label: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    def changed(self, arguments: Structure) -> str:
+        """Name something that a call changes, in the model if it changes anything there."""
+        target = next((t for t in self._targets() if isinstance(t, Place)), self._targets()[0])
+        return target.path if isinstance(target, Place) else arguments.node_paths[target]
+
+    def _targets(self) -> list[Outside]:
+        written = (self.inputs[index] for index in self.program.writes.values())
+        return [*written, *(target for target, _ in self.edits)]
+
     @property
     def changes_model(self) -> bool:
-        written = (self.inputs[index] for index in self.program.writes.values())
-        targets = (target for target, _ in self.edits)
-        return any(isinstance(outside, Place) for outside in (*written, *targets))
+        return any(isinstance(target, Place) for target in self._targets())

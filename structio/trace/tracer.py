@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from structio.errors import SignatureError, TraceError
-from structio.ops.hints import tracing
+from structio.ops.hints import as_if_tracing
 from structio.torch_private import dispatch
 from structio.trace import reliance
 from structio.trace.arguments import TracedArguments
@@ -35,8 +35,7 @@ _Change = tuple[Outside, Edit, list[Any]]
 
 def trace(roots: Sequence[Any], flat: Flat, call: Callable[[list[Any]], Any]) -> Trace:
     """Trace `call(arguments)`, which runs the model in `roots`. Neither it nor they change."""
-    outer, tracing.active = tracing.active, True
-    try:
+    with as_if_tracing():
         # A change that no call would repeat, by another thread or to a cache, spoils a trace.
         for attempt in range(1, _ATTEMPTS + 1):
             with contextlib.closing(_Tracer(flat)) as tracer:
@@ -46,8 +45,6 @@ def trace(roots: Sequence[Any], flat: Flat, call: Callable[[list[Any]], Any]) ->
                 if upset is None or (attempt > 1 and upset.form.cls is CACHED_FUNCTION):
                     return tracer.finish(result, changes)
         raise TraceError(f"Another thread keeps changing {upset and upset.path} during the trace.")
-    finally:
-        tracing.active = outer
 
 
 class _Tracer:

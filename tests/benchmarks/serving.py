@@ -1,9 +1,10 @@
 """Mixed traffic through buckets, and text generation, beside eager and torch.compile.
 
-python -m tests.benchmarks.serving [embeddings] [generation] [--no-compile]
+python -m tests.benchmarks.serving [queries] [prose] [generation] [--no-compile]
 """
 
 import copy
+import functools
 import random
 import sys
 import warnings
@@ -20,12 +21,19 @@ WORDS = """the a river market small quickly engine writes yesterday orange throu
 temperature of and unexpected garden seven reported island to software in winter""".split()
 
 
-def traffic(tokenizer, sentences=1000):
-    """Batches of 1 to 16 sentences of 3 to 45 words, short ones being the most common."""
+#: The most words in a sentence, and the buckets for batch size and for tokens.
+WORKLOADS = {
+    "queries": (14, [2, 4, 7, 10, 13, 16], [13, 16]),
+    "prose": (45, [3, 6, 9, 12, 14, 16], [38, 48]),
+}
+
+
+def traffic(tokenizer, longest, sentences=1000):
+    """Batches of 1 to 16 sentences of 3 words or more, short ones being the most common."""
     choose, batches = random.Random(0), []
     while sentences:
         size = min(choose.randint(1, 16), sentences)
-        lengths = [round(choose.triangular(3, 45, 8)) for _ in range(size)]
+        lengths = [round(choose.triangular(3, longest, 6)) for _ in range(size)]
         texts = [" ".join(choose.choices(WORDS, k=length)) for length in lengths]
         batches.append(tokenizer(texts, padding=True, return_tensors="pt"))
         sentences -= size
@@ -44,21 +52,26 @@ def report(title, runs, unit, count, rounds):
     print_table([title, "First pass", f"{unit} a second", "Against eager"], rows)
 
 
-def embeddings(with_compile):
+def embeddings(workload, with_compile):
+    longest, rows, tokens = WORKLOADS[workload]
     model, _ = MODELS["minilm"](True)
-    batches = traffic(transformers.AutoTokenizer.from_pretrained(model.name_or_path))
+    batches = traffic(transformers.AutoTokenizer.from_pretrained(model.name_or_path), longest)
     names = list(batches[0])
     buckets = [
-        structio.Bucket(dict.fromkeys(names, 0), [3, 6, 9, 12, 14, 16]),
-        structio.Bucket(dict.fromkeys(names, 1), [38, 48]),
+        structio.Bucket(dict.fromkeys(names, 0), rows),
+        structio.Bucket(dict.fromkeys(names, 1), tokens),
     ]
     compiled = structio.inferenceModel(model, structio.Options(buckets=buckets))
     models = {"eager": model, "structio": compiled}
     if with_compile:
         models["torch.compile"] = torch.compile(model, dynamic=True)
     runs = {n: lambda m=m: [m(**b).last_hidden_state for b in batches] for n, m in models.items()}
-    report("MiniLM, 1,000 sentences", runs, "Sentences", 1000, rounds=2)
-    print(compiled.cache_info())
+    report(f"MiniLM, {workload}", runs, "Sentences", 1000, rounds=2)
+    shapes = [batch["input_ids"].shape for batch in batches]
+    padded = sum(
+        min(r for r in rows if r >= b) * min(t for t in tokens if t >= n) for b, n in shapes
+    )
+    print(f"{compiled.cache_info()}; padding adds {padded / sum(b * n for b, n in shapes) - 1:.0%}")
 
 
 def generation(with_compile, tokens=64):
@@ -83,7 +96,8 @@ def generation(with_compile, tokens=64):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    chosen = [part for part in (embeddings, generation) if part.__name__ in sys.argv]
+    parts = [*WORKLOADS, "generation"]
     with torch.no_grad():
-        for part in chosen or (embeddings, generation):
-            part("--no-compile" not in sys.argv)
+        for part in [part for part in parts if part in sys.argv] or parts:
+            run = functools.partial(embeddings, part) if part in WORKLOADS else generation
+            run("--no-compile" not in sys.argv)

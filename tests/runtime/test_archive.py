@@ -168,6 +168,13 @@ def test_loaded_weights_can_be_replaced(path):
         loaded.load_state_dict({})
 
 
+def test_eval_returns_the_wrapper_unless_it_comes_too_late(path):
+    loaded = reloaded(nn.Linear(2, 2), path, randn(2))
+    assert loaded.eval() is loaded
+    with pytest.raises(structio.Error, match="saved in training mode"):
+        reloaded(nn.Dropout(), path, randn(2)).eval()
+
+
 def test_batching_and_buckets_are_kept(path):
     model = nn.Linear(3, 2)
     loaded = reloaded(model, path, randn(4, 3), options=Options().deviceIterations(2))

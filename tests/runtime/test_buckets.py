@@ -63,7 +63,7 @@ def test_tensor_given_twice_is_padded_for_each_path():
         (lambda x: x - x.mean(0), r"(?s)from \[3\] to \[4\].*output differs.*mix rows"),
         (lambda x: (x, len(x)), r"output\[1\]: expected 3 but got 4"),
         (lambda x: x + torch.rand(1), "draws random numbers"),
-        (lambda x: x.add_(1), "padding would end up in them"),
+        (lambda x: x.add_(1), "changes x: the padding"),
     ],
 )
 def test_padding_that_changes_the_answer_is_refused_every_time(body, message):
@@ -104,3 +104,36 @@ def test_buckets_with_device_iterations():
     for rows in range(1, 9):
         assert_matches_eager(compiled, model, randn(rows, 2))
     assert compiled.cache_info().compiles == 2
+
+
+def test_strided_output_is_trimmed_for_every_size():
+    model = nn.Conv1d(2, 2, 3, stride=2, padding=1, bias=False)
+    compiled = inferenceModel(model, Options(buckets=[Bucket({"input": 2}, [16])]))
+    for length in (15, 9, 4, 13, 9):
+        assert_matches_eager(compiled, model, randn(1, 2, length))
+
+
+def test_each_variant_is_checked():
+    def model(x):
+        return x * 2 if x.sum() > 0 else x - x.mean(0)
+
+    compiled, x = inferenceModel(model, Options(buckets=[Bucket({"x": 0}, [8])])), torch.rand(3, 2)
+    assert_matches_eager(compiled, model, x)
+    with pytest.raises(SignatureError, match="changes the model's answer"):
+        compiled(-x)
+
+
+def test_coarse_precision_neither_hides_nor_causes_a_refusal():
+    options = Options(precision="bfloat16", buckets=[Bucket({"x": 0}, [32])])
+    layer, x = nn.Linear(8, 8), torch.rand(31, 8) + 1
+    assert_matches_eager(inferenceModel(lambda x: layer(x), options), layer, x, tolerance=0.05)
+    with pytest.raises(SignatureError, match="changes the model's answer"):
+        inferenceModel(lambda x: layer(x).mean(0), options)(x)
+
+
+def test_forgotten_argument_and_forgotten_eval_are_explained():
+    options = Options(buckets=[Bucket({"input": 0}, [8])])
+    with pytest.raises(SignatureError, match=r"(?s)fails once \[5\] is padded.*every argument"):
+        inferenceModel(lambda input, mask: input * mask, options)(randn(5), randn(5))
+    with pytest.raises(SignatureError, match=r"changes model\.\w+.*eval\(\)"):
+        inferenceModel(nn.BatchNorm1d(2), options)(randn(5, 2))

@@ -325,6 +325,20 @@ def test_omitted_poptorch_name_points_to_the_migration_page(use):
         (lambda: inferenceModel(nn.Linear), "takes an instance"),
         (lambda: inferenceModel(3), "module or a callable"),
         (lambda: inferenceModel(nn.ReLU(), "host"), "must be a structio.Options"),
+        (lambda: Options(executer="host"), "Did you mean 'executor'"),
+        (lambda: Options(deviceIterations=2), "Did you mean 'device_iterations'"),
+        (lambda: inferenceModel(abs, Options("ipu-gc200")), r"Simulator\('ipu-gc200'\)"),
+        (lambda: setattr(inferenceModel(nn.ReLU()), "options", Options()), "options are fixed"),
+        (lambda: structio.Bucket({"x": 0}, 8), "sizes must be a list"),
+        (lambda: structio.Bucket({0: 0}, [8]), "must map paths to dimensions"),
+        (lambda: structio.Bucket({"x": 0}, [8], pad=None), "takes a number"),
+        (lambda: structio.load("any", classes=int), "a list of classes"),
+        (
+            lambda: inferenceModel(nn.Linear(4, 3), Options(precision=structio.Int8([randn(5)])))(
+                randn(4)
+            ),
+            "fails on Int8's sample 0",
+        ),
         (lambda: Options(max_signatures=0), "positive integer"),
         (lambda: Options().deviceIterations(1.5), "positive integer"),
         (lambda: Options(precision="int8"), r"Int8\(samples\)"),

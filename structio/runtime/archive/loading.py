@@ -51,6 +51,8 @@ def load(
     `classes` supplies containers' classes that are not loaded under the names that they had.
     """
     path = container.resolve(filename)
+    if isinstance(classes, type) or not isinstance(classes, Iterable):
+        raise Error(f"load takes a list of classes, as classes=[...], not {classes!r}.")
     try:
         with neutral_modes():
             reader = _Reader(*container.read(path), Decoder(classes))
@@ -107,17 +109,13 @@ class _Reader:
         manifest = self.manifest
         signature = inspect.Signature([self._parameter(*p) for p in manifest["parameters"]])
         trims = {
-            key: [
-                Trim(
-                    tuple(Cut(*cut) for cut in cuts), integers(actual), tuple(map(integers, shapes))
-                )
-                for cuts, actual, shapes in found
-            ]
+            key: [Trim(tuple(Cut(*cut) for cut in cuts), integers(sizes)) for cuts, sizes in found]
             for key, found in manifest["trims"].items()
         }
         return StoredModel(
             StoredWeights(
-                {name: self.places[number] for name, number in manifest["names"].items()}
+                {name: self.places[number] for name, number in manifest["names"].items()},
+                bool(manifest["in_training"]),
             ),
             Parameters(str(manifest["name"]), signature),
             [self._variant(data) for data in manifest["variants"]],
@@ -169,6 +167,7 @@ class _Reader:
             state=State([], {}),
             settings={SETTINGS[name]: decode(value) for name, value in data["settings"].items()},
             pinned={},
+            label=str(data["label"]),
             distinct=bool(data["distinct"]),
             overlap=frozenset(map(integers, data["overlap"])),  # type: ignore[arg-type]
             generators=[default_generator(torch.device(device)) for device in data["generators"]],

@@ -61,7 +61,9 @@ class _Writer:
             for name, value in model.state_dict(keep_vars=True).items():
                 if isinstance(value, torch.Tensor):
                     self.tensor(value, name)
-        variants = [self._variant(variant) for variant in self._current_variants()]
+        current = self._current_variants()
+        variants = [self._variant(variant) for variant in current]
+        unsteady = any(v.trace.generators or v.trace.changes_model for v in current)
         trims: dict[str, list[Any]] = {}
         for table in (buckets.checked, buckets.rehearsed) if buckets else ():
             for key, found in table.items():
@@ -74,6 +76,7 @@ class _Writer:
             "buckets": [[b.dims, b.sizes, encode(b.pad)] for b in options.buckets],
             "trims": trims,
             "variants": variants,
+            "in_training": unsteady and bool(getattr(model, "training", False)),
             "names": self._names,
             "tensors": [encode_spec(TensorSpec.of(tensor)) for tensor in self.tensors],
         }
@@ -168,6 +171,7 @@ class _Writer:
                 ]
                 for index, (output, outside, view, parameter) in trace.leaves.items()
             ],
+            "label": trace.label,
             "distinct": trace.distinct,
             "overlap": sorted(trace.overlap),
             "generators": [str(generator.device) for generator in trace.generators],

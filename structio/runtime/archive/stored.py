@@ -43,19 +43,28 @@ class Rebinding:
 class StoredWeights:
     """The `model` of a loaded wrapper: its tensors, under their names in the original."""
 
-    training = False
-
-    def __init__(self, places: Mapping[str, Place]) -> None:
-        self._places = places
+    def __init__(self, places: Mapping[str, Place], training: bool) -> None:
+        """`training` is whether it was saved in training mode, where that may have mattered."""
+        self._places, self.training = places, training
 
     def eval(self) -> Self:
+        if self.training:
+            raise Error("This model was saved in training mode. Call eval() before saving it.")
         return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"A loaded model has no {name!r}: of the original it keeps only eval(), state_dict() "
+            "and load_state_dict()."
+        )
 
     def state_dict(self, keep_vars: bool = False) -> dict[str, torch.Tensor]:
         return {name: place.obj for name, place in self._places.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, torch.Tensor], strict: bool = True) -> None:
         own = self.state_dict()
+        if state_dict and not own:
+            raise Error("This file has no weights by name. If it is quantized, quantize again.")
         shared = [name for name in state_dict if name in own]
         problems = [f"{n} has another shape" for n in shared if state_dict[n].shape != own[n].shape]
         if strict:
