@@ -79,9 +79,12 @@ class Weights:
 
     def live(self, index: int) -> torch.Tensor:
         """Return a weight that will be read in place on every run, so its values go unwatched."""
-        self._live[index] = _Place(self._tensors[index])
+        tensor = self._tensors[index]
+        self._live[index] = _Place(tensor)
         self._quick = [], [], [], -1
-        return self._tensors[index].detach()
+        with LOCK:
+            self._watches[index] = Watch.on(tensor)
+            return self._watches[index].alias(tensor)
 
     def watchable(self, index: int) -> bool:
         """Whether watching this weight is cheap. If not, every call has to read all of it."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from structio.errors import Error
+from structio.errors import SignatureError
 from structio.executors.protocol import Context, Executable, Executor
 from structio.options import Int8
 from structio.program import Program
@@ -36,9 +36,10 @@ def _calibration(subject: Subject, samples: Any) -> list[Traced]:
         try:
             traced.append(traced_program(subject, bind(sample)))
         except Exception as error:
-            raise Error(
-                f"The model fails on Int8's sample {number}: {error!r}\nA sample is a tuple of "
-                "positional arguments, a mapping of keyword arguments, or else the only argument."
+            raise SignatureError(
+                f"Number {number} of Int8's samples does not fit the model. {error}\nA tuple holds "
+                "positional arguments and a mapping keywords. To pass either whole, write "
+                "(sample,)."
             ) from error
     return traced
 

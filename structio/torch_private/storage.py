@@ -45,6 +45,16 @@ def holders(storage: torch.UntypedStorage) -> int:
     return count - 1
 
 
+def held_outside_python(tensor: torch.Tensor) -> bool:
+    """Whether C++ holds this very tensor: a view does, and a DLPack export."""
+    return tensor._use_count() > 1
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that a view was made from, and keeps alive."""
+    return tensor._base
+
+
 def exchange_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
     """Give each storage the other's memory. Every tensor that uses one follows."""
     a._swap_data_ptr_(b)

@@ -92,7 +92,7 @@ class Observer:
             return
         code = frame.f_code
         if self.texts.unprinted and _prints(frame, event, argument):
-            self.texts.printing(self.origin())
+            self.texts.printing(frame)
         if code not in self._usages:
             if not self._enter(frame):
                 return

@@ -1,6 +1,8 @@
 """Tensors that the model turns into text. Printing one is no read; any other use is."""
 
+import traceback
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -25,13 +27,13 @@ class Texts:
     def add(self, text: str, tensor: torch.Tensor, origin: Origin) -> None:
         self.unprinted.append(_Text(text, tensor, origin))
 
-    def printing(self, origin: Origin) -> None:
-        """Note that the model prints, logs or warns at `origin`."""
+    def printing(self, frame: FrameType) -> None:
+        """Note that `frame` prints, logs or warns, for itself or for a caller."""
+        lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(frame)]
         waiting, self.unprinted = self.unprinted, []
         for text in waiting:
-            near = (
-                text.origin.file == origin.file and abs(text.origin.line - origin.line) <= _NEARBY
-            )
+            _, file, made = text.origin
+            near = any(name == file and abs(line - made) <= _NEARBY for name, line in lines)
             (self._printed if near else self.unprinted).append(text)
 
     def used(self, returned: Sequence[str]) -> Iterator[_Text]:

@@ -1,7 +1,6 @@
 """The ONNX Runtime, Inductor and Ray executors.
 
 python -m tests.benchmarks.runtimes session [MODEL ...]   structio beside a bare session
-python -m tests.benchmarks.runtimes int8 [MODEL ...]      int8 beside a bare float32 session
 python -m tests.benchmarks.runtimes cache [MODEL ...]     first result, cold and warm
 python -m tests.benchmarks.runtimes ray                   throughput with one and two workers
 """
@@ -25,7 +24,6 @@ from tests.benchmarks.timing import duration, once, print_table
 
 MODELS = {
     "session": ["mobilenet_v2-1", "resnet18-1", "minilm-1", "distilgpt2-1"],
-    "int8": ["resnet18-1", "mobilenet_v2-1"],
     "cache": ["mobilenet_v2-1", "resnet18-1", "minilm-1", "distilgpt2-1"],
 }
 
@@ -82,16 +80,6 @@ def session(name, arguments):
         torch.testing.assert_close(got, torch.from_numpy(wanted), rtol=1e-3, atol=1e-3)
     times = in_turns({"Bare session": bare, "structio": wrapped}, arguments.seconds)
     return spelled(times) | {"Ratio": f"{times['structio'] / times['Bare session']:.2f}x"}
-
-
-def int8(name, arguments):
-    model, inputs = build(name)
-    precision = structio.Int8([torch.randn_like(inputs[0]) for _ in range(2)])
-    compiled = structio.inferenceModel(model, structio.Options("onnxruntime", precision=precision))
-    compiled(*inputs)
-    bare = bare_session(name, model, inputs, arguments.folder)
-    times = in_turns({"float32": bare, "int8": lambda: compiled(*inputs)}, arguments.seconds)
-    return spelled(times) | {"Gain": f"{times['float32'] / times['int8']:.2f}x"}
 
 
 def first_result(name, executor, cache_dir):
@@ -163,7 +151,7 @@ def main():
             return ray(arguments)
         arguments.folder = arguments.folder or Path(scratch)
         arguments.folder.mkdir(parents=True, exist_ok=True)
-        measure = {"session": session, "int8": int8, "cache": cache}[arguments.benchmark]
+        measure = {"session": session, "cache": cache}[arguments.benchmark]
         names = arguments.models or MODELS[arguments.benchmark]
         rows = [{"Model": name} | measure(name, arguments) for name in names]
     print_table(list(rows[0]), [list(row.values()) for row in rows])

@@ -337,7 +337,7 @@ def test_omitted_poptorch_name_points_to_the_migration_page(use):
             lambda: inferenceModel(nn.Linear(4, 3), Options(precision=structio.Int8([randn(5)])))(
                 randn(4)
             ),
-            "fails on Int8's sample 0",
+            "Number 0 of Int8's samples",
         ),
         (lambda: Options(max_signatures=0), "positive integer"),
         (lambda: Options().deviceIterations(1.5), "positive integer"),

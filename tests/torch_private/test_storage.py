@@ -56,3 +56,14 @@ def test_a_borrowed_alias_leaves_the_flag_alone():
 def test_tensors_without_storage_are_recognised():
     assert private.has_storage(torch.ones(2))
     assert not private.has_storage(torch.ones(2).to_sparse())
+
+
+def test_views_and_exports_hold_the_tensor_itself():
+    tensor = torch.ones(2)
+    assert not private.held_outside_python(tensor)
+    view = tensor[1:]
+    assert private.base_of(view) is tensor
+    del view
+    exported = torch.from_dlpack(tensor)
+    assert private.held_outside_python(tensor)
+    assert exported.data_ptr() == tensor.data_ptr()

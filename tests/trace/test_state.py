@@ -330,6 +330,18 @@ def test_changed_weights_need_no_trace(change, wrap):
     assert compiled.cache_info().traces == 1
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_write_through_a_view_that_was_exported_earlier(frozen, wrap):
+    model = nn.Linear(512, 512).requires_grad_(not frozen)
+    compiled, view = (
+        wrap(model),
+        torch.from_dlpack(model.weight if frozen else model.weight.detach()),
+    )
+    for _ in range(3):
+        assert_matches_eager(compiled, model, randn(64, 512))
+        view *= 2
+
+
 def test_weights_of_another_dtype_or_no_longer_tied_are_a_variant(wrap):
     model = Fn(lambda m, ids: m.a(ids) * m.b(ids), a=nn.Embedding(3, 2), b=nn.Embedding(3, 2))
     model.b.weight = model.a.weight

@@ -141,7 +141,10 @@ def test_too_many_values_name_the_line_and_leave_the_wrapper_usable():
     assert_same(compiled(torch.full((2,), 3.0)), torch.ones(2))
 
 
-def test_printing_a_tensor_is_no_read():
+@pytest.mark.parametrize("replaced", [False, True])
+def test_printing_a_tensor_is_no_read(replaced, monkeypatch):
+    if replaced:  # As Ray does.
+        monkeypatch.setattr("builtins.print", lambda *values, plain=print: plain(*values))
     compiled = inferenceModel(lambda x: print(x, f"{x.sum():.2f}") or x + 1)
     for _ in range(3):
         compiled(randn(2))

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from structio.errors import SignatureError
 from structio.executors.int8.calibration import Calibration, Sample, identity_of
 from structio.executors.int8.convert import convert
 from structio.executors.int8.grid import WeightFormat
@@ -69,14 +68,7 @@ class Quantized:
         every = range(len(weights))
 
         def quantize(*tensors: Tensor) -> tuple[Program, list[Tensor]]:
-            try:
-                samples = self._samples()
-            except SignatureError as error:
-                raise SignatureError(
-                    f"One of Int8's samples does not fit the model. {error}\nA tuple holds "
-                    "positional arguments and a mapping keywords. To pass either whole, write "
-                    "(sample,)."
-                ) from None
+            samples = self._samples()
             # Signatures that use the same weights calibrate once.
             key = ("int8", *(identity_of(program) for program, _, _ in samples))
             calibration = weights.derive(key, every, lambda *_: Calibration(samples))

@@ -55,6 +55,12 @@ class Watch:
         storage = tensor.untyped_storage()
         return cls._by_storage.setdefault(id(storage), Watch(storage))
 
+    def alias(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return an alias that is known not to be an export's, so that none is searched for."""
+        alias = tensor.detach()
+        self._aliases = [*(ref for ref in self._aliases if ref() is not None), weakref.ref(alias)]
+        return alias
+
     def arm(self, tensor: torch.Tensor, survey: Survey) -> bool:
         """Bring `generation` up to date. Return whether the next write will be seen."""
         if self._write_count is not None and private.is_copy_on_write(tensor):

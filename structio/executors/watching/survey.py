@@ -21,15 +21,15 @@ class Survey:
     """Facts about this process that are slow to find, so are found once for many tensors."""
 
     def is_exported(self, tensor: torch.Tensor, harmless: list[weakref.ref[torch.Tensor]]) -> bool:
-        """Whether a NumPy array may be looking at the tensor's memory.
+        """Whether a NumPy array or a DLPack export may be looking at the tensor's memory.
 
         `harmless` lists aliases known not to be an array's. It is kept up to date, so that asking
         again needs no new search.
         """
         storage = tensor.untyped_storage()
-        # `numpy()` pins the storage's size for good, and the array holds a new tensor of its own.
-        if storage.resizable():
-            return False
+        # An export holds a tensor of its own on the storage, or else this one, if it is frozen.
+        if not tensor.requires_grad and private.held_outside_python(tensor):
+            return True
         known = (x for ref in harmless if (x := ref()) is not None and x is not tensor)
         if private.holders(storage) <= 1 + sum(x.untyped_storage() is storage for x in known):
             return False
@@ -39,17 +39,18 @@ class Survey:
 
     @functools.cached_property
     def _aliases(self) -> dict[int, list[tuple[weakref.ref[torch.Tensor], bool]]]:
-        """Each pinned storage's tensors, and whether `gc` sees who holds them. Arrays hide."""
+        """Each storage's tensors, and whether each is harmless. An export hides from `gc`."""
         everything = gc.get_objects()
         tensors = {id(t): t for t in everything if type(t) is torch.Tensor}
         visible = tensors.keys() & map(id, gc.get_referents(*everything))
+        visible.update(id(private.base_of(tensor)) for tensor in tensors.values())
         found = collections.defaultdict(list)
         for key, tensor in tensors.items():
-            if (
-                private.has_storage(tensor)
-                and not (storage := tensor.untyped_storage()).resizable()
-            ):
-                found[id(storage)].append((weakref.ref(tensor), key in visible))
+            if private.has_storage(tensor):
+                storage = tensor.untyped_storage()
+                # `numpy()` pins the storage's size for good, and DLPack holds the tensor from C++.
+                lent = not storage.resizable() or private.held_outside_python(tensor)
+                found[id(storage)].append((weakref.ref(tensor), key in visible or not lent))
         return found
 
     @functools.cached_property
