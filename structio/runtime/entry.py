@@ -1,7 +1,9 @@
 """Generate the fast path: one function that checks a call, runs it and rebuilds the result."""
 
+import collections
 import contextlib
 import contextvars
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from structio.signature.binding import Call
 from structio.signature.fast_check import emit_check, tensor_name
 from structio.source import Source, tuple_text
 from structio.torch_private.dispatch import autocast_disabled
-from structio.trace.layout import span
+from structio.trace.layout import View, span
 from structio.trace.places import Place
 from structio.trace.result import Outside
 from structio.tree import kinds
@@ -83,6 +85,7 @@ def generate_entry(variant: Variant, call: Call, counts: Counts, lock: threading
 class _Emitter:
     def __init__(self, source: Source, variant: Variant, call: Call) -> None:
         self.source, self.trace, self.variant = source, variant.trace, variant
+        self.rows: dict[tuple[int | None, View | None], str] = {}
         self.arguments = call.flat.structure
         leaves = zip(self.arguments.leaves, call.flat.tensors, strict=True)
         self.need_gradients = {index for index, tensor in leaves if tensor.requires_grad}
@@ -136,11 +139,29 @@ class _Emitter:
 
     def finish(self) -> None:
         add, bind = self.source.add, self.source.bind
+        self.unbind_rows()
         result, *stored = emit_build(self.source, self.trace.result, self.leaf)
         for (target, edit), values in zip(self.trace.edits, stored, strict=True):
             add(f"{bind(edit, 'edit')}.apply({self.object(target)}, {values})")
         add("variant.used = counts.runs = counts.runs + 1")
         add(f"return {result}")
+
+    def unbind_rows(self) -> None:
+        """Make evenly spaced views of one output together, at a quarter of the cost."""
+        groups: dict[tuple[Any, ...], set[int]] = collections.defaultdict(set)
+        for output, _, view, _ in self.trace.leaves.values():
+            if output is not None and view is not None:
+                groups[output, view.shape, view.stride].add(view.offset)
+        for (output, shape, stride), found in groups.items():
+            offsets = sorted(found)
+            steps = {later - earlier for earlier, later in itertools.pairwise(offsets)}
+            if len(steps) == 1:
+                rows = View((len(offsets), *shape), (*steps, *stride), offsets[0])
+                names = [f"row{len(self.rows) + i}" for i in range(len(offsets))]
+                keys = [(output, View(shape, stride, offset)) for offset in offsets]
+                self.rows.update(zip(keys, names, strict=True))
+                whole = f"{self.source.bind(rows, 'view')}.of(o{output})"
+                self.source.add(f"{tuple_text(names)} = {whole}.unbind()")
 
     def leaf(self, index: int) -> str:
         result, bind = self.trace.result, self.source.bind
@@ -155,7 +176,9 @@ class _Emitter:
             return self.object(outside)
         else:
             text = self.tensor(outside)
-        if view is not None:
+        if (output, view) in self.rows:
+            text = self.rows[output, view]
+        elif view is not None:
             text = f"{bind(view, 'view')}.of({text})"
         if parameter:
             trainable = stored and node.meta.dtype.is_floating_point

@@ -19,7 +19,7 @@ class View(NamedTuple):
 
     def of(self, base: torch.Tensor) -> torch.Tensor:
         start = int(base.storage_offset()) + self.offset
-        return base.detach().as_strided(self.shape, self.stride, start)
+        return base.as_strided(self.shape, self.stride, start)
 
 
 def real_strides(shape: Sequence[int], stride: Sequence[int]) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ SIZES = (2, 16, 128, 1024)
 
 def nested(tensors):
     """A dict of lists of up to eight tensors. torch.jit.trace takes nothing less regular."""
-    return {f"group{i}": list(tensors[i : i + 8]) for i in range(0, len(tensors), 8)}
+    return {f"g{i:06}": list(tensors[i : i + 8]) for i in range(0, len(tensors), 8)}
 
 
 def random_tensors(count):
@@ -30,7 +30,7 @@ def random_tensors(count):
 
 class ManyInputs(nn.Module):
     def forward(self, batch):
-        return batch["group0"][0] + batch["group0"][1]
+        return batch["g000000"][0] + batch["g000000"][1]
 
 
 class ManyOutputs(nn.Module):
@@ -54,7 +54,7 @@ class BoxParser(structio.ICustomArgParser):
 
 class ManyBoxes(nn.Module):
     def forward(self, boxes):
-        return boxes["group0"].tensors[0] + boxes["group0"].tensors[1]
+        return boxes["g000000"].tensors[0] + boxes["g000000"].tensors[1]
 
 
 def by_hand(example, run):
@@ -139,7 +139,7 @@ def scaling():
 
         def wrapped():
             return structio.inferenceModel(
-                lambda batch: (batch["group0"][0] + 1, list(batch.values()))
+                lambda batch: (batch["g000000"][0] + 1, list(batch.values()))
             )
 
         compiled = wrapped()

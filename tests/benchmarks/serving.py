@@ -64,7 +64,7 @@ def embeddings(workload, with_compile):
     compiled = structio.inferenceModel(model, structio.Options(buckets=buckets))
     models = {"eager": model, "structio": compiled}
     if with_compile:
-        models["torch.compile"] = torch.compile(model, dynamic=True)
+        models["torch.compile"] = torch.compile(copy.deepcopy(model), dynamic=True)
     runs = {n: lambda m=m: [m(**b).last_hidden_state for b in batches] for n, m in models.items()}
     report(f"MiniLM, {workload}", runs, "Sentences", 1000, rounds=2)
     shapes = [batch["input_ids"].shape for batch in batches]

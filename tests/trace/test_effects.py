@@ -149,7 +149,7 @@ def test_weight_passed_as_an_argument(wrap):
 def test_outputs_have_eagers_aliasing_and_layout(wrap):
     def model(x):
         y = x * 2
-        return x, x[1], y, y[0], y, (x + 1).t(), x + 1, x.clone()
+        return x, x[1], y, y[0], y, (x + 1).t(), x + 1, x.clone(), *y.unbind(1), *y.chunk(2)
 
     compiled = wrap(model)
     for _ in range(2):
