@@ -15,7 +15,7 @@ _REFLECTIVE_NAMES = frozenset({"__dict__", "attrgetter", "methodcaller", "__redu
 _FORWARDERS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "typing_extensions"}
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "tqdm", "typing_extensions"}
 
 
 def is_ours(module: str) -> bool:

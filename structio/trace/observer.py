@@ -1,5 +1,6 @@
 """Watch the Python that runs during a trace: which functions, and what they ask of torch."""
 
+import builtins
 import contextlib
 import gc
 import sys
@@ -31,6 +32,8 @@ _REFUSED_CALLS = {
     "Generator.seed": _RESEEDS,
     "_to_dlpack": "exports a tensor through DLPack, where its values cannot be followed",
 }
+_PRINTING = ("print", "warn", "write")
+_ASIDE = ("importlib._bootstrap", "_frozen_importlib", "logging.", "pprint.")
 _ENCODER = torch.nn.TransformerEncoder.forward.__code__
 
 
@@ -45,7 +48,9 @@ class Observer:
         self.texts = Texts()
         self._exits = contextlib.ExitStack()
         self._usages: dict[types.CodeType, Usage | None] = {}
-        self._importing: types.FrameType | None = None
+        #: The frame of a call that goes unobserved, and the event that began that call.
+        self._aside: types.FrameType | None = None
+        self._aside_event = ""
         self._collecting = False
         self._top: types.FrameType | None = None
         self._hidden: Any = None
@@ -86,16 +91,18 @@ class Observer:
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         if self._collecting:
             return
-        if self._importing is not None:
-            if event == "return" and frame is self._importing:
-                self._importing = None
+        if self._aside is not None:
+            if frame is self._aside and event in ("return", "c_return", "c_exception"):
+                self._step_back(frame, event)
+            return
+        if (event == "c_call" and argument.__name__ in _PRINTING) or (
+            event == "call" and frame.f_code not in self._usages and _is_no_part_of_the_model(frame)
+        ):
+            self._aside, self._aside_event = frame, event
             return
         code = frame.f_code
-        if self.texts.unprinted and _prints(frame, event, argument):
-            self.texts.printing(frame)
         if code not in self._usages:
-            if not self._enter(frame):
-                return
+            self._enter(frame)
         elif event == "c_call":
             self._native_call(frame, argument)
             return
@@ -107,18 +114,21 @@ class Observer:
             with dispatch.unobserved():
                 self.snapshot.reflect(frame, usage)
 
-    def _enter(self, frame: types.FrameType) -> bool:
+    def _step_back(self, frame: types.FrameType, event: str) -> None:
+        """Take up observing again, if `event` ends the call that was left aside."""
+        if (event == "return") == (self._aside_event == "call"):
+            self._aside = None
+            if self.texts.unprinted and "importlib" not in str(frame.f_globals.get("__name__")):
+                self.texts.printing(frame)
+
+    def _enter(self, frame: types.FrameType) -> None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if module.startswith(("importlib._bootstrap", "_frozen_importlib")):
-            self._importing = frame  # What a module does as it loads is no part of the call.
-            return False
         if (module, code.co_name) == dispatch.COMPILE_WRAPPER:
             self._exits.enter_context(torch.compiler.set_stance("force_eager"))
         usage = self._usages[code] = None if is_ours(module) else usage_of(code, module)
         if usage is not None:
             with dispatch.unobserved():
                 self.snapshot.enter(code, frame.f_globals, usage)
-        return True
 
     def _native_call(self, frame: types.FrameType, function: Any) -> None:
         usage = self._usages[frame.f_code]
@@ -164,7 +174,9 @@ class Observer:
         return self._module_names[id(module)]
 
 
-def _prints(frame: types.FrameType, event: str, argument: Any) -> bool:
-    if event in ("c_call", "c_return"):
-        return argument.__name__ in ("print", "write", "warn")
-    return str(frame.f_globals.get("__name__")).startswith(("logging", "tqdm", "pprint"))
+def _is_no_part_of_the_model(frame: types.FrameType) -> bool:
+    """Whether a function imports, logs, or is someone's replacement for `print`."""
+    module = str(frame.f_globals.get("__name__"))
+    return f"{module}.".startswith(_ASIDE) or frame.f_code is getattr(
+        builtins.print, "__code__", None
+    )

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -144,11 +145,23 @@ def test_too_many_values_name_the_line_and_leave_the_wrapper_usable():
 @pytest.mark.parametrize("replaced", [False, True])
 def test_printing_a_tensor_is_no_read(replaced, monkeypatch):
     if replaced:  # As Ray does.
-        monkeypatch.setattr("builtins.print", lambda *values, plain=print: plain(*values))
+        lines, plain = [], print
+        monkeypatch.setattr("builtins.print", lambda *values: lines.append(plain(*values, lines)))
     compiled = inferenceModel(lambda x: print(x, f"{x.sum():.2f}") or x + 1)
     for _ in range(3):
         compiled(randn(2))
     assert compiled.cache_info().traces == 1
+
+
+def test_logging_a_tensor_is_no_read(caplog):
+    def model(x):
+        logging.getLogger("user").warning("mean %s, sum %s", x.mean(), f"{x.sum():.2f}")
+        return x + 1
+
+    compiled = inferenceModel(model)
+    for _ in range(3):
+        compiled(randn(2))
+    assert (compiled.cache_info().traces, len(caplog.records)) == (1, 1)
 
 
 def test_errors_that_depend_on_values_are_eagers(wrap):
