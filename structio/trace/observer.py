@@ -2,9 +2,7 @@
 
 import builtins
 import contextlib
-import gc
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +12,7 @@ import torch
 from structio.program import Origin
 from structio.torch_private import dispatch
 from structio.trace.bytecode import REFLECTION, Usage, is_library, is_ours, usage_of
+from structio.trace.collector import collector, following_the_collector
 from structio.trace.snapshot import Snapshot
 from structio.trace.texts import Texts
 
@@ -51,7 +50,6 @@ class Observer:
         #: The frame of a call that goes unobserved, and the event that began that call.
         self._aside: types.FrameType | None = None
         self._aside_event = ""
-        self._collecting = False
         self._top: types.FrameType | None = None
         self._hidden: Any = None
         self._module_names: dict[int, str] = {}
@@ -60,20 +58,8 @@ class Observer:
     def active(self, top: types.FrameType) -> Iterator[None]:
         """Observe this thread. Frames from `top` outwards are not the model's."""
         previous: Any = sys.getprofile()
-        thread = threading.get_ident()
         self._top = top
-
-        # What the garbage collector runs, finalisers and other callbacks, is not the model's doing.
-        def pause(phase: str, info: object) -> None:
-            if threading.get_ident() == thread:
-                self._collecting = True
-
-        def resume(phase: str, info: object) -> None:
-            if threading.get_ident() == thread and phase == "stop":
-                self._collecting = False
-
-        gc.callbacks.insert(0, pause)
-        gc.callbacks.append(resume)
+        self._exits.enter_context(following_the_collector())
         sys.setprofile(self._event)
         try:
             yield
@@ -84,12 +70,10 @@ class Observer:
             if previous is not None and not callable(previous):
                 previous.enable()  # cProfile installs itself from C.
             self._exits.close()
-            gc.callbacks.remove(pause)
-            gc.callbacks.remove(resume)
             self._top = None
 
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if self._collecting:
+        if collector.running:
             return
         if self._aside is not None:
             if frame is self._aside and event in ("return", "c_return", "c_exception"):

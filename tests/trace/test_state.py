@@ -297,6 +297,19 @@ def test_what_the_garbage_collector_runs_is_not_the_models_state():
     assert compiled.cache_info().traces == 1
 
 
+def test_a_collection_at_any_moment_hides_no_state():
+    model, thresholds = Fn(lambda m, x: x * m.gain, gain=0), gc.get_threshold()
+    try:
+        for threshold in range(1, 40):
+            compiled = inferenceModel(model)
+            gc.set_threshold(threshold, 10**6, 10**6)
+            compiled(randn(1))
+            model.gain += 1
+            assert_matches_eager(compiled, model, randn(1))
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def optimizer_step(model):
     model(randn(2, 3, 8, 8)).sum().backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
