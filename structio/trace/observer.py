@@ -58,6 +58,7 @@ class Observer:
     def active(self, top: types.FrameType) -> Iterator[None]:
         """Observe this thread. Frames from `top` outwards are not the model's."""
         previous: Any = sys.getprofile()
+        gradients = torch.is_grad_enabled()
         self._top = top
         self._exits.enter_context(following_the_collector())
         sys.setprofile(self._event)
@@ -65,7 +66,10 @@ class Observer:
             yield
             if sys.getprofile() != self._event:
                 self.refuse("stops the profiler by which a trace finds the state that it reads")
+            if torch.is_grad_enabled() != gradients:
+                self.refuse("leaves grad mode changed. Use `with torch.no_grad():` instead")
         finally:
+            torch.set_grad_enabled(gradients)
             sys.setprofile(previous if callable(previous) else None)
             if previous is not None and not callable(previous):
                 previous.enable()  # cProfile installs itself from C.
@@ -109,6 +113,8 @@ class Observer:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if (module, code.co_name) == dispatch.COMPILE_WRAPPER:
             self._exits.enter_context(torch.compiler.set_stance("force_eager"))
+        if "set_grad_enabled" in code.co_names and not is_library(module):
+            self.settings.add(torch.is_grad_enabled)  # What it sets may be a change next time.
         usage = self._usages[code] = None if is_ours(module) else usage_of(code, module)
         if usage is not None:
             with dispatch.unobserved():

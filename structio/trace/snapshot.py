@@ -245,6 +245,8 @@ class Snapshot:
             isinstance(form, ReaderForm) and form.cls not in (type, *_BY_NAME)
         ):
             self._want_closure(place)
+        elif isinstance(value, types.SimpleNamespace):
+            self._want_closure(place)  # Its `==` and `repr` read every attribute, in C.
         else:
             place.wanted, place.named = self.names, True
             self._watch_names(place)

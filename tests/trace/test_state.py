@@ -166,6 +166,27 @@ def test_module_as_an_argument_is_a_part_of_the_model():
     assert compiled.cache_info().traces == 1
 
 
+def test_namespaces_compared_whole():
+    a, b = types.SimpleNamespace(unspelled=1), types.SimpleNamespace(unspelled=1)
+    compiled = inferenceModel(lambda x: x + (a == b))
+    assert compiled(torch.tensor(0)) == 1
+    a.unspelled = 2
+    assert compiled(torch.tensor(0)) == 0
+
+
+def test_model_that_leaves_grad_mode_changed_is_refused():
+    def model(x):
+        torch.set_grad_enabled(False)
+        return x + 1
+
+    compiled = inferenceModel(model)
+    with torch.no_grad():
+        assert compiled(torch.tensor(0)) == 1
+    with pytest.raises(TraceError, match="leaves grad mode changed"):
+        compiled(torch.tensor(0))
+    assert torch.is_grad_enabled()
+
+
 def test_equal_object_is_another_key():
     first, second = Fn(None, gain=1), Fn(None, gain=1)
     model = Fn(lambda m, x: x * m.table[m.chosen], table={first: 2, second: 3}, chosen=first)
