@@ -7,7 +7,6 @@ from structio import ops
 from structio.errors import ArchiveError, DeviceError, Error, Mismatch, SignatureError, TraceError
 from structio.executors.protocol import Context, Executable, Executor, Run
 from structio.executors.registry import register_executor
-from structio.executors.weights import Weights
 from structio.ops import cond, dynamic_slice, dynamic_update, for_loop, nop
 from structio.ops.hints import ipu_print_tensor, isRunningOnIpu, set_available_memory
 from structio.options import Bucket, Int8, Options, OutputMode
@@ -15,13 +14,14 @@ from structio.poptorch_names import OMITTED_GLOBALS, refuse_name
 from structio.program import CheckFailed, Program
 from structio.runtime.hooks import registerPostCompileHook, registerPreCompileHook
 from structio.runtime.wrapper import CacheInfo, CompiledModel, inferenceModel
+from structio.state.weights import Weights
 from structio.tree.flatten import flatten
 from structio.tree.parsers import ICustomArgParser, registerCustomArgParser
 from structio.tree.structure import Structure
 
 #: Names whose modules are imported on first use, to keep `import structio` quick.
 _DEFERRED = {
-    "load": "structio.runtime.archive.loading",
+    "load": "structio.archive.loading",
     "OnnxRuntime": "structio.executors.onnx_runtime",
     "Profile": "structio.executors.simulator",
     "Ray": "structio.executors.ray_pool",
@@ -32,11 +32,11 @@ _DEFERRED = {
 
 if TYPE_CHECKING:
     from structio import testing
+    from structio.archive.loading import load
     from structio.executors.onnx_runtime import OnnxRuntime
     from structio.executors.ray_pool import Ray
     from structio.executors.simulator import Profile, Report, Simulator
     from structio.executors.torch_compile import TorchCompile
-    from structio.runtime.archive.loading import load
 else:
 
     def __getattr__(name: str) -> Any:

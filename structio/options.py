@@ -99,6 +99,10 @@ class Options:
     output_mode: OutputMode = OutputMode.Default
     output_return_period: int = 1
     random_seed: int | None = None
+    #: Fix the clock, files and Python's or NumPy's random numbers when tracing, and do not refuse.
+    assume_constant: bool = False
+    #: Also honour the types registered in this optree namespace.
+    namespace: str = ""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         known = [item.name for item in fields(cls)]
@@ -121,6 +125,10 @@ class Options:
             raise Error(
                 f"precision takes 'bfloat16', 'float16' or Int8(samples), not {self.precision!r}."
             )
+        if not isinstance(self.assume_constant, bool):
+            raise Error(f"assume_constant takes True or False, not {self.assume_constant!r}.")
+        if not isinstance(self.namespace, str):
+            raise Error(f"namespace takes the name of an optree namespace, not {self.namespace!r}.")
         buckets = self.buckets
         if not isinstance(buckets, list | tuple) or any(type(b) is not Bucket for b in buckets):
             raise Error(f"buckets takes a list of structio.Bucket, not {buckets!r}.")

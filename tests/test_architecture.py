@@ -15,9 +15,10 @@ LAYERS = [
     {"tree"},
     {"signature"},
     {"program"},
+    {"state"},
     {"ops", "trace"},
-    {"executors"},
-    {"runtime"},
+    {"quantize", "executors"},
+    {"runtime", "archive"},
     {"testing"},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}

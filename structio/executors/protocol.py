@@ -6,9 +6,9 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from structio.executors.weights import Weights
 from structio.options import Options
 from structio.program import Program
+from structio.state.weights import Weights
 
 #: Takes a program's inputs and returns its outputs. Threads may call it at the same time.
 #:

@@ -17,8 +17,8 @@ from structio.errors import DeviceError, Error
 from structio.executors.disk_cache import DiskCache
 from structio.executors.protocol import Context, Executable, Run
 from structio.executors.staging import BindStage, Stage, Staged, add_guards
-from structio.executors.weights import Weights
 from structio.program import Program, spec_of
+from structio.state.weights import Weights
 
 # torch's compilers keep their state in globals.
 _lock = threading.RLock()

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +34,16 @@ class TensorSpec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    def dense(self, shape: Sequence[int] | None = None) -> "TensorSpec":
+        """Describe a contiguous tensor like this one, or like this one in another shape."""
+        shape = self.shape if shape is None else tuple(shape)
+        return self._replace(shape=shape, stride=dense_strides(shape))
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    sizes = (max(size, 1) for size in reversed(shape))
+    return tuple(itertools.accumulate(sizes, operator.mul, initial=1))[-2::-1]
 
 
 class Origin(NamedTuple):

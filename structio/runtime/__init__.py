@@ -1,1 +1,1 @@
-"""The wrapper, its cache of variants, batching, buckets and archives."""
+"""The wrapper, and its cache of variants."""

@@ -13,7 +13,7 @@ from structio.program import Program
 from structio.runtime.subject import Subject
 from structio.runtime.variant import executor_work, inputs_of
 from structio.signature.binding import Call
-from structio.trace.places import Place
+from structio.state.places import Place
 
 Traced = tuple[Program, list[torch.Tensor], list[torch.Tensor]]
 
@@ -50,7 +50,7 @@ def compile_program(
     precision = context.options.precision
     with executor_work("compile the program"):
         if isinstance(precision, Int8):
-            from structio.executors.int8 import quantized
+            from structio.quantize import quantized
 
             calibration = functools.partial(_calibration, subject, precision.samples)
             return quantized(executor, program, context, calibration)

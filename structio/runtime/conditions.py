@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from structio.program.layout import real_strides
 from structio.signature.binding import Call, Spelling
 from structio.signature.compare import Signature
 from structio.torch_private.dispatch import autocast_enabled
-from structio.trace.layout import real_strides
 from structio.tree.structure import Structure
 
 

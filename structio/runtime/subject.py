@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 import torch
 
+from structio.options import Options
 from structio.runtime.conditions import Conditions
-from structio.runtime.trimming import Trim
+from structio.runtime.pipeline.trimming import Trim
 from structio.signature.binding import Call, Parameters
 from structio.torch_private.dispatch import has_forward_hooks
 from structio.trace.result import Trace
@@ -46,8 +47,8 @@ class Subject(Protocol):
 
 
 class LiveModel:
-    def __init__(self, model: Callable[..., Any]) -> None:
-        self.model = model
+    def __init__(self, model: Callable[..., Any], options: Options) -> None:
+        self.model, self.options = model, options
         self.stored: Sequence[tuple[Conditions, Trace]] = ()
         self.trims: Mapping[str, list[Trim]] = {}
 
@@ -97,7 +98,7 @@ class LiveModel:
             return returned
 
         # A method's object is the root, so that its weights have their usual names.
-        return trace([getattr(callee, "__self__", callee), callee], call.flat, run)
+        return trace([getattr(callee, "__self__", callee), callee], call.flat, run, self.options)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._callee()(*args, **kwargs)

@@ -15,9 +15,9 @@ from structio.options import Options
 from structio.poptorch_names import OMITTED_METHODS, refuse_name
 from structio.runtime.compiler import Traced, traced_program
 from structio.runtime.engine import Engine
-from structio.runtime.stages import Pipeline
+from structio.runtime.pipeline.stages import Pipeline
 from structio.runtime.subject import LiveModel
-from structio.trace.readers import READERS, Reader
+from structio.state.readers import READERS, Reader
 
 if TYPE_CHECKING:
     from structio.executors.simulator import Report
@@ -112,7 +112,7 @@ class CompiledModel(Generic[P, R]):
 
         The two flags are PopTorch's, and make no difference.
         """
-        from structio.runtime.archive.saving import save
+        from structio.archive.saving import save
 
         self._require_compiled("save")
         save(self._pipeline, filename)
@@ -230,6 +230,7 @@ class CompiledModel(Generic[P, R]):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy the model. The copy compiles for itself, on the same executor."""
         twin = memo[id(self)] = object.__new__(type(self))
+        memo[id(self._engine.options)] = self._engine.options
         twin.__setstate__((copy.deepcopy(self._engine.subject, memo), self._pipeline.options))
         return twin
 
@@ -243,13 +244,16 @@ def inferenceModel(model: Callable[P, R], options: Options | None = None) -> Com
 
     if options is not None and not isinstance(options, Options):
         raise Error(f"The second argument must be a structio.Options, not {options!r}.")
+    options = options.clone() if options else Options()
     if isinstance(model, CompiledModel):
         subject = model._engine.subject
+        if isinstance(subject, LiveModel):
+            subject = LiveModel(subject.model, options)
     elif inspect.isclass(model) and issubclass(model, torch.nn.Module):
         raise Error(f"inferenceModel takes an instance: write {model.__name__}(...).")
     elif callable(model):
-        subject = LiveModel(model)
+        subject = LiveModel(model, options)
     else:
         raise Error(f"inferenceModel takes a module or a callable, not a {type(model).__name__}.")
     cls = CompiledModule if isinstance(subject.model, torch.nn.Module) else CompiledModel
-    return cls(Engine(subject, options.clone() if options else Options()))
+    return cls(Engine(subject, options))

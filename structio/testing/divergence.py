@@ -10,9 +10,9 @@ from torch import Tensor, fx
 
 from structio import progress
 from structio.executors.protocol import Context, Executor
-from structio.executors.weights import Weights
 from structio.options import Options
 from structio.program import Origin, Program, TensorSpec, has_side_effect, is_random, origin_of
+from structio.state.weights import Weights
 from structio.testing.comparison import Deviation, Tolerance
 from structio.testing.probes import step_of
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from structio.executors.protocol import Context, Executable, Executor, Run
-from structio.executors.weights import Weights
 from structio.ops import quantized
 from structio.program import Program
+from structio.state.weights import Weights
 
 
 class _StandIn:

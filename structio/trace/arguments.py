@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from structio.errors import TraceError
-from structio.trace.escapes import Escapes
+from structio.trace.record.escapes import Escapes
 from structio.tree import kinds
 from structio.tree.constants import same_constant, type_name
 from structio.tree.edits import Edit, difference, undo

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from structio.program import Program
-from structio.trace.layout import View
-from structio.trace.places import Place
-from structio.trace.state import State
+from structio.program.layout import View
+from structio.state.objects import State
+from structio.state.places import Place
 from structio.tree.edits import Edit
 from structio.tree.structure import Structure
 

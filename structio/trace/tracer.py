@@ -9,20 +9,21 @@ import torch
 
 from structio.errors import SignatureError, TraceError
 from structio.ops.hints import as_if_tracing
+from structio.options import Options
+from structio.state.places import Place
+from structio.state.readers import CACHED_FUNCTION, tensors_near
 from structio.torch_private import dispatch
-from structio.trace import reliance
 from structio.trace.arguments import TracedArguments
-from structio.trace.assembly import assemble
-from structio.trace.escapes import Escapes
-from structio.trace.memory import Memory
-from structio.trace.observer import Observer
-from structio.trace.outputs import plan_outputs
-from structio.trace.places import Place
-from structio.trace.readers import CACHED_FUNCTION, tensors_near
-from structio.trace.recorder import Recorder
+from structio.trace.python import reliance
+from structio.trace.python.observer import Observer
+from structio.trace.python.snapshot import Snapshot
+from structio.trace.record.assembly import assemble
+from structio.trace.record.escapes import Escapes
+from structio.trace.record.memory import Memory
+from structio.trace.record.outputs import plan_outputs
+from structio.trace.record.recorder import Recorder
+from structio.trace.record.tape import Tape
 from structio.trace.result import Leaf, Outside, Trace
-from structio.trace.snapshot import Snapshot
-from structio.trace.tape import Tape
 from structio.tree import kinds
 from structio.tree.constants import EXACT, type_name
 from structio.tree.edits import Edit
@@ -33,12 +34,14 @@ _ATTEMPTS = 4
 _Change = tuple[Outside, Edit, list[Any]]
 
 
-def trace(roots: Sequence[Any], flat: Flat, call: Callable[[list[Any]], Any]) -> Trace:
+def trace(
+    roots: Sequence[Any], flat: Flat, call: Callable[[list[Any]], Any], options: Options
+) -> Trace:
     """Trace `call(arguments)`, which runs the model in `roots`. Neither it nor they change."""
     with as_if_tracing():
         # A change that no call would repeat, by another thread or to a cache, spoils a trace.
         for attempt in range(1, _ATTEMPTS + 1):
-            with contextlib.closing(_Tracer(flat)) as tracer:
+            with contextlib.closing(_Tracer(flat, options)) as tracer:
                 tracer.add_roots(roots)
                 result, changes = tracer.run(call)
                 upset = tracer.snapshot.upset
@@ -48,8 +51,8 @@ def trace(roots: Sequence[Any], flat: Flat, call: Callable[[list[Any]], Any]) ->
 
 
 class _Tracer:
-    def __init__(self, flat: Flat) -> None:
-        self.flat = flat
+    def __init__(self, flat: Flat, options: Options) -> None:
+        self.flat, self.options = flat, options
         self.snapshot = Snapshot()
         self.observer = Observer(self.snapshot)
         self.memory = Memory(Tape(), self.snapshot.locate)
@@ -104,7 +107,7 @@ class _Tracer:
             return self.arguments.nodes.get(id(value)) or self.snapshot.places.get(id(value))
 
         def convert(array: Any) -> torch.Tensor:
-            from structio.trace.arrays import as_tensor
+            from structio.trace.record.arrays import as_tensor
 
             return as_tensor(array)
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from structio.executors.host.packing import Packer
-from structio.executors.weights import Weights
 from structio.program import spec_of
 from structio.program.passes import Fold
+from structio.state.weights import Weights
 from structio.torch_private.operators import Operator, is_view
 from structio.torch_private.storage import borrowed, storage_address
 

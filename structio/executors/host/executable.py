@@ -5,8 +5,8 @@ from structio.executors.host.constants import Unfoldable, load_constants
 from structio.executors.host.heap import keep_heap_for, release_free_memory
 from structio.executors.host.plan import Plan, make_plan
 from structio.executors.protocol import Context, Run
-from structio.executors.weights import Weights
 from structio.program import Program, spec_of
+from structio.state.weights import Weights
 
 #: From this size of weights, tracing and packing leave holes in the heap that are worth closing.
 _LARGE_BYTES = 1 << 22
@@ -18,7 +18,7 @@ class Host:
     @property
     def int8_weight_limit(self) -> int:
         """The largest int8 weight that this processor multiplies at full speed."""
-        from structio.executors.int8.host import weight_limit
+        from structio.executors.host.int8 import weight_limit
 
         return weight_limit()
 

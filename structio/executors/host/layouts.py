@@ -11,7 +11,6 @@ from structio.program.passes.editing import (
     Editor,
     aten,
     calls,
-    dense_strides,
     is_pointwise,
     operand_of,
 )
@@ -49,7 +48,7 @@ def _without_overlap(spec: TensorSpec) -> tuple[int, ...]:
     reach = 1
     for stride, size in sorted(zip(spec.stride, spec.shape, strict=True)):
         if size > 1 and stride < reach:
-            return dense_strides(spec.shape)
+            return spec.dense().stride
         reach += stride * (size - 1)
     return spec.stride
 

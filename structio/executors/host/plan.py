@@ -58,7 +58,7 @@ def make_plan(program: Program, live: Collection[int] = ()) -> Plan:
         keep_live(program, live)
     program = passes.apply_passes(program, _REWRITES)
     if program.graph.find_nodes(op="call_function", target=quantized.quantize):
-        from structio.executors.int8.host import use_int8_kernels
+        from structio.executors.host.int8 import use_int8_kernels
 
         use_int8_kernels(program)
     folds = find_folds(program)

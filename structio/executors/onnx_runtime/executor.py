@@ -25,8 +25,8 @@ from structio.executors.onnx_runtime.session import Session, load_runtime, open_
 from structio.executors.protocol import Context, Executable, Run
 from structio.executors.staging import Stage, Staged, add_guards, needs_host
 from structio.executors.staging.split import single_operations
-from structio.executors.weights import Weights
 from structio.program import Program, has_side_effect, passes, spec_of
+from structio.state.weights import Weights
 from structio.torch_private.operators import Operator, argument_named, schema_of
 
 _CPU = "CPUExecutionProvider"

@@ -21,10 +21,9 @@ from structio.executors.ray_pool.wire import pack, pack_program, unpack
 from structio.executors.ray_pool.worker import Worker
 from structio.executors.registry import resolve_executor
 from structio.executors.staging import BindStage, Stage, Staged
-from structio.executors.staging.split import contiguous
-from structio.executors.weights import Weights
 from structio.options import Int8, Options
 from structio.program import CHECKS, Program, has_side_effect, spec_of
+from structio.state.weights import Weights
 
 #: How often a share is tried, when workers die under it, before the call raises.
 _ATTEMPTS = 3
@@ -139,7 +138,7 @@ class _Pool:
     def compile(self, stage: Stage) -> BindStage:
         ray, program = self._ray, _Ticket(self._dropped)
         for node in stage.program.weights:
-            node.meta["spec"] = contiguous(spec_of(node))
+            node.meta["spec"] = spec_of(node).dense()
         with self._reporting():
             packed = ray.put(pack_program(stage.program))
 

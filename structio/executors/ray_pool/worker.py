@@ -16,8 +16,8 @@ from structio.executors.ray_pool.wire import (
     unpack,
     unpack_program,
 )
-from structio.executors.weights import Weights, WeightStore
 from structio.options import Options
+from structio.state.weights import Weights, WeightStore
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from structio.errors import DeviceError
 from structio.executors.simulator.limits import describe
 from structio.executors.simulator.schedule import Place, Schedule
 from structio.executors.simulator.units import dtype_text
-from structio.executors.weights import Weights
 from structio.program import spec_of
 from structio.program.passes import Fold
+from structio.state.weights import Weights
 
 
 class Transfers(NamedTuple):

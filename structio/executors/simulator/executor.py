@@ -16,9 +16,9 @@ from structio.executors.simulator.profile import Profile
 from structio.executors.simulator.report import Part, Report
 from structio.executors.simulator.schedule import Schedule, Step, lower, pick
 from structio.executors.simulator.timing import estimate
-from structio.executors.weights import Weights
 from structio.program import CheckFailed, Program, spec_of
 from structio.program.passes import Fold
+from structio.state.weights import Weights
 
 Values = dict[fx.Node, Any]
 

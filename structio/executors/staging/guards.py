@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from structio.executors.staging.split import contiguous, needs_host
+from structio.executors.staging.split import needs_host
 from structio.program import Program, origin_of, spec_of
 from structio.torch_private.decompositions import EMBEDDING_BAGS
 from structio.torch_private.operators import named_arguments
@@ -155,6 +155,6 @@ def _add(
     node: fx.Node, like: fx.Node, target: Any, *args: Any, dtype: torch.dtype | None = None
 ) -> fx.Node:
     added = node.graph.call_function(target, args)
-    spec = contiguous(spec_of(like))
+    spec = spec_of(like).dense()
     added.meta = {"origin": origin_of(node), "spec": spec._replace(dtype=dtype or spec.dtype)}
     return added

@@ -9,9 +9,9 @@ from torch import fx
 
 from structio.executors.protocol import Run
 from structio.executors.staging.split import Stage, needs_host, split
-from structio.executors.weights import Weights
 from structio.program import CHECKS, Program, TensorSpec, is_random, spec_of
 from structio.source import Source
+from structio.state.weights import Weights
 
 #: Loads a compiled stage's weights from those of the whole program. What it returns takes
 #: contiguous inputs and gives fresh, contiguous outputs.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from structio.program import Program, TensorSpec, has_side_effect, spec_of
+from structio.program import Program, has_side_effect, spec_of
 
 
 @dataclass(frozen=True)
@@ -84,21 +84,13 @@ def _stage(program: Program, nodes: list[fx.Node], live: set[fx.Node]) -> Stage:
     graph, copies = fx.Graph(), {}
     for number, node in enumerate([*weights, *inputs]):
         copies[node] = graph.placeholder(f"in_{number}")
-        spec = spec_of(node) if node in weight_index else contiguous(spec_of(node))
+        spec = spec_of(node) if node in weight_index else spec_of(node).dense()
         copies[node].meta = {"name": node.meta.get("name", node.name), "spec": spec}
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in outputs])
     part = Program(graph, len(weights), exact=program.exact)
     return Stage(part, tuple(weight_index[n] for n in weights), tuple(inputs), tuple(outputs))
-
-
-def contiguous(spec: TensorSpec) -> TensorSpec:
-    strides, step = [], 1
-    for size in reversed(spec.shape):
-        strides.append(step)
-        step *= max(size, 1)
-    return spec._replace(stride=tuple(reversed(strides)))
 
 
 def single_operations(program: Program) -> Iterator[tuple[fx.Node, Program]]:

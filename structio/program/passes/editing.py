@@ -1,7 +1,5 @@
 """Reading nodes, and writing new ones in their place."""
 
-import itertools
-import operator
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
@@ -80,11 +78,6 @@ def calls(program: Program, targets: Container[object]) -> Iterator[fx.Node]:
     return (node for node in program.graph.nodes if node.target in targets)
 
 
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    sizes = (max(size, 1) for size in reversed(shape))
-    return tuple(itertools.accumulate(sizes, operator.mul, initial=1))[-2::-1]
-
-
 def erase_unused(node: fx.Node) -> None:
     """Erase a node that nothing uses, and whatever only it needed."""
     graph, pending = node.graph, [node]
@@ -116,7 +109,7 @@ class Editor:
         """Add a call whose result is `like` its first argument, or that with another `shape`."""
         spec = like or spec_of(args[0])
         if shape is not None:
-            spec = spec._replace(shape=tuple(shape), stride=dense_strides(shape))
+            spec = spec.dense(shape)
         new = self.compute(target, *args, **kwargs)
         new.meta["spec"] = spec
         return new

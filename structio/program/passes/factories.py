@@ -1,7 +1,7 @@
 """Cut the tie between a filled tensor and the one from which it only takes a shape or dtype."""
 
 from structio.program.graph import Program, spec_of
-from structio.program.passes.editing import Editor, arguments_of, aten, calls, dense_strides
+from structio.program.passes.editing import Editor, arguments_of, aten, calls
 
 #: Each operation, with the value that it fills in, if that is not an argument.
 _FILLS: dict[object, int | None] = {
@@ -18,7 +18,7 @@ def detach_factories(program: Program) -> None:
     """Rewrite `x.new_zeros(...)` and its like as `full`, so that masks built on them can fold."""
     for node in calls(program, _FILLS):
         spec, edit = spec_of(node), Editor(node)
-        if spec.stride == dense_strides(spec.shape):
+        if spec == spec.dense():
             value = arguments_of(node).get("fill_value", _FILLS[node.target])
             options = {"dtype": spec.dtype, "device": spec.device}
             full = edit.compute(aten.full.default, list(spec.shape), value, **options)

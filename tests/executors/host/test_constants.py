@@ -8,8 +8,8 @@ import transformers
 from torch import nn
 
 from structio.torch_private import onednn
-from tests.executors.test_weights import needs_moving
 from tests.program.passes.tracing import Fn, count, spied, trained
+from tests.state.test_weights import needs_moving
 
 pytestmark = pytest.mark.skipif(not onednn.is_available(), reason="needs oneDNN")
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from structio.executors.weights import Weights
 from structio.program import origin_of, passes
 from structio.program.passes import tiling
 from structio.program.passes.precision import with_precision
+from structio.state.weights import Weights
 from tests.program.passes.tracing import Fn, after, count, traced, trained
 
 VIEWS = passes.collapse_views

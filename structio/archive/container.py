@@ -1,0 +1,117 @@
+"""The bytes of an archive: a header, a JSON manifest, and the tensors' memory."""
+
+import hashlib
+import json
+import os
+import shutil
+import struct
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from structio.errors import ArchiveError
+from structio.program.layout import span
+
+VERSION = 1
+MAGIC = b"STRUCTIO"
+MAX_MANIFEST_BYTES = 256 << 20
+#: The magic, the version, the manifest's length and its SHA-256.
+_HEADER = struct.Struct("<8sIQ32s")
+_DIGEST_BYTES = 32
+_CHUNK = 16 << 20
+
+
+def resolve(filename: str | os.PathLike[str]) -> Path:
+    path = Path(filename).expanduser().resolve()
+    return path / "model.structio" if path.is_dir() else path
+
+
+def write(path: Path, manifest: dict[str, Any], tensors: Sequence[torch.Tensor]) -> None:
+    """Replace `path` in one step, so that it is always a whole archive."""
+    sizes = [span(t.shape, t.stride()) * t.element_size() for t in tensors]
+    text = json.dumps({**manifest, "blocks": sizes}, separators=(",", ":")).encode()
+    if len(text) > MAX_MANIFEST_BYTES:
+        raise ArchiveError(f"The programs take more than {MAX_MANIFEST_BYTES:,} bytes to describe.")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
+            file.write(_HEADER.pack(MAGIC, VERSION, len(text), hashlib.sha256(text).digest()))
+            file.write(text)
+            for tensor in tensors:
+                _write_block(file, tensor)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise ArchiveError(f"Cannot write {path}: {error.strerror}.") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _write_block(file: BinaryIO, tensor: torch.Tensor) -> None:
+    memory = tensor.detach().as_strided((span(tensor.shape, tensor.stride()),), (1,))
+    digest = hashlib.sha256()
+    for part in memory.resolve_conj().view(torch.uint8).split(_CHUNK) if tensor.numel() else ():
+        chunk = bytearray(len(part))
+        torch.frombuffer(chunk, dtype=torch.uint8).copy_(part)
+        digest.update(chunk)
+        file.write(chunk)
+    file.write(digest.digest())
+
+
+def read(path: Path) -> tuple[dict[str, Any], list[torch.Tensor]]:
+    """Return the manifest, and each block as bytes in a tensor."""
+    try:
+        with open(path, "rb") as file:
+            manifest = _read_manifest(path, file)
+            return manifest, [_read_block(path, file, size) for size in manifest["blocks"]]
+    except OSError as error:
+        raise ArchiveError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _read_manifest(path: Path, file: BinaryIO) -> dict[str, Any]:
+    header, total = file.read(_HEADER.size), os.fstat(file.fileno()).st_size
+    if not header or not MAGIC.startswith(header[: len(MAGIC)]):
+        raise ArchiveError(f"{path} is not a structio archive. Only save() writes those.")
+    if len(header) < _HEADER.size:
+        raise _damaged(path, "it is cut short")
+    _, version, length, digest = _HEADER.unpack(header)
+    if version != VERSION:
+        raise ArchiveError(
+            f"{path} has format version {version}, and this structio reads version {VERSION}. "
+            "Upgrade structio, unless the file is damaged."
+        )
+    if length > min(total - _HEADER.size, MAX_MANIFEST_BYTES):
+        raise _damaged(path, "it is shorter than its header says")
+    text = file.read(length)
+    if hashlib.sha256(text).digest() != digest:
+        raise _damaged(path, "its manifest fails its checksum")
+    manifest: dict[str, Any] = json.loads(text)
+    sizes = manifest["blocks"]
+    expected = file.tell() + sum(sizes) + _DIGEST_BYTES * len(sizes)
+    if total != expected or min(sizes, default=0) < 0:
+        raise _damaged(path, f"it has {total:,} bytes where it should have {expected:,}")
+    return manifest
+
+
+def _read_block(path: Path, file: BinaryIO, size: int) -> torch.Tensor:
+    block = torch.empty(size, dtype=torch.uint8, device="cpu")
+    digest = hashlib.sha256()
+    for part in block.split(_CHUNK) if size else ():
+        chunk = bytearray(file.read(len(part)).ljust(len(part)))
+        digest.update(chunk)
+        part.copy_(torch.frombuffer(chunk, dtype=torch.uint8))
+    if file.read(_DIGEST_BYTES) != digest.digest():
+        raise _damaged(path, "a tensor fails its checksum")
+    return block
+
+
+def _damaged(path: Path, how: str) -> ArchiveError:
+    return ArchiveError(f"{path} is damaged: {how}. Save or copy it again.")

@@ -1,0 +1,211 @@
+"""Describe a wrapper's variants, weights and options for a file."""
+
+import inspect
+import os
+from typing import Any
+
+import torch
+
+from structio.archive import container
+from structio.archive.programs import encode_program, encode_spec
+from structio.archive.stored import SAVED_OPTIONS, SETTINGS, Rebinding
+from structio.archive.structures import encode_structure
+from structio.archive.values import Unsaveable, class_name, encode
+from structio.errors import ArchiveError, SignatureError
+from structio.options import Int8
+from structio.program import TensorSpec
+from structio.runtime.pipeline.stages import Pipeline
+from structio.runtime.variant import Variant, neutral_modes
+from structio.state.places import Place
+from structio.state.weights import Weights
+from structio.trace.result import Outside, Trace
+from structio.tree import kinds
+from structio.tree.edits import Edit
+from structio.tree.flatten import take_apart
+from structio.tree.structure import Arguments, Node
+
+
+def save(pipeline: Pipeline, filename: str | os.PathLike[str]) -> None:
+    with pipeline.engine.lock, neutral_modes():
+        writer = _Writer(pipeline)
+        container.write(container.resolve(filename), writer.manifest(), writer.tensors)
+
+
+class _Writer:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline, self.engine = pipeline, pipeline.engine
+        self.quantized = isinstance(pipeline.options.precision, Int8)
+        self.parameters = self.engine.subject.parameters
+        self.tensors: list[torch.Tensor] = []
+        self._numbers: dict[int, int] = {}
+        self._names: dict[str, int] = {}
+        #: Defaults that only their identity describes, such as sentinels, by parameter.
+        self._markers: dict[int, str] = {}
+
+    def tensor(self, tensor: torch.Tensor, name: str | None = None) -> int:
+        if id(tensor) not in self._numbers:
+            self._numbers[id(tensor)] = len(self.tensors)
+            self.tensors.append(tensor)
+        if name is not None:
+            self._names.setdefault(name, self._numbers[id(tensor)])
+        return self._numbers[id(tensor)]
+
+    def manifest(self) -> dict[str, Any]:
+        options, buckets, model = (
+            self.pipeline.options,
+            self.pipeline.buckets,
+            self.engine.subject.model,
+        )
+        parameters = [self._parameter(p) for p in self.parameters.signature.parameters.values()]
+        if hasattr(model, "state_dict") and not self.quantized:
+            for name, value in model.state_dict(keep_vars=True).items():
+                if isinstance(value, torch.Tensor):
+                    self.tensor(value, name)
+        current = self._current_variants()
+        variants = [self._variant(variant) for variant in current]
+        unsteady = any(v.trace.generators or v.trace.changes_model for v in current)
+        trims: dict[str, list[Any]] = {}
+        for table in (buckets.checked, buckets.rehearsed) if buckets else ():
+            for key, found in table.items():
+                trims.setdefault(key, []).extend(found)
+        return {
+            "name": self.parameters.name,
+            "parameters": parameters,
+            "options": {name: getattr(options, name) for name in SAVED_OPTIONS}
+            | {"precision": None if self.quantized else options.precision},
+            "buckets": [[b.dims, b.sizes, encode(b.pad)] for b in options.buckets],
+            "trims": trims,
+            "variants": variants,
+            "in_training": unsteady and bool(getattr(model, "training", False)),
+            "names": self._names,
+            "tensors": [encode_spec(TensorSpec.of(tensor)) for tensor in self.tensors],
+        }
+
+    def _current_variants(self) -> list[Variant]:
+        """Return the variants that fit the model as it is now: a file has only one state."""
+        found = []
+        for family in self.engine.cache.families:
+            changes = {variant: variant.state_change() for variant in family.variants}
+            current = [variant for variant, change in changes.items() if change is None]
+            if changes and not current:
+                raise ArchiveError(
+                    f"Cannot save {self.parameters.name}: since it was traced, "
+                    f"{[*changes.values()][-1]}. Call it again with each signature, then save."
+                )
+            found += current
+        return found
+
+    def _value(self, value: Any, name: str) -> dict[str, Any]:
+        flat = take_apart(Arguments({name: value}))
+        structure = encode_structure(flat.structure, lambda node: None)
+        return {"structure": structure, "tensors": [self.tensor(t) for t in flat.tensors]}
+
+    def _parameter(self, parameter: inspect.Parameter) -> list[Any]:
+        default: Any = None
+        if parameter.default is not parameter.empty:
+            try:
+                default = self._value(parameter.default, parameter.name)
+            except (ArchiveError, SignatureError):
+                default = self._markers.setdefault(id(parameter.default), parameter.name)
+        return [parameter.name, parameter.kind.name, default]
+
+    def _special(self, node: Node) -> Any:
+        if node.kind is kinds.CONSTANT and id(node.meta) in self._markers:
+            return {"default": self._markers[id(node.meta)]}
+        return self._outside(node.meta) if node.kind is kinds.REFERENCE else None
+
+    def _outside(self, outside: Outside | torch.Tensor) -> Any:
+        if isinstance(outside, int):
+            return {"argument": outside}
+        if isinstance(outside, torch.Tensor):
+            return {"constant": self.tensor(outside)}
+        if outside.is_tensor:
+            return {"tensor": self.tensor(outside.obj, outside.name)}
+        try:
+            return {"value": self._value(outside.obj, outside.path)}
+        except SignatureError as error:
+            raise ArchiveError(f"Cannot save what the model returns: {error}") from None
+
+    def _variant(self, variant: Variant) -> dict[str, Any]:
+        trace, conditions = variant.trace, variant.conditions
+        program, weights = trace.program, trace.weights
+        if self.quantized:
+            executable: Any = variant.executable
+            program, weights = executable.lowered(Weights(variant.weight_tensors()))
+        own = len(program.inputs)
+        if any(
+            i >= own or isinstance(trace.inputs[i], Place) for o in trace.overlap for i in o[:2]
+        ):
+            raise ArchiveError("Cannot save a model that writes to tensors that share memory.")
+        for index, node in enumerate(trace.result.nodes):
+            if node.kind is kinds.SEALED:
+                path = trace.result.node_paths[index]
+                raise ArchiveError(
+                    f"Cannot save {path}: a {node.form.cls.__name__} cannot be rebuilt."
+                )
+        stored = list(trace.result.children(0))[1:]
+        edits = [self._edit(trace, *edit, at) for edit, at in zip(trace.edits, stored, strict=True)]
+        return {
+            "program": encode_program(program),
+            "arguments": encode_structure(conditions.structure, self._special),
+            "positional": conditions.signature.positional,
+            "layouts": conditions.layouts,
+            "autocast": encode(conditions.autocast),
+            "spelling": conditions.spelling,
+            "settings": {
+                setting.__name__: encode(value)
+                for setting, value in trace.settings.items()
+                if setting in SETTINGS.values()
+            },
+            "weights": [self._outside(weight) for weight in weights],
+            "inputs": [self._outside(outside) for outside in trace.inputs],
+            "edits": edits,
+            "result": encode_structure(trace.result, self._special),
+            "leaves": [
+                [
+                    index,
+                    output,
+                    None if outside is None else self._outside(outside),
+                    view,
+                    parameter,
+                ]
+                for index, (output, outside, view, parameter) in trace.leaves.items()
+            ],
+            "label": trace.label,
+            "distinct": trace.distinct,
+            "overlap": sorted(trace.overlap),
+            "generators": [str(generator.device) for generator in trace.generators],
+        }
+
+    def _edit(self, trace: Trace, target: Outside, edit: Edit | Rebinding, stored: int) -> Any:
+        if isinstance(edit, Rebinding):
+            return {"rebinds": [self._outside(place) for place in edit.places]}
+        if isinstance(target, Place):
+            return {"rebinds": self._rebound(trace, target, edit, stored)}
+        try:
+            keys = [encode(edit.removed_keys), encode(edit.set_keys)]
+        except Unsaveable as value:
+            raise ArchiveError(f"Cannot save the key {value}.") from None
+        form = [edit.form.kind.name, class_name(edit.form.cls)]
+        changes = [*keys, edit.removed_names, edit.set_names, edit.cleared]
+        return {"argument": target, "form": form, "changes": changes}
+
+    def _rebound(self, trace: Trace, target: Place, edit: Edit, stored: int) -> list[Any]:
+        """Return the tensors that an edit of the model replaces, if that is all that it does."""
+        if trace.state.only_appends_to(target):
+            return []  # A log that the model never reads has no counterpart in a file.
+        _, keys, items, attributes = target.form.open(target.obj)
+        by_key = dict(zip(keys or (), items, strict=False))
+        if set(edit.set_keys) <= by_key.keys() and set(edit.set_names) <= attributes.keys():
+            old = [*map(by_key.get, edit.set_keys), *map(attributes.get, edit.set_names)]
+            flat = take_apart((*old, *(items if edit.cleared else ())), lenient=lambda _: True)
+            new = trace.result.node_keys[stored : trace.result.ends[stored]]
+            if flat.structure.node_keys == new and not (edit.removed_keys or edit.removed_names):
+                return [{"tensor": self.tensor(tensor)} for tensor in flat.tensors]
+        names = [*edit.set_names, *edit.removed_names]
+        path = target.path_to(names[0]) if names else target.path
+        raise ArchiveError(
+            f"Cannot save {self.parameters.name}: it changes {path}, "
+            "and a file keeps only state that lives in tensors of a fixed shape. If only the first "
+            "call does that, call the model twice before saving."
+        )

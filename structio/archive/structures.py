@@ -1,0 +1,119 @@
+"""Structures as JSON. Containers are rebuilt as ever, without running their classes' code."""
+
+import collections
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from structio.archive.programs import integers
+from structio.archive.values import Decoder, Unsaveable, class_name, encode, torch_symbol
+from structio.errors import ArchiveError
+from structio.tree import kinds
+from structio.tree.constants import type_name
+from structio.tree.flatten import MAX_DEPTH, MAX_NODES
+from structio.tree.forms import Form, form_of, registered_form
+from structio.tree.parsers import parser_for
+from structio.tree.structure import DATA, Node, Structure, TensorType
+
+#: A `defaultdict` calls its factory, so a file may choose only among these and what is passed in.
+_FACTORIES = (None, list, dict, set, tuple, int, float, str, bool, collections.OrderedDict)
+
+
+def encode_structure(structure: Structure, special: Callable[[Node], Any]) -> dict[str, Any]:
+    """`special(node)` encodes a reference, and may encode a constant; it returns None if not."""
+    nodes: list[list[Any]] = []
+    for index, node in enumerate(structure.nodes):
+        kind, meta = node.kind, node.meta
+        try:
+            if kind in DATA:
+                dtype = str(meta.dtype).removeprefix("torch.")
+                nodes.append([kind.name, dtype, list(meta.shape), str(meta.device)])
+            elif (found := special(node)) is not None:
+                nodes.append([kinds.REFERENCE.name, kind is kinds.CONSTANT, found])
+            elif kind is kinds.CONSTANT:
+                nodes.append([kind.name, encode(meta)])
+            elif kind is kinds.FIELDS:
+                raise Unsaveable(f"a {type_name(node.form.cls)}, which cannot be rebuilt")
+            else:
+                meta = None if kind in (kinds.PARSED, kinds.SEALED) else encode(meta)
+                keys = encode(node.keys)
+                nodes.append(
+                    [kind.name, class_name(node.form.cls), meta, keys, node.size, node.names]
+                )
+        except Unsaveable as value:
+            raise ArchiveError(
+                f"Cannot save {structure.node_paths[index]}: it holds {value}."
+            ) from None
+    return {"nodes": nodes, "same": list(structure.same.items())}
+
+
+def decode_structure(data: Any, decoder: Decoder, special: Callable[[Any], Any]) -> Structure:
+    nodes = []
+    for name, *body in data["nodes"]:
+        kind = kinds.BY_NAME[name]
+        if kind in DATA:
+            cls = torch.Tensor if kind is kinds.TENSOR else decoder.cls(["numpy", "ndarray"])
+            dtype, shape = torch_symbol(body[0], torch.dtype), torch.Size(integers(body[1]))
+            nodes.append(
+                Node(registered_form(cls, kind), TensorType(dtype, shape, torch.device(body[2])))
+            )
+        elif kind is kinds.REFERENCE and not body[0]:
+            nodes.append(Node(Form(object, kind), special(body[1])))
+        elif kind in (kinds.REFERENCE, kinds.CONSTANT):
+            value = special(body[1]) if kind is kinds.REFERENCE else decoder.decode(body[0])
+            nodes.append(Node(Form(type(value), kinds.CONSTANT), value))
+        else:
+            nodes.append(_container(kind, decoder, *body))
+    structure = Structure(tuple(nodes), dict(map(integers, data["same"])))  # type: ignore[arg-type]
+    _check_shape(structure)
+    return structure
+
+
+def decode_form(kind: kinds.Kind, cls: type) -> Form:
+    form = registered_form(cls, kind) if kind is kinds.PARSED else form_of(cls)
+    if form.kind is not kind:
+        raise ArchiveError(
+            f"The archive holds {type_name(cls)} as a {kind.name}, but here it is a "
+            f"{form.kind.name}. Define and register the class as it was when saving."
+        )
+    return form
+
+
+def _container(
+    kind: kinds.Kind, decoder: Decoder, name: Any, meta: Any, keys: Any, size: Any, names: Any
+) -> Node:
+    cls, meta = decoder.cls(name), decoder.decode(meta)
+    if kind is kinds.PARSED and (meta := parser_for(cls)) is None:
+        raise ArchiveError(
+            f"The archive needs a parser for {type_name(cls)}. "
+            "Call registerCustomArgParser before load()."
+        )
+    if kind is kinds.DEFAULT_DICT and meta not in (*_FACTORIES, *decoder.given):
+        raise ArchiveError(
+            f"The archive's defaultdict calls {meta!r}. Allow that with load(path, classes=[...])."
+        )
+    form = decode_form(kind, cls)
+    return Node(
+        form, meta, decoder.decode(keys), operator.index(size), tuple(map(sys.intern, names))
+    )
+
+
+def _check_shape(structure: Structure) -> None:
+    """Hold a structure from a file to what flattening could have made."""
+    nodes = structure.nodes
+    if len(nodes) > MAX_NODES or structure.ends[0] != len(nodes):
+        raise ValueError("a structure is not one tree")
+    open_until: list[int] = []
+    for index, node in enumerate(nodes):
+        open_until = [end for end in open_until if end > index] if node.arity else open_until
+        if node.arity:
+            open_until.append(structure.ends[index])
+        if len(open_until) > MAX_DEPTH + 2 or not 0 <= structure.same.get(index, 0) <= index:
+            raise ValueError("a structure is too deep, or refers ahead")
+        # Adding to a set would run the `__hash__` of a class that the file chose.
+        items = list(structure.children(index))[: node.size] if node.kind is kinds.SET else ()
+        if any(nodes[child].kind not in (kinds.CONSTANT, kinds.TUPLE) for child in items):
+            raise ValueError("a set holds more than constants")

@@ -1,0 +1,97 @@
+"""Arithmetic on where tensors' elements lie in memory."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+
+from structio.program.graph import TensorSpec
+from structio.torch_private.tensors import address
+
+
+class View(NamedTuple):
+    """How a tensor lies over another's memory."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    #: In elements, from the other tensor's first.
+    offset: int
+
+    def of(self, base: torch.Tensor) -> torch.Tensor:
+        start = int(base.storage_offset()) + self.offset
+        return base.as_strided(self.shape, self.stride, start)
+
+
+def real_strides(shape: Sequence[int], stride: Sequence[int]) -> tuple[int, ...]:
+    """Return the strides with those that cannot matter, of dimensions below size 2, set to 0."""
+    return tuple(step if size > 1 else 0 for size, step in zip(shape, stride, strict=True))
+
+
+def same_layout(a: TensorSpec, b: TensorSpec) -> bool:
+    if a == b:
+        return True
+    alike = (a.dtype, a.shape, a.device) == (b.dtype, b.shape, b.device)
+    return alike and real_strides(a.shape, a.stride) == real_strides(b.shape, b.stride)
+
+
+def span(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """Count the elements from a tensor's first to its last, gaps included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+
+
+def memory_order(spec: TensorSpec) -> list[int] | None:
+    """Return the permutation that makes a tensor contiguous, or None if it has gaps or repeats."""
+    order = list(range(len(spec.shape)))
+    for candidate in (order, sorted(order, key=lambda dim: -spec.stride[dim])):
+        expected = 1
+        for dim in reversed(candidate):
+            if spec.shape[dim] > 1 and spec.stride[dim] != expected:
+                break
+            expected *= spec.shape[dim]
+        else:
+            return candidate
+    return None if spec.numel else order
+
+
+def positions(base: TensorSpec, view: View) -> torch.Tensor:
+    """For each element of `view`, its row-major position in `base`, or -1 if it lies outside."""
+
+    def offsets(shape: Sequence[int], stride: Sequence[int]) -> torch.Tensor:
+        every = torch.arange(span(shape, stride), device="cpu")
+        return every.as_strided(shape, stride).reshape(-1)
+
+    size = span(base.shape, base.stride)
+    table = torch.full((size + 1,), -1, device="cpu")
+    table[offsets(base.shape, base.stride)] = torch.arange(base.numel, device="cpu")
+    wanted = offsets(view.shape, view.stride) + view.offset
+    return table[wanted.masked_fill((wanted < 0) | (wanted > size), size)].to(base.device)
+
+
+def extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """Return the addresses at which a tensor's memory starts and ends."""
+    start = address(tensor)
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    return start, start + span(tensor.shape, tensor.stride()) * tensor.element_size()
+
+
+def overlaps(
+    tensors: Sequence[torch.Tensor], written: Collection[int]
+) -> frozenset[tuple[int, int, int]]:
+    """List the pairs of tensors that share memory where one is written, with their distance."""
+    found = set()
+    reach = 0
+    reaching: list[tuple[tuple[int, int], int]] = []
+    for entry in sorted(zip(map(extent, tensors), range(len(tensors)), strict=True)):
+        (start, end), index = entry
+        if start == end or tensors[index].is_meta:
+            continue
+        reaching = [other for other in reaching if other[0][1] > start] if start < reach else []
+        for (other_start, _), other in reaching:
+            if index in written or other in written:
+                found.add((other, index, start - other_start))
+        reaching.append(entry)
+        reach = max(reach, end)
+    return frozenset(found)

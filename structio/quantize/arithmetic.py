@@ -1,0 +1,137 @@
+"""Rules for the operations without weights that compute new values."""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from structio.ops import quantized
+from structio.program import spec_of
+from structio.program.passes.editing import arguments_of, operand_of
+from structio.quantize.builder import Builder, Value
+from structio.quantize.grid import Grid, addend_multiplier, as_float32
+from structio.quantize.step import Kind, Rule, Step, pair
+
+aten = torch.ops.aten
+
+#: Smooth functions of one value. With `sin` or `floor`, one step of error in could be any out.
+_FUNCTIONS = (
+    *(aten.abs, aten.neg, aten.sigmoid, aten.tanh, aten.hardsigmoid, aten.hardswish, aten.silu),
+    *(aten.gelu, aten.elu, aten.celu, aten.leaky_relu, aten.mish, aten.softplus),
+)
+_SIGNS: dict[object, int] = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
+
+
+def _function(node: fx.Node, _: object = None) -> Step | None:
+    x = node.args[0]
+    if not isinstance(x, fx.Node) or node.all_input_nodes != [x]:
+        return None
+    return Step(Kind.RESCALE, node, (x,), _emit_lookup)
+
+
+def _emit_lookup(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+    (x, source), node = operands[0], step.node
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda _: source.values())
+    target: Any = node.target
+    table = builder.weight(f"{node.name}.table", grid.quantize(target(*args, **kwargs)))
+    return builder.call(quantized.lookup, x, table, shape=step.shape)
+
+
+def _two(node: fx.Node, _: object) -> Step | None:
+    a, b = node.args[:2]
+    if not (isinstance(a, fx.Node) and isinstance(b, fx.Node)) or a is b:
+        return _function(node)
+    return Step(Kind.PAIR, node, (a, b), _emit_add if node.target in _SIGNS else _emit_mul)
+
+
+def _emit_add(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+    (a, left), (b, right) = operands
+    factor = _SIGNS[step.node.target] * arguments_of(step.node)["alpha"]
+    multipliers = [addend_multiplier(s / grid.scale) for s in (left.scale, right.scale * factor)]
+    rest = (left.zero, right.zero, *multipliers, *step.ending(grid))
+    return builder.call(quantized.add, a, b, *rest, shape=step.shape)
+
+
+def _emit_mul(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+    (a, left), (b, right) = operands
+    multiplier = as_float32(left.scale * right.scale / grid.scale)
+    rest = (left.zero, right.zero, multiplier, *step.ending(grid))
+    return builder.call(quantized.mul, a, b, *rest, shape=step.shape)
+
+
+def _divide(node: fx.Node, constants: set[fx.Node]) -> Step | None:
+    a, b = node.args[:2]
+    if isinstance(a, fx.Node) and isinstance(b, fx.Node):
+        return Step(Kind.PAIR, node, (a,), _emit_divide) if b in constants else None
+    return _function(node)
+
+
+def _emit_divide(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+    factor = builder.constants[operand_of(step.node, 1)].float().reciprocal()
+    own = Grid.covering(factor.min().item(), factor.max().item())
+    weight = builder.weight(f"{step.node.name}.reciprocal", own.quantize(factor))
+    return _emit_mul(builder, step, [*operands, Value(weight, own)], grid)
+
+
+def _mean(node: fx.Node, _: object) -> Step | None:
+    x = arguments_of(node)["self"]
+    return Step(Kind.RESCALE, node, (x,), _emit_mean) if spec_of(x).shape else None
+
+
+def _emit_mean(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+    (x, source), given = operands[0], arguments_of(step.node)
+    shape = spec_of(x).shape
+    if step.node.target is aten.adaptive_avg_pool2d.default:
+        given = {"dim": [-2, -1], "keepdim": True}
+    dims = sorted(dim % len(shape) for dim in given.get("dim") or range(len(shape)))
+    multiplier = as_float32(source.scale / grid.scale / math.prod(shape[dim] for dim in dims))
+    rest = (dims, given.get("keepdim", False), source.zero, multiplier, grid.zero)
+    return builder.call(quantized.mean, x, *rest, shape=step.shape)
+
+
+def _window(node: fx.Node) -> tuple[list[int], list[int], list[int], int] | None:
+    """Return an average pool's kernel, stride, padding and divisor, if all its windows agree."""
+    given = arguments_of(node)
+    shape = spec_of(given["self"]).shape
+    if len(shape) != 4:
+        return None
+    if node.target is aten.adaptive_avg_pool2d.default:
+        splits = [divmod(m, n) for m, n in zip(shape[2:], spec_of(node).shape[2:], strict=True)]
+        kernel = [size for size, _ in splits]
+        uneven = any(rest for _, rest in splits)
+        return None if uneven else (kernel, kernel, [0, 0], math.prod(kernel))
+    kernel, padding = pair(given["kernel_size"]), pair(given["padding"])
+    stride = pair(given["stride"] or kernel)
+    sides = zip(shape[2:], padding, kernel, stride, strict=True)
+    overhangs = given["ceil_mode"] and any((n + 2 * p - k) % s for n, p, k, s in sides)
+    if overhangs or (any(padding) and not given["count_include_pad"]):
+        return None
+    return kernel, stride, padding, given["divisor_override"] or math.prod(kernel)
+
+
+def _average_pool(node: fx.Node, constants: set[fx.Node]) -> Step | None:
+    if node.target is aten.adaptive_avg_pool2d.default and spec_of(node).shape[-2:] == (1, 1):
+        return _mean(node, constants)
+    x = arguments_of(node)["self"]
+    return Step(Kind.RESCALE, node, (x,), _emit_pool) if _window(node) else None
+
+
+def _emit_pool(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+    (x, source), window = operands[0], _window(step.node)
+    assert window is not None
+    multiplier = as_float32(source.scale / grid.scale / window[3])
+    rest = (*window[:3], source.zero, multiplier, grid.zero)
+    return builder.call(quantized.avg_pool2d, x, *rest, shape=step.shape)
+
+
+RULES: dict[object, Rule] = {
+    **{function.default: _function for function in _FUNCTIONS},
+    **{op.Scalar: _function for op in (aten.add, aten.sub, aten.rsub, aten.mul, aten.div)},
+    **dict.fromkeys([*_SIGNS, aten.mul.Tensor], _two),
+    aten.div.Tensor: _divide,
+    aten.mean.default: _mean,
+    aten.mean.dim: _mean,
+    aten.avg_pool2d.default: _average_pool,
+    aten.adaptive_avg_pool2d.default: _average_pool,
+}

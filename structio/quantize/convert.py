@@ -1,0 +1,77 @@
+"""Rewrite a float program with int8 operations."""
+
+import warnings
+from collections.abc import Sequence
+
+from torch import Tensor, fx
+
+from structio.errors import DeviceError
+from structio.ops import quantized
+from structio.program import CHECKS, Program, origin_of, spec_of
+from structio.quantize.builder import Builder, Value
+from structio.quantize.calibration import Calibration
+from structio.quantize.grid import WeightFormat
+from structio.quantize.layers import RULES as LAYER_RULES
+from structio.quantize.plan import Plan, needed_exactly, plan
+from structio.quantize.step import weight_name
+
+
+def convert(
+    program: Program, weights: Sequence[Tensor], calibration: Calibration, form: WeightFormat
+) -> tuple[Program, list[Tensor]]:
+    target = plan(program)
+    program = target.program
+    _review(target)
+    grids, means = calibration.measure(target)
+    builder = Builder(program, weights, means, form)
+    floats = dict(builder.placeholders)
+    integers: dict[fx.Node, Value] = {}
+
+    def as_float(node: fx.Node) -> fx.Node:
+        if node not in floats:
+            (source, grid), (dtype, shape, *_) = integers[node], spec_of(node)
+            builder.origin = origin_of(node)
+            floats[node] = builder.call(
+                quantized.dequantize, source, *grid, dtype, shape=shape, dtype=dtype
+            )
+        return floats[node]
+
+    def as_int8(node: fx.Node) -> Value:
+        if node not in integers:
+            grid = grids[node]
+            if node in target.constants:
+                values = grid.quantize(builder.constants[node])
+                new = builder.weight(f"{weight_name(node)}.int8", values)
+            else:
+                shape = spec_of(node).shape
+                new = builder.call(quantized.quantize, floats[node], *grid, shape=shape)
+            integers[node] = Value(new, grid)
+        return integers[node]
+
+    absorbed = {step.node for step in target.steps.values()}
+    for node in program.operations:
+        if step := target.steps.get(node):
+            builder.origin = origin_of(step.node)
+            operands = [as_int8(operand) for operand in step.operands]
+            integers[node] = Value(step.emit(builder, step, operands, grids[node]), grids[node])
+        elif node not in absorbed:
+            floats[node] = builder.graph.node_copy(node, as_float)
+    return builder.finish([as_float(node) for node in program.outputs])
+
+
+def _review(target: Plan) -> None:
+    for tensor in target.leaders:
+        if (device := spec_of(tensor).device).type != "cpu":
+            raise DeviceError(
+                f"Int8 takes tensors on the CPU, but the one at {origin_of(tensor)} is on {device}."
+            )
+    exact = needed_exactly(target.program)
+    if any(node.target in LAYER_RULES for node in exact):
+        checks = [node for node in target.program.operations if node.target in CHECKS]
+        warnings.warn(
+            f"Python reads a computed value at {origin_of(checks[-1])}, so Int8 leaves the layers "
+            "that lead to it in float. Move that step out of the model to quantize them.",
+            stacklevel=2,
+        )
+    elif not target.steps:
+        warnings.warn("Int8 found no operation to quantize: the model runs as it is.", stacklevel=2)

@@ -1,0 +1,142 @@
+"""Rules for the operations with weights: convolutions, linear layers and batch norm."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from structio.errors import Error
+from structio.ops import quantized
+from structio.program import spec_of
+from structio.program.passes.editing import arguments_of, operand_of
+from structio.program.passes.layers import is_plain_linear
+from structio.quantize.builder import Builder, Value
+from structio.quantize.grid import Grid, quantize_layer
+from structio.quantize.step import Emit, Kind, Rule, Step, pair, weight_name
+
+aten = torch.ops.aten
+
+
+def _norm_terms(builder: Builder, node: fx.Node) -> tuple[Tensor, Tensor]:
+    """Return a batch norm as a factor and an offset for each channel."""
+    given: Any = fx.node.map_arg(
+        {**arguments_of(node), "input": None}, lambda n: builder.constants[n].double()
+    )
+    factor = (given["running_var"] + given["eps"]).rsqrt()
+    if given["weight"] is not None:
+        factor = factor * given["weight"]
+    offset = -given["running_mean"] * factor
+    return factor, offset if given["bias"] is None else offset + given["bias"]
+
+
+def _parameters(
+    builder: Builder, step: Step, weight: Tensor, bias: Tensor | None, source: Grid, result: Grid
+) -> list[fx.Node]:
+    name = layer_name(step)
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    if not (weight.isfinite().all() and bias.isfinite().all()):
+        raise Error(f"Int8 cannot quantize {name}: its layer has an infinite or NaN weight.")
+    means = builder.means[step.node]
+    tensors = quantize_layer(weight.double(), bias.double(), source, result, means, builder.form)
+    parts = zip(("int8", "bias", "multiplier"), tensors, strict=True)
+    return [builder.weight(f"{name}.{part}", tensor) for part, tensor in parts]
+
+
+def layer_name(step: Step) -> str:
+    return weight_name(step.node.all_input_nodes[1])
+
+
+def _layer(
+    node: fx.Node, x: fx.Node, channels: int, constants: set[fx.Node], emit: Emit
+) -> Step | None:
+    others = [n for n in node.all_input_nodes if n is not x]
+    if x in constants or not others or not constants.issuperset(others):
+        return None
+    return Step(Kind.LAYER, node, (x,), emit, channels)
+
+
+def _weight_and_bias(builder: Builder, step: Step) -> tuple[Tensor, Tensor | None]:
+    given = arguments_of(step.node)
+    return builder.constants[given["weight"]], given["bias"] and builder.constants[given["bias"]]
+
+
+def _convolution(node: fx.Node, constants: set[fx.Node]) -> Step | None:
+    given = arguments_of(node)
+    if given["weight"] not in constants:
+        return None
+    channels = 1 - len(spec_of(given["weight"]).shape)
+    return _layer(node, given["input"], channels, constants, _emit_convolution)
+
+
+def _emit_convolution(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+    (x, source), given = operands[0], arguments_of(step.node)
+    weight, bias = _weight_and_bias(builder, step)
+    flat = weight.dim() == 3
+
+    def image(shape: Sequence[int]) -> list[int]:
+        """Add the batch and the height where they are left out."""
+        sizes = [*shape[:-1], 1, shape[-1]] if flat else list(shape)
+        return [1] * (4 - len(sizes)) + sizes
+
+    def both(name: str, neutral: int) -> list[int]:
+        return [neutral, pair(given[name])[0]] if flat else pair(given[name])
+
+    x = builder.reshape(x, image(spec_of(x).shape))
+    weight = weight.reshape(image(weight.shape))
+    stride, dilation = both("stride", 1), both("dilation", 1)
+    if given["padding"] == "same":
+        totals = [gap * (size - 1) for gap, size in zip(dilation, weight.shape[2:], strict=True)]
+        padding, (below, right) = [t // 2 for t in totals], [t % 2 for t in totals]
+        if below or right:
+            batch, channels, height, width = spec_of(x).shape
+            shape = (batch, channels, height + below, width + right)
+            sides = [0, right, 0, below]
+            x = builder.call(aten.constant_pad_nd.default, x, sides, source.zero, shape=shape)
+    else:
+        padding = [0, 0] if given["padding"] == "valid" else both("padding", 0)
+    tensors = _parameters(builder, step, weight, bias, source, grid)
+    window = (stride, padding, dilation, given["groups"])
+    ending = (source.zero, *step.ending(grid))
+    result = builder.call(quantized.conv2d, x, *tensors, *window, *ending, shape=image(step.shape))
+    return builder.reshape(result, step.shape)
+
+
+def _linear(node: fx.Node, constants: set[fx.Node]) -> Step | None:
+    plain = is_plain_linear(node)
+    return _layer(node, operand_of(node), -1, constants, _emit_linear) if plain else None
+
+
+def _emit_linear(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+    x, source = operands[0]
+    tensors = _parameters(builder, step, *_weight_and_bias(builder, step), source, grid)
+    ending = (source.zero, *step.ending(grid))
+    return builder.call(quantized.linear, x, *tensors, *ending, shape=step.shape)
+
+
+def _batch_norm(node: fx.Node, constants: set[fx.Node]) -> Step | None:
+    given = arguments_of(node)
+    return None if given["training"] else _layer(node, given["input"], 1, constants, _emit_norm)
+
+
+def _emit_norm(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+    """With no layer before it to fold into, a batch norm is a depthwise 1x1 convolution."""
+    (x, source), (batch, channels, *rest) = operands[0], step.shape
+    shape = step.shape if len(rest) == 2 else (batch, channels, 1, math.prod(rest))
+    factor, offset = _norm_terms(builder, step.node)
+    tensors = _parameters(builder, step, factor.view(-1, 1, 1, 1), offset, source, grid)
+    rest_of_call = ([1, 1], [0, 0], [1, 1], channels, source.zero, *step.ending(grid))
+    x = builder.reshape(x, shape)
+    result = builder.call(quantized.conv2d, x, *tensors, *rest_of_call, shape=shape)
+    return builder.reshape(result, step.shape)
+
+
+RULES: dict[object, Rule] = {
+    aten.conv1d.default: _convolution,
+    aten.conv1d.padding: _convolution,
+    aten.conv2d.default: _convolution,
+    aten.conv2d.padding: _convolution,
+    aten.batch_norm.default: _batch_norm,
+    aten.linear.default: _linear,
+}

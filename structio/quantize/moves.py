@@ -1,0 +1,130 @@
+"""Rules for the operations that pick, clamp or move values, and so keep their grid."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from structio.ops import quantized
+from structio.program import spec_of
+from structio.program.passes.editing import arguments_of
+from structio.quantize.builder import Builder, Value
+from structio.quantize.grid import Grid
+from structio.quantize.step import Emit, Kind, Rule, Step, pair
+
+aten = torch.ops.aten
+
+#: For each clamp: its two bounds, as numbers or as the names of its arguments.
+_CLAMPS: dict[object, tuple[Any, Any]] = {
+    aten.relu.default: (0, None),
+    aten.relu6.default: (0, 6),
+    aten.hardtanh.default: ("min_val", "max_val"),
+    aten.clamp.default: ("min", "max"),
+    aten.clamp_min.default: ("min", None),
+    aten.clamp_max.default: (None, "max"),
+}
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
+_UNCHANGED = (
+    *(aten.reshape.default, aten.permute.default, aten.transpose.int, aten.t.default),
+    *(aten.slice.Tensor, aten.select.int, aten.expand.default, aten.clone.default),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default),
+    *(aten.cat.default, aten.stack.default, aten.flip.default, aten.repeat.default),
+)
+
+
+def bounds_of(node: fx.Node) -> tuple[float, float] | None:
+    """Return the range to which `node` clamps, or None if it is no clamp."""
+    if node.target not in _CLAMPS:
+        return None
+    given = arguments_of(node)
+    low, high = (given.get(bound, bound) for bound in _CLAMPS[node.target])
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    return (low, high) if low <= high else None
+
+
+def _move(emit: Emit) -> Rule:
+    return lambda node, _: Step(Kind.MOVE, node, tuple(node.all_input_nodes), emit)
+
+
+def _emit_same(builder: Builder, step: Step, operands: list[Value], _: Grid) -> fx.Node:
+    new = {old: value.node for old, value in zip(step.operands, operands, strict=True)}
+    args = fx.node.map_arg(step.node.args, new.__getitem__)
+    node = builder.call(step.node.target, *args, shape=step.shape)
+    node.kwargs = step.node.kwargs
+    return node
+
+
+def _clamp(node: fx.Node, _: object) -> Step | None:
+    bounds = bounds_of(node)
+    return bounds and Step(Kind.MOVE, node, tuple(node.all_input_nodes), _emit_clamp, bounds=bounds)
+
+
+def _emit_clamp(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+    _, low, high = step.ending(grid)
+    return builder.call(aten.clamp.default, operands[0].node, low, high, shape=step.shape)
+
+
+def _emit_pad(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+    x, given = operands[0].node, arguments_of(step.node)
+    if given.get("mode", "constant") != "constant":
+        return builder.call(aten.pad.default, x, given["pad"], given["mode"], shape=step.shape)
+    fill = grid.nearest(given["value"] or 0)
+    return builder.call(aten.constant_pad_nd.default, x, given["pad"], fill, shape=step.shape)
+
+
+def _emit_max_pool(builder: Builder, step: Step, operands: list[Value], _: Grid) -> fx.Node:
+    x, given = operands[0].node, arguments_of(step.node)
+    kernel = given["kernel_size"]
+    window = map(pair, (kernel, given["stride"] or kernel, given["padding"], given["dilation"]))
+    x = builder.reshape(x, (1, *spec_of(x).shape)[-4:])
+    shape = (1, *step.shape)[-4:]
+    result = builder.call(quantized.max_pool2d, x, *window, given["ceil_mode"], shape=shape)
+    return builder.reshape(result, step.shape)
+
+
+def _piece(node: fx.Node, _: object) -> Step | None:
+    split: Any = node.args[0]
+    if split.target not in _SPLITS:
+        return None
+    return Step(Kind.MOVE, node, (split.args[0],), _emit_piece)
+
+
+def _emit_piece(builder: Builder, step: Step, operands: list[Value], _: Grid) -> fx.Node:
+    split: Any
+    position: Any
+    (split, position), x = step.node.args, operands[0].node
+    dim = arguments_of(split)["dim"]
+    if split.target is aten.unbind.int:
+        return builder.call(aten.select.int, x, dim, position, shape=step.shape)
+    start = sum(spec.shape[dim] for spec in split.meta["spec"][:position])
+    return builder.call(aten.slice.Tensor, x, dim, start, start + step.shape[dim], shape=step.shape)
+
+
+def _enlarge(node: fx.Node, _: object) -> Step | None:
+    """Nearest-neighbour upsampling by whole factors repeats each pixel."""
+    given = arguments_of(node)
+    sizes = zip(spec_of(node).shape, spec_of(given["input"]).shape, strict=True)
+    if any(new % old for new, old in sizes) or any(f % 1 for f in given["scale_factors"] or ()):
+        return None
+    return Step(Kind.MOVE, node, (given["input"],), _emit_enlarge)
+
+
+def _emit_enlarge(builder: Builder, step: Step, operands: list[Value], _: Grid) -> fx.Node:
+    x = operands[0].node
+    batch, channels, height, width = spec_of(x).shape
+    x = builder.reshape(x, (batch * channels, height, 1, width, 1))
+    shape = [batch * channels, height, step.shape[2] // height, width, step.shape[3] // width]
+    return builder.reshape(builder.call(aten.expand.default, x, shape, shape=shape), step.shape)
+
+
+RULES: dict[object, Rule] = {
+    **dict.fromkeys(_UNCHANGED, _move(_emit_same)),
+    **dict.fromkeys(_CLAMPS, _clamp),
+    aten.pad.default: _move(_emit_pad),
+    aten.constant_pad_nd.default: _move(_emit_pad),
+    aten.max_pool2d.default: _move(_emit_max_pool),
+    aten.upsample_nearest2d.vec: _enlarge,
+    operator.getitem: _piece,
+}

@@ -1,0 +1,1 @@
+"""What the options put between the caller and the engine: buckets and batching."""

@@ -1,0 +1,128 @@
+"""Serve calls of many sizes with a few executables: pad, run, and trim."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from structio import progress
+from structio.errors import Error, SignatureError
+from structio.ops.hints import as_if_tracing, tracing
+from structio.runtime.engine import Engine
+from structio.runtime.entry import noting_variants
+from structio.runtime.pipeline.padding import Resizable, pad, repeat, smallest_fit
+from structio.runtime.pipeline.rewriting import flatten_result
+from structio.runtime.pipeline.trimming import Sizes, Trim, learn_trim
+from structio.state.places import Place
+from structio.trace.result import Trace
+from structio.tree.flatten import Flat
+from structio.tree.structure import Structure
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+Trims = dict[str, list[Trim]]
+
+
+class Buckets:
+    def __init__(self, engine: Engine, run: Callable[..., Any]) -> None:
+        self.engine, self.run = engine, run
+        self.buckets = engine.options.buckets
+        self.reset()
+        engine.vetters.append(_vet)
+
+    def reset(self) -> None:
+        #: How outputs are trimmed, by the labels of the variants. Real calls checked these.
+        self.checked: Trims = dict(self.engine.subject.trims)
+        #: The same from `warm_up`, whose made-up calls vouch only for a saved file.
+        self.rehearsed: Trims = {}
+
+    def _fit(self, args: Args, kwargs: Kwargs) -> tuple[Resizable, Sizes]:
+        call = Resizable(self.engine.subject.bind(args, kwargs), self.buckets)
+        return call, tuple(map(smallest_fit, self.buckets, call.actual))
+
+    def padded(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        call, sizes = self._fit(args, kwargs)
+        return call.resized(sizes, pad)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if tracing.active:
+            return self.run(*args, **kwargs)
+        return self._call(args, kwargs, self.checked)
+
+    def _call(self, args: Args, kwargs: Kwargs, trims: Trims) -> Any:
+        call, sizes = self._fit(args, kwargs)
+        padded_args, padded_kwargs = call.resized(sizes, pad)
+        if call.actual == sizes:
+            return self.run(*padded_args, **padded_kwargs)
+        try:
+            with noting_variants() as variants:
+                flat = flatten_result(self.run(*padded_args, **padded_kwargs))
+        except Error:
+            raise
+        except Exception as error:
+            self._eager(args, kwargs, direct=False)  # The model may refuse this call as it is.
+            raise SignatureError(
+                f"The model fails once {list(call.actual)} is padded to {list(sizes)}: {error!r}\n"
+                "Check that each Bucket names the right dimension of every argument that has it."
+            ) from error
+        known = trims.setdefault(" ".join(sorted({v.trace.label for v in variants})), [])
+        trim = next((trim for trim in known if trim.covers(call.actual)), None)
+        if trim is None:
+            direct = not self.engine.subject.stored and not any(v.trace.edits for v in variants)
+            expected = self._eager(args, kwargs, direct)
+            try:
+                trim = learn_trim(flat, expected, call.actual, sizes)
+            except SignatureError:
+                # The executor may only round more coarsely. Eager on the padded call will tell.
+                reference = self._eager(padded_args, padded_kwargs, direct)
+                trim = learn_trim(reference, expected, call.actual, sizes)
+            known.append(trim)
+        return flat.structure.unflatten(trim.apply(flat.tensors, call.actual))["output"]
+
+    def _eager(self, args: Args, kwargs: Kwargs, direct: bool) -> Flat:
+        """Return eager's result. Unless `direct`, by a trace, which undoes the model's effects."""
+        subject, why = self.engine.subject, "its padding has never been checked against eager"
+        returned: list[Any] = []
+        with self.engine.lock, as_if_tracing():
+            if direct:
+                return flatten_result(subject.call(*args, **kwargs))
+            subject.trace(subject.bind(args, kwargs), lambda: why, returned)
+        return flatten_result(returned[-1])
+
+    def warm_up(self, args: Args, kwargs: Kwargs) -> None:
+        """Compile every bucket, on calls made by repeating or cutting an example."""
+        example = Resizable(self.engine.subject.bind(args, kwargs), self.buckets)
+        every = list(itertools.product(*(bucket.sizes for bucket in self.buckets)))
+        for sizes in progress.steps(every, "warming up buckets"):
+            # With padding and without, since a model may take another path when its mask is full.
+            self._call(*example.resized(sizes, repeat), self.rehearsed)
+            for actual in self._most_padded(sizes):
+                try:
+                    self._call(*example.resized(actual, repeat), self.rehearsed)
+                except Error:
+                    raise
+                except Exception:  # Too small for the model, so no caller will send it.
+                    continue
+
+    def _most_padded(self, sizes: Sizes) -> list[Sizes]:
+        """Return a bucket's smallest call, and neighbours that tell equal dimensions apart."""
+        pairs = zip(self.buckets, sizes, strict=True)
+        least = [1 + max((s for s in b.sizes if s < size), default=0) for b, size in pairs]
+        ranges = list(zip(least, sizes, strict=True))
+        alike = [i for i, (low, high) in enumerate(ranges) if ranges.count((low, high)) > 1]
+        grown = ([min(n + (j == i), sizes[j]) for j, n in enumerate(least)] for i in alike)
+        return [tuple(actual) for actual in (least, *grown)]
+
+
+def _vet(trace: Trace, arguments: Structure) -> None:
+    stores_tensors = max(trace.leaves, default=0) >= trace.result.ends[1]
+    edits_arguments = any(not isinstance(target, Place) for target, _ in trace.edits)
+    if trace.program.writes or edits_arguments or stores_tensors:
+        raise SignatureError(
+            f"Buckets cannot be used with a model that changes {trace.changed(arguments)}: the "
+            "padding would end up in it. If that is a batch norm's, call eval() on the model."
+        )
+    if trace.generators:
+        raise SignatureError(
+            "Buckets cannot be used with a model that draws random numbers, since its padding "
+            "cannot be checked. If that is dropout, call eval() on the model."
+        )

@@ -1,0 +1,117 @@
+"""What the options put between the caller and the engine."""
+
+import collections
+import contextlib
+import copy
+import functools
+import math
+import operator
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from structio.errors import DeviceError, Error
+from structio.ops.hints import tracing
+from structio.runtime.engine import Engine
+from structio.runtime.pipeline.batching import Batching
+from structio.runtime.pipeline.buckets import Buckets
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+
+class Pipeline:
+    """A call is padded to its bucket, split into steps, and each step given to the engine."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.options = options = copy.copy(engine.options)
+        self.call: Callable[..., Any] = engine.call
+        self.batching = self.buckets = None
+        if options.device_iterations * options.replication_factor > 1:
+            self.batching = Batching(engine)
+            self.call = self.batching.call
+        if options.buckets:
+            self.buckets = Buckets(engine, self.call)
+            self.call = self.buckets.call
+            if options.max_signatures is not None:
+                count = math.prod(len(bucket.sizes) for bucket in options.buckets)
+                engine.options.max_signatures = engine.cache.limit = options.max_signatures * count
+        engine.counts.noting = bool(self.batching or self.buckets)
+        if options.random_seed is not None:
+            self.call = _RandomStream(options.random_seed).around(self.call)
+
+    def _first_step(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        return self.batching.split(args, kwargs)[0] if self.batching else (args, kwargs)
+
+    def compile(self, args: Args, kwargs: Kwargs) -> None:
+        if self.buckets:
+            self.buckets.warm_up(args, kwargs)
+        else:
+            self.engine.prepare(*self._first_step(args, kwargs))
+
+    def explain(self, args: Args, kwargs: Kwargs) -> str:
+        try:
+            if self.buckets:
+                args, kwargs = self.buckets.padded(args, kwargs)
+            return self.engine.explain(*self._first_step(args, kwargs))
+        except Error as error:
+            return f"This call would be refused. {error}"
+
+    def destroy(self) -> None:
+        self.engine.destroy()
+        if self.buckets:
+            self.buckets.reset()
+
+    def report(self) -> Any:
+        """Add up the reports of the executables that the latest call ran on its first replica."""
+        latest = max(reversed(list(self.engine.cache.variants())), key=operator.attrgetter("used"))
+        steps = [latest] * self.options.device_iterations
+        if self.batching and self.batching.latest:
+            steps = [variant() or latest for variant in self.batching.latest]
+        if not hasattr(latest.executable, "report"):
+            raise DeviceError(
+                f"{type(self.engine.executor).__name__} keeps no cycle counts or latencies. "
+                'Use Options(executor="simulator") or a structio.Simulator(profile).'
+            )
+        executables: list[Any] = [variant.executable for variant in steps]
+        counts = collections.Counter(map(id, executables))
+        replicas = self.options.replication_factor
+        distinct = {id(executable): executable for executable in executables}
+        reports = (distinct[key].report(count, replicas) for key, count in counts.items())
+        return functools.reduce(operator.add, reports)
+
+
+class _RandomStream:
+    """Stands in for the state of torch's default generators during each call."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._states: dict[torch.Generator, torch.Tensor] = {}
+        self._lock = threading.RLock()
+
+    def around(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def seeded(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.nullcontext() if tracing.active else self._active():
+                return call(*args, **kwargs)
+
+        return seeded
+
+    @contextlib.contextmanager
+    def _active(self) -> Iterator[None]:
+        generators = [torch.default_generator, *torch.cuda.default_generators]
+        with self._lock:
+            outer = [generator.get_state() for generator in generators]
+            for generator in generators:
+                if generator in self._states:
+                    generator.set_state(self._states[generator])
+                else:
+                    generator.manual_seed(self._seed)
+            try:
+                yield
+            finally:
+                for generator, state in zip(generators, outer, strict=True):
+                    self._states[generator] = generator.get_state()
+                    generator.set_state(state)

@@ -1,0 +1,1 @@
+"""Notice that a model has changed: its Python objects, and its weights."""

@@ -1,0 +1,183 @@
+"""Tell, on each call, whether the model's state is still as a trace relied on."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from structio.program import TensorSpec
+from structio.program.layout import same_layout
+from structio.state.places import Place
+from structio.state.probes import Probes, ProbeTable, Test, never, probes_for
+from structio.torch_private.dispatch import HOOK_TABLES
+from structio.torch_private.tensors import tensor_guard, unsupported_tensor
+from structio.tree import kinds
+from structio.tree.constants import same_constant, show, type_name
+from structio.tree.forms import Contents
+
+
+class Changed(NamedTuple):
+    """A part of the state that differs from the trace's."""
+
+    path: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.detail}"
+
+
+class _Differs(Exception):
+    pass
+
+
+class State:
+    """The places that one trace relied on.
+
+    `unchanged()` is the quick test, and may be false for harmless reasons: a weight replaced by one
+    of the same shape, say. `rematch()` then looks closely, and follows such replacements.
+    """
+
+    def __init__(
+        self,
+        places: Sequence[Place],
+        specs: dict[Place, TensorSpec],
+        appended: Collection[Place] = (),
+        gradients: bool = False,
+        volatile: bool = False,
+    ) -> None:
+        """`specs` has the tensors that the model looked at. It only added to the lists `appended`.
+
+        With `gradients`, `requires_grad` matters. A `volatile` state has no quick test.
+        """
+        self._volatile = volatile
+        self._specs = specs
+        self._appended = frozenset(appended)
+        self._gradients = {p: p.obj.requires_grad for p in specs} if gradients else {}
+        self._expected: dict[Place, Contents] = {}
+        self._probes: dict[Place, Probes] = {}
+        self._by_id = {id(place.obj): place for place in places}
+        for place in places:
+            if place.has_contents and place not in self._appended:
+                relied = place.relied_on(place.before)
+                if place.untouched():
+                    probes = probes_for(place, place.obj, place.versions, relied, busy=False)
+                else:  # It is suspect until `rematch` has looked.
+                    probes = Probes(others=[(never,)])
+                self._probes[place] = probes
+                self._expected[place] = place.before = _without_objects(place, relied)
+                place.versions = []
+        self._table = ProbeTable(self._probes)
+        self.unchanged: Test = never
+        self._tensors_unchanged: Test = never
+
+    def only_appends_to(self, place: Place) -> bool:
+        return place in self._appended
+
+    def rematch(self) -> Changed | None:
+        """Compare the state with the trace's. If they agree, point each place at its object."""
+        moves: dict[Place, Any] = {}
+        votes: collections.Counter[Place] = collections.Counter()
+        probes: dict[Place, Probes] = {}
+        pending = list(dict.fromkeys(self._table.suspects()))
+        try:
+            while pending:
+                place = pending.pop()
+                for child, value in self._compare(place, moves.get(place, place.obj), probes):
+                    if value is not child.obj and child not in moves:
+                        self._admit(child, value)
+                        moves[child] = value
+                        pending += [child] * (child in self._expected)
+                    votes[child] += child in moves and value is moves[child]
+            self._check_sharing(moves, votes)
+            if not self._tensors_unchanged() or not moves.keys().isdisjoint(self._specs):
+                for place, spec in self._specs.items():
+                    self._check_tensor(place, moves.get(place, place.obj), spec)
+        except _Differs as differs:
+            return Changed(*differs.args)
+        if moves:
+            self.unchanged = self._tensors_unchanged = never
+        for place in moves:
+            self._by_id.pop(id(place.obj), None)
+        for place, value in moves.items():
+            place.obj = value
+            self._by_id[id(value)] = place
+        if probes:
+            self._probes.update(probes)
+            self._table = ProbeTable(self._probes)
+        return None
+
+    def arm(self) -> None:
+        """Make `unchanged` hold for the state that `rematch` last accepted."""
+        tensors = list({id(place.obj): place.obj for place in self._specs}.values())
+        extra: list[Test] = [never] if self._volatile else []
+        if tensors:
+            self._tensors_unchanged = functools.partial(tensor_guard(tensors), *tensors)
+            extra.append(self._tensors_unchanged)
+        self.unchanged = self._table.test(extra)
+
+    def _compare(
+        self, place: Place, obj: Any, probes: dict[Place, Probes]
+    ) -> list[tuple[Place, Any]]:
+        """Compare one level, and return the objects that now stand at the linked places."""
+        if type(obj) is not place.form.cls and not isinstance(obj, type):
+            raise _Differs(place.path, f"is now a {type_name(type(obj))}")
+        # Versions are read first, so that a change during the comparison shows next time.
+        versions = place.versions_of(obj)
+        old, new = self._expected[place], place.relied_on(place.form.open(obj))
+        probes[place] = probes_for(place, obj, versions, new, busy=True)
+        same_keys = place.step in HOOK_TABLES or same_constant(old[:2], new[:2])
+        if len(old.items) != len(new.items) or not same_keys:
+            raise _Differs(place.path, "holds other items")
+        if old.attributes.keys() != new.attributes.keys():
+            name = min(old.attributes.keys() ^ new.attributes.keys())
+            raise _Differs(place.path_to(name), "is new" if name in new.attributes else "is gone")
+        children = []
+        steps: Any = itertools.chain(enumerate(new.items), new.attributes.items())
+        for step, value in steps:
+            if step in place.links:
+                children.append((place.links[step], value))
+                continue
+            was = old.items[step] if isinstance(step, int) else old.attributes[step]
+            if not same_constant(was, value):
+                raise _Differs(place.path_to(step), f"changed from {show(was)} to {show(value)}")
+        return children
+
+    @staticmethod
+    def _admit(place: Place, value: Any) -> None:
+        if type(value) is not place.form.cls:
+            raise _Differs(place.path, f"is now a {type_name(type(value))}")
+        featureless = place.form.kind is kinds.OBJECT and not place.before.attributes
+        if place.rigid or featureless:
+            raise _Differs(place.path, "is another object")
+
+    def _check_sharing(self, moves: dict[Place, Any], votes: collections.Counter[Place]) -> None:
+        taken: set[int] = set()
+        for place, value in moves.items():
+            if votes[place] < place.referrers:
+                raise _Differs(place.path, "is no longer shared as it was")
+            other = self._by_id.get(id(value))
+            if id(value) in taken or (other is not None and other not in moves):
+                raise _Differs(place.path, "is now shared with another part of the model")
+            taken.add(id(value))
+
+    def _check_tensor(self, place: Place, tensor: torch.Tensor, spec: TensorSpec) -> None:
+        if problem := unsupported_tensor(tensor):
+            raise _Differs(place.path, f"is now {problem}")
+        if not same_layout(spec, now := TensorSpec.of(tensor)):
+            a, b = next(pair for pair in zip(spec, now, strict=True) if pair[0] != pair[1])
+            raise _Differs(place.path, f"changed from {a} to {b}")
+        if self._gradients.get(place, tensor.requires_grad) != tensor.requires_grad:
+            raise _Differs(place.path, "changed its requires_grad")
+
+
+def _without_objects(place: Place, contents: Contents) -> Contents:
+    """Drop the objects that links will follow, so that replaced ones can be freed."""
+    meta, keys, items, attributes = contents
+    links = place.links
+    if links:
+        items = tuple(None if i in links else item for i, item in enumerate(items))
+        attributes = {name: None if name in links else value for name, value in attributes.items()}
+    return Contents(meta, keys, items, attributes)

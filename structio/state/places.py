@@ -1,0 +1,252 @@
+"""The objects that make up a model's state, and how each is read."""
+
+import collections
+import contextvars
+import dataclasses
+import enum
+import functools
+import threading
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from structio.state.libraries import is_library
+from structio.state.readers import CACHED_FUNCTION, READERS, read_bytes
+from structio.torch_private.dispatch import MODULE_BOOKKEEPING, MODULE_MEMBERS, SCRIPT_MODULE
+from structio.torch_private.versions import class_dict, dict_version, watchable
+from structio.tree import kinds
+from structio.tree.constants import show
+from structio.tree.forms import Contents, Form, attribute_form, instance_dict, own_form
+
+Versions = Sequence[tuple[dict[Any, Any], int]]
+
+
+class Namespace:
+    """A module's global variables, as attributes."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self.__dict__ = variables
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ReaderForm(Form):
+    """For an object whose state is what `read` returns."""
+
+    read: Callable[[Any], Mapping[str, Any]] = vars
+    #: Whether what `read` returns can change.
+    changes: bool = True
+
+    def attributes(self, value: Any) -> Mapping[str, Any]:
+        return dict(self.read(value))
+
+    def set_attribute(self, value: Any, name: str, child: Any) -> None:
+        if isinstance(value, contextvars.ContextVar):
+            value.set(child)
+        elif name == "contents":
+            memoryview(value).cast("B")[:] = child
+        else:
+            setattr(value, name, child)
+
+    def delete_attribute(self, value: Any, name: str) -> None:
+        delattr(value, name)
+
+
+class Cell:
+    """A function's free variable, as a slot."""
+
+    def __init__(self, cell: types.CellType) -> None:
+        self.cell = cell
+
+    def __get__(self, function: object) -> Any:
+        try:
+            return self.cell.cell_contents
+        except ValueError:
+            raise AttributeError from None
+
+    def __set__(self, function: object, value: Any) -> None:
+        self.cell.cell_contents = value
+
+    def __delete__(self, function: object) -> None:
+        del self.cell.cell_contents
+
+
+_CLASS = ReaderForm(type, kinds.OBJECT)
+_FUNCTION_SLOTS = {
+    name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")
+}
+#: The standard library's plain holders of data. Its other objects count by identity alone.
+_DATA_MODULES = frozenset(
+    {"builtins", "collections", "types", "argparse", "configparser", "weakref", "_weakrefset"}
+)
+#: The parts of torch whose classes people patch, or that it rewrites itself.
+_PATCHED = ("torch.nn.", "torch.fx.")
+
+
+def state_form(value: Any) -> Form | None:
+    """Return how to read a part of the model, or None for a constant."""
+    cls: Any = type(value)
+    if cls is tuple or cls is torch.Size:
+        return own_form(cls) if any(map(state_form, value)) else None
+    if cls is types.FunctionType:
+        if not value.__closure__ and is_library(value.__module__):
+            return None
+        cells = zip(value.__code__.co_freevars, map(Cell, value.__closure__ or ()), strict=True)
+        return Form(cls, kinds.OBJECT, True, {**_FUNCTION_SLOTS, **dict(cells)})
+    if cls is types.BuiltinMethodType and isinstance(
+        value.__self__, types.ModuleType | type | None
+    ):
+        return None
+    if issubclass(cls, type):
+        patchable = value.__module__.startswith(_PATCHED) and value is not torch.nn.Module
+        return _CLASS if patchable or not is_library(value.__module__) else None
+    if cls is CACHED_FUNCTION and is_library(value.__module__):
+        return None
+    if issubclass(cls, enum.Enum) and state_form(value.value) is None:
+        return None
+    if issubclass(cls, torch.Tensor) and vars(value):
+        return _tensor_form(cls)
+    return _form_by_class(cls)
+
+
+@functools.lru_cache(maxsize=64)
+def _tensor_form(cls: Any) -> Form:
+    return attribute_form(cls, kinds.TENSOR)
+
+
+@functools.lru_cache(maxsize=2048)
+def _form_by_class(cls: Any) -> Form | None:
+    form = own_form(cls)
+    if form.kind is kinds.ARRAY:
+        return ReaderForm(cls, kinds.OBJECT, read=read_bytes)
+    for base in cls.__mro__:
+        if base in READERS:
+            read, changes = READERS[base]
+            return ReaderForm(cls, kinds.OBJECT, read=read, changes=changes)
+    if cls is torch.Generator:
+        return attribute_form(cls, kinds.SEALED)
+    if form.kind is kinds.CONSTANT:
+        return None
+    top = cls.__module__.partition(".")[0]
+    if form.kind is not kinds.TENSOR and top != "torch" and is_library(cls.__module__):
+        return (
+            form
+            if top in _DATA_MODULES and form.kind is not kinds.SEALED
+            else Form(cls, kinds.SEALED)
+        )
+    return attribute_form(cls, kinds.SEALED) if form.kind is kinds.SEALED else form
+
+
+class Place:
+    """One object of a model's state, as the trace found it."""
+
+    __slots__ = (
+        *("before", "form", "links", "named", "obj", "parent", "referrers", "rigid", "step"),
+        *("versions", "via", "wanted"),
+    )
+
+    def __init__(self, obj: Any, form: Form, parent: "Place | None", step: Any) -> None:
+        #: The object that stands here now. `State` moves it on when an equal one replaces it.
+        self.obj = obj
+        self.form, self.parent, self.step = form, parent, step
+        #: Taken before the contents, so that no change can slip between the two.
+        self.versions = self.versions_of(obj)
+        self.before: Contents = form.open(obj)
+        #: The places of its items, by position, and of its attributes, by name.
+        self.links: dict[int | str, Place] = {}
+        #: The names of the attributes that matter, present or not. None stands for all.
+        self.wanted: set[str] | None = None
+        #: Whether `wanted` is the set of all names that the model's code spells.
+        self.named = False
+        #: The variables and attributes that hold it; None if it was reached some other way.
+        self.via: set[str | None] = set()
+        self.referrers = 0
+        #: Whether only this very object will do.
+        self.rigid = parent is None or form.kind is kinds.SEALED or issubclass(type(obj), _RIGID)
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.form.kind is kinds.TENSOR
+
+    @property
+    def has_contents(self) -> bool:
+        """Whether there is anything to compare. A tensor seldom has attributes that matter."""
+        return not self.is_tensor or bool(self.relied_on(self.before).attributes)
+
+    @property
+    def is_module(self) -> bool:
+        return issubclass(self.form.cls, torch.nn.Module)
+
+    @property
+    def is_function(self) -> bool:
+        return self.form.cls is types.FunctionType
+
+    def versions_of(self, obj: Any) -> Versions:
+        """Return the dicts that hold the items and attributes of `obj`, with their versions."""
+        form = self.form
+        if form is _CLASS:
+            return [(holder := class_dict(obj), dict_version(holder))]
+        found = [form.kind.holder(obj)] if form.kind.keys else []
+        if form.has_dict and (form.cls not in _BARE or vars(obj)):
+            found.append(watchable(instance_dict(obj)))
+        return [(holder, dict_version(holder)) for holder in found]
+
+    def untouched(self) -> bool:
+        """Whether dict versions alone prove that the place is as it was found."""
+        form = self.form
+        if form.slots or not self.versions or (form.kind.base and not form.kind.keys):
+            return False
+        if form.kind is kinds.ORDERED_DICT and len(self.before.items) > 1:
+            return False  # Reordering one leaves its version as it is.
+        return all(dict_version(holder) == version for holder, version in self.versions)
+
+    @property
+    def ignored(self) -> frozenset[str]:
+        if self.is_function and self.wanted is not None:  # It has not run.
+            return _IGNORED.union(self.form.slots, ["__wrapped__"])
+        return MODULE_BOOKKEEPING if self.is_module else _IGNORED
+
+    def relied_on(self, contents: Contents) -> Contents:
+        """Narrow `contents` to the attributes that matter."""
+        if not contents.attributes:
+            return contents
+        wanted, ignored = self.wanted, self.ignored
+        kept = {
+            name: value
+            for name, value in contents.attributes.items()
+            if (wanted is None or name in wanted) and name not in ignored
+        }
+        return Contents(*contents[:3], kept)
+
+    def path_to(self, step: int | str) -> str:
+        if isinstance(step, str):
+            return f"{self.path}.{step}"
+        key = step if self.before.keys is None else self.before.keys[step]
+        if self.parent is not None and self.step in MODULE_MEMBERS:
+            return f"{self.parent.path}.{key}"
+        return f"{self.path}[{show(key)}]"
+
+    @property
+    def path(self) -> str:
+        return str(self.step) if self.parent is None else self.parent.path_to(self.step)
+
+    @property
+    def name(self) -> str:
+        """The path as `state_dict` would spell it."""
+        return self.path.removeprefix("model").removeprefix(".")
+
+
+#: These can take attributes, but hardly ever do.
+_BARE = (collections.OrderedDict,)
+_RIGID = (
+    CACHED_FUNCTION,
+    enum.Enum,
+    type,
+    types.FunctionType,
+    contextvars.ContextVar,
+    threading.local,
+    SCRIPT_MODULE,
+)
+#: Python's own caches, which it adds to classes and modules at any time.
+_IGNORED = frozenset({"__slotnames__", "__annotations__", "__warningregistry__", "__builtins__"})

@@ -1,0 +1,176 @@
+"""Quick tests that all hold while a model's state is untouched."""
+
+import collections
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from structio.source import Source, tuple_text
+from structio.state.places import Cell, Namespace, Place, ReaderForm, Versions
+from structio.torch_private.versions import dict_version
+from structio.tree import kinds
+from structio.tree.constants import same_constant
+from structio.tree.forms import Contents, Form
+
+Test = Callable[[], bool]
+_ABSENT = object()
+#: Up to this many probes of a kind are written out. More run faster through `map`.
+_INLINE = 12
+
+
+def never() -> bool:
+    return False
+
+
+class Probes(NamedTuple):
+    """The tests of one place, by kind. Each is a tuple of the operands that `_TESTS` names."""
+
+    empty: Sequence[tuple[Any]] = ()
+    versions: Versions = ()
+    classes: Sequence[tuple[Any, type]] = ()
+    attributes: Sequence[tuple[Any, str, Any]] = ()
+    others: Sequence[tuple[Test]] = ()
+
+
+class _Kind(NamedTuple):
+    operands: str
+    #: The test of one probe, whose operands are numbered by `{0}`.
+    one: str
+    #: The test of all at once, where each operand is a tuple, and a line that prepares for it.
+    many: str
+    setup: str = ""
+
+
+# Right after a model has run, each object touched is a cache miss, so these touch the fewest.
+_TESTS = (
+    _Kind("bare", "not bare{0}", "not any(bare)"),
+    _Kind(
+        "table number",
+        "version(table{0}) == number{0}",
+        "sum(map(version, table)) == total",  # Versions only grow.
+        "total = sum(number)",
+    ),
+    _Kind("obj cls", "type(obj{0}) is cls{0}", "tuple(map(type, obj)) == cls"),
+    _Kind(
+        "holder name value",
+        "getattr(holder{0}, name{0}, absent) is value{0}",
+        "all(map(is_, map(getattr, holder, name, repeat(absent)), value))",
+    ),
+    _Kind("probe", "probe{0}()", "all([test() for test in probe])"),
+)
+
+
+def probes_for(place: Place, obj: Any, versions: Versions, seen: Contents, busy: bool) -> Probes:
+    """Return the tests that `obj` still has the contents `seen`.
+
+    A `busy` module has globals that change without mattering, so its version says nothing.
+    """
+    form = place.form
+    attributes: list[tuple[Any, str, Any]] = []
+    if form.cls is Namespace and busy and place.wanted is not None:
+        names = place.wanted - place.ignored
+        return Probes(attributes=[(obj, n, seen.attributes.get(n, _ABSENT)) for n in names])
+    if form.cls in (dict, collections.OrderedDict) and not seen.items and not seen.attributes:
+        return Probes(empty=[(versions[0][0],)])
+    unversioned = (
+        (isinstance(form, ReaderForm) and form.changes and not isinstance(obj, type))
+        or (form.kind.base is not None and form.kind.mutable and not form.kind.keys)
+        or (form.kind is kinds.ORDERED_DICT and len(seen.items) > 1)
+    )
+    for name, slot in form.slots.items():
+        if place.wanted is None or (name in place.wanted and not place.is_function):
+            value = seen.attributes.get(name, _ABSENT)
+            if isinstance(slot, Cell) and value is _ABSENT:
+                unversioned = True
+            elif isinstance(slot, Cell):
+                attributes.append((slot.cell, "cell_contents", value))
+            elif value is not None or not place.is_function:
+                attributes.append((obj, name, value))
+    if form.cls is list or form.cls is set:
+        if not seen.items:
+            return Probes(empty=[(obj,)])
+        return Probes(others=[(functools.partial(_same_items, obj, seen.items),)])
+    others = [(functools.partial(_same_contents, place, obj, seen),)] if unversioned else []
+    plain = type(form) is Form and form.kind is kinds.OBJECT and not place.is_function
+    classes = [(obj, form.cls)] if plain and form.cls is not Namespace else []
+    empty = [(table,) for table, _ in versions if not table]
+    return Probes(empty, [entry for entry in versions if entry[0]], classes, attributes, others)
+
+
+def _same_items(now: Collection[Any], items: tuple[Any, ...]) -> bool:
+    return len(now) == len(items) and all(map(operator.is_, now, items))
+
+
+def _same_contents(place: Place, obj: Any, seen: Contents) -> bool:
+    now = place.relied_on(place.form.open(obj))
+    old, new = ((*c.items, *c.attributes, *c.attributes.values()) for c in (seen, now))
+    return len(old) == len(new) and all(
+        a is b or (type(a) in (bytes, tuple) and same_constant(a, b))
+        for a, b in zip(old, new, strict=True)
+    )
+
+
+class ProbeTable:
+    """The probes of all places, by kind."""
+
+    def __init__(self, probes: Mapping[Place, Probes]) -> None:
+        self._owners: list[list[Place]] = [[] for _ in _TESTS]
+        self._probes: list[list[Any]] = [[] for _ in _TESTS]
+        for place, groups in probes.items():
+            for owners, every, group in zip(self._owners, self._probes, groups, strict=True):
+                if group:
+                    owners += [place] * len(group)
+                    every += group
+
+    def suspects(self) -> Iterator[Place]:
+        failures = _failure_finder()(*self._probes)
+        return itertools.chain(*map(itertools.compress, self._owners, failures))
+
+    def test(self, extra: Sequence[Test]) -> Test:
+        """Return one function that runs every probe, and `extra`."""
+        groups = [*self._probes[:-1], [*self._probes[-1], *((test,) for test in extra)]]
+        counts = (len(group) if len(group) <= _INLINE else None for group in groups)
+        test: Test = _test_maker(*counts)(*groups)
+        return test
+
+
+def _source() -> Source:
+    return Source(
+        {
+            "version": dict_version,
+            "absent": _ABSENT,
+            "is_": operator.is_,
+            "repeat": itertools.repeat,
+        }
+    )
+
+
+@functools.cache
+def _failure_finder() -> Any:
+    """Generate a function that says, for each probe of each kind, whether it fails."""
+    source = _source()
+    lists = (
+        f"[not ({kind.one.format('')}) for {tuple_text(kind.operands.split())} in {field}]"
+        for field, kind in zip(Probes._fields, _TESTS, strict=True)
+    )
+    source.add(f"return {', '.join(lists)}")
+    return source.define("find_failures", ", ".join(Probes._fields))
+
+
+@functools.lru_cache(maxsize=256)
+def _test_maker(*counts: int | None) -> Any:
+    """Generate the maker of a test for so many probes of each kind. None stands for many."""
+    source, tests = _source(), []
+    for field, kind, count in zip(Probes._fields, _TESTS, counts, strict=True):
+        names = kind.operands.split()
+        if count is None:
+            source.add(f"{tuple_text(names)} = zip(*{field})")
+            source.add(kind.setup)
+            tests.append(kind.many)
+        for i in range(count or 0):
+            source.add(f"{tuple_text([f'{name}{i}' for name in names])} = {field}[{i}]")
+            tests.append(kind.one.format(i))
+    source.add(f"return lambda: {' and '.join(tests) or True}")
+    return source.define("make_state_test", ", ".join(Probes._fields))

@@ -1,0 +1,1 @@
+"""Follow Python: which code runs, and what state it can reach."""

@@ -1,0 +1,103 @@
+"""What a function's bytecode says about the state that it can reach."""
+
+import dis
+import functools
+import itertools
+import re
+from dataclasses import dataclass
+from types import CodeType
+
+from structio.state.libraries import is_library
+
+#: Built-in functions that reach attributes without naming them in the code.
+REFLECTION = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "globals"})
+_REFLECTIVE_NAMES = frozenset({"__dict__", "attrgetter", "methodcaller", "__reduce_ex__"})
+#: These get their attribute's name from a caller whose code spells it.
+_FORWARDERS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
+
+
+@dataclass(frozen=True)
+class Usage:
+    #: Every attribute name that the code could spell.
+    names: frozenset[str]
+    #: Whether it may use attributes that it does not spell: through a call, or at any point.
+    reflects_by_call: bool = False
+    reflects_anywhere: bool = False
+    globals: frozenset[str] = frozenset()
+    imports: frozenset[str] = frozenset()
+    #: The variables and attributes that it loads for something other than `.append`.
+    reads: frozenset[str] = frozenset()
+    compares_identity: bool = False
+    reads_environment: bool = False
+    #: False for the code that only calls a module, dispatches an operation or waits.
+    acts: bool = True
+
+
+def _strings(constants: object) -> list[str]:
+    if isinstance(constants, tuple | frozenset):
+        return [text for constant in constants for text in _strings(constant)]
+    return (
+        re.findall(r"\w+", constants) if isinstance(constants, str) and len(constants) < 200 else []
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def usage_of(code: CodeType, module: str) -> Usage:
+    strings = frozenset(_strings(code.co_consts))
+    names = strings.union(code.co_names)
+    reflects = code.co_name not in _FORWARDERS and module != "torch.nn.modules.module"
+    anywhere = reflects and not _REFLECTIVE_NAMES.isdisjoint(names)
+    if is_library(module):
+        by_call = reflects and not REFLECTION.isdisjoint(names)
+        calls_module = code.co_name in ("_call_impl", "inner", "__getattr__") and "torch" in module
+        acts = not calls_module and not module.startswith(("threading", "contextlib", "torch._"))
+        return Usage(names, by_call, anywhere, reads=names, acts=acts)
+
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    reads, by_call, identity = set(strings), False, "id" in code.co_names
+    for position, (step, following) in enumerate(itertools.pairwise(steps)):
+        if step.opname.startswith("LOAD_") and isinstance(step.argval, str):
+            if not _only_appends(steps[position + 1 : position + 4]):
+                reads.add(step.argval)
+            if step.argval in REFLECTION:
+                by_call = by_call or not _names_its_attribute(steps, position)
+        identity = identity or (following.opname == "IS_OP" and step.opname not in _CONSTANT_LOADS)
+    return Usage(
+        names,
+        reflects and by_call,
+        anywhere or any(step.opname == "MATCH_CLASS" for step in steps),
+        frozenset(s.argval for s in steps if s.opname.endswith(("_GLOBAL", "LOAD_NAME"))),
+        frozenset(s.argval for s in steps if s.opname == "IMPORT_NAME"),
+        frozenset(reads),
+        identity,
+        "environ" in names or "getenv" in names,
+    )
+
+
+def _only_appends(following: list[dis.Instruction]) -> bool:
+    """Whether what was just loaded goes on as `.append`, `.extend` or `[key].append`."""
+    if len(following) == 3 and (
+        following[1].opname == "BINARY_SUBSCR" or following[1].argrepr == "[]"
+    ):
+        following = following[2:]
+    return following[0].opname in _ATTRIBUTE_LOADS and following[0].argval in ("append", "extend")
+
+
+def _names_its_attribute(steps: list[dis.Instruction], position: int) -> bool:
+    """Whether the call that starts here is like `getattr(self.config, "name")`."""
+    if not steps[position].argval.endswith("attr") or len(steps) < position + 5:
+        return False
+    holder, *rest = steps[position + 1 : position + 10]
+    rest = list(itertools.dropwhile(lambda step: step.opname == "LOAD_ATTR", rest))
+    if not holder.opname.startswith("LOAD_") or not isinstance(holder.argval, str):
+        return False
+    # `"layer" + suffix` and f-strings start with a constant too, but then combine it.
+    until_call = list(itertools.takewhile(lambda step: "CALL" not in step.opname, rest))
+    return (
+        0 < len(until_call) < min(len(rest), 3)
+        and until_call[0].opname == "LOAD_CONST"
+        and all(step.opname.startswith("LOAD_") for step in until_call)
+        and not any(step.opname in _ATTRIBUTE_LOADS for step in until_call)
+    )

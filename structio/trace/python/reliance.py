@@ -1,0 +1,91 @@
+"""Narrow a snapshot to what the finished trace relied on."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import torch
+
+from structio.errors import TraceError
+from structio.program import TensorSpec
+from structio.state.objects import State
+from structio.state.places import Place
+from structio.torch_private.tensors import generator_id
+from structio.trace.python.snapshot import Snapshot
+from structio.trace.record.recorder import default_generator
+from structio.tree import kinds
+from structio.tree.edits import Edit
+
+Edits = Sequence[tuple[Place, Edit]]
+
+
+def relied_state(snapshot: Snapshot, edits: Edits, seen: Collection[int], gradients: bool) -> State:
+    """`seen` holds the identities of the tensors that the model looked at."""
+    logs = [place for place, edit in edits if _is_log(snapshot, place, edit)]
+    for place in logs:
+        for child in place.links.values():
+            child.referrers -= 1
+        place.links, place.before = {}, place.before._replace(items=())
+    places = _reachable(place for place in snapshot.every_place() if place.parent is None)
+    for place in places:
+        cls = place.form.cls
+        advances = place.form.kind is kinds.SEALED and issubclass(cls, Iterator)
+        if advances and not hasattr(cls, "fileno") and place.via & snapshot.reads:
+            raise TraceError(
+                f"The model uses the iterator {place.path}, whose position a program cannot "
+                "follow. Pass its next value as an argument."
+            )
+    specs = {p: TensorSpec.of(p.obj) for p in places if p.is_tensor and id(p.obj) in seen}
+    return State(places, specs, logs, gradients)
+
+
+def _is_log(snapshot: Snapshot, place: Place, edit: Edit) -> bool:
+    """Whether the model appends to a list and never looks at it."""
+    return place.form.cls is list and not edit.cleared and _is_unread(snapshot, place)
+
+
+def _is_unread(snapshot: Snapshot, place: Place) -> bool:
+    parent = place.parent
+    if parent is not None and place.via == {None} and place.referrers == 1:
+        return parent.form.kind.keys is not None and _is_unread(snapshot, parent)
+    reflected = parent is None or (parent.wanted is None and not parent.is_function)
+    hidden = None not in place.via and place.via.isdisjoint(snapshot.reads)
+    return hidden and not reflected
+
+
+def _reachable(roots: Iterable[Place]) -> list[Place]:
+    reached = dict.fromkeys(roots)
+    pending = list(reached)
+    while pending:
+        fresh = [child for child in pending.pop().links.values() if child not in reached]
+        reached.update(dict.fromkeys(fresh))
+        pending += fresh
+    return list(reached)
+
+
+def replaced_places(edits: Edits) -> set[Place]:
+    """Return the parts of the model that its own edits put something else in place of."""
+    return set(
+        _reachable(
+            link
+            for target, edit in edits
+            for step, link in target.links.items()
+            if edit.replaces(step, target.before.keys)
+        )
+    )
+
+
+def lasting_generators(
+    snapshot: Snapshot, drawn: Iterable[tuple[int, torch.device]]
+) -> list[torch.Generator]:
+    """Return the generators with these identities, each of which must outlive the call."""
+    held = (place.obj for place in snapshot.places.values() if type(place.obj) is torch.Generator)
+    known = {generator_id(generator): generator for generator in held}
+    found = []
+    for identity, device in drawn:
+        default = default_generator(device)
+        if identity != generator_id(default) and identity not in known:
+            raise TraceError(
+                "The model draws from a generator that it makes during the call. "
+                "Keep the generator in an attribute, or use torch's default one."
+            )
+        found.append(known.get(identity, default))
+    return found

@@ -1,0 +1,269 @@
+"""Find the state that a model's code can reach, before that code runs."""
+
+import os
+import sys
+import threading
+import types
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from structio.errors import TraceError
+from structio.state.libraries import is_library
+from structio.state.places import Namespace, Place, ReaderForm, state_form
+from structio.state.readers import CACHED_FUNCTION, may_evict, tensors_near
+from structio.torch_private.tensors import storage_id
+from structio.trace.python.authorship import could_make
+from structio.trace.python.bytecode import Usage
+from structio.tree import kinds
+from structio.tree.constants import same_constant
+from structio.tree.edits import Edit, difference
+from structio.tree.forms import Contents, Form, attribute_form
+
+#: Python looks these up without any code spelling them.
+_IMPLICIT = frozenset(
+    f"__{name}__"
+    for name in """call getattr getattribute setattr getitem setitem iter next len bool contains
+    enter exit get set init new post_init eq hash missing wrapped""".split()
+)
+_BY_NAME = (threading.Event, CACHED_FUNCTION)
+_NAMESPACE = attribute_form(Namespace, kinds.OBJECT)
+
+
+class Snapshot:
+    """Grows as functions are entered: an attribute joins when running code spells its name."""
+
+    def __init__(self) -> None:
+        self.places: dict[int, Place] = {}
+        self.names: set[str] = set()
+        #: The names loaded for more than `.append`.
+        self.reads: set[str] = set()
+        self.compares_identity = False
+        #: A place that changed under the trace in a way that calls cannot repeat.
+        self.upset: Place | None = None
+        self._authors: list[types.CodeType] = []
+        self._waiting: dict[str, list[Place]] = defaultdict(list)
+        self._functions: dict[types.CodeType, list[Place]] = defaultdict(list)
+        self._entered: set[types.CodeType] = set()
+        self._namespaces: dict[int, Place] = {}
+        self._modules: set[Place] = set()
+        self._pending: list[tuple[Place, int | str]] = []
+        self.names.update(_IMPLICIT)
+
+    def add_root(self, value: Any, name: str) -> None:
+        self._place(value, None, name)
+        self._settle()
+
+    def enter(self, code: types.CodeType, variables: dict[str, Any], usage: Usage) -> None:
+        """Take in what a function can reach, as it is about to run for the first time."""
+        self._entered.add(code)
+        if usage.acts:
+            self._authors.append(code)
+        self.reads |= usage.reads
+        self.compares_identity |= usage.compares_identity
+        self._learn(usage.names)
+        for place in self._functions.pop(code, ()):
+            self._want_closure(place)
+        if usage.globals:
+            self._want(self._namespace(variables), usage.globals)
+        if usage.reads_environment:
+            self._place(vars(os.environ)["_data"], None, "os.environ")
+        for name in usage.imports:
+            if name in sys.modules:
+                self._place(sys.modules[name], None, name)
+        self._settle()
+
+    def reflect(self, frame: types.FrameType, usage: Usage) -> None:
+        """Take in every attribute of the objects that a frame has in hand."""
+        variables = frame.f_globals
+        values = [*frame.f_locals.values(), *map(variables.get, usage.globals)]
+        values = [vars(v) if type(v) is types.ModuleType else v for v in values]
+        values += [variables] if "globals" in usage.globals else []
+        found = [self.places.get(id(v)) or self._namespaces.get(id(v)) for v in values]
+        level = [place for place in found if place is not None]
+        for _ in range(3):
+            for place in level:
+                self._open(place)
+            self._settle()
+            level = [p.links[n] for p in level for n in usage.names.intersection(p.links)]
+
+    def locate(self, tensor: torch.Tensor, thorough: bool) -> Place | None:
+        """Find a tensor's place. `thorough` also looks at its storage, and inside caches."""
+        if not thorough:
+            return self.places.get(id(tensor))
+        for place in list(self.places.values()):
+            if place.is_tensor and storage_id(place.obj) == storage_id(tensor):
+                return place
+            if place.form.kind is kinds.SEALED and any(
+                t is tensor for t in tensors_near(place.obj)
+            ):
+                return self._place(tensor, None, f"a tensor kept by {place.path}")
+        return None
+
+    def changes(self) -> list[tuple[Place, Edit, list[Any]]]:
+        """List the changes that the model has made to its state, and note any other in `upset`."""
+        found = []
+        for place in self.every_place():
+            if place.form.cls is CACHED_FUNCTION:
+                self._follow_cache(place)
+            elif change := self._difference(place, undo=False):
+                if self._is_foreign(place, change[0]):
+                    self.upset = place
+                elif "contents" in change[0].set_names and isinstance(place.form, ReaderForm):
+                    raise TraceError(
+                        f"The model writes to the array {place.path}. Make it a tensor."
+                    )
+                else:
+                    found.append((place, *change))
+        return found
+
+    def roll_back(self) -> None:
+        for place in self.every_place():
+            change = place.form.cls is not CACHED_FUNCTION and self._difference(place, undo=True)
+            if change and not self._is_foreign(place, change[0]):
+                change[0].apply(place.obj, change[1])
+
+    def _is_foreign(self, place: Place, edit: Edit) -> bool:
+        """Whether a change is another thread's, or one that threads signal each other with."""
+        if isinstance(place.form, ReaderForm) and place.form.cls not in (type, threading.local):
+            return issubclass(place.form.cls, threading.Event)
+        return threading.active_count() > 1 and not could_make(self._authors, edit)
+
+    def _follow_cache(self, place: Place) -> None:
+        """A cache cannot be rolled back. A new constant in it is relied on; a new object upsets."""
+        now = place.form.open(place.obj)
+        fresh = {k: v for k, v in now.attributes.items() if k not in place.before.attributes}
+        assert place.wanted is not None
+        place.wanted.intersection_update(now.attributes)
+        if any(map(state_form, fresh.values())):
+            self.upset = self.upset or place
+        elif not may_evict(place.obj):
+            place.before = place.before._replace(attributes={**place.before.attributes, **fresh})
+            place.wanted.update(fresh)
+
+    def every_place(self) -> list[Place]:
+        return [*self.places.values(), *self._namespaces.values()]
+
+    @staticmethod
+    def _difference(place: Place, undo: bool) -> tuple[Edit, list[Any]] | None:
+        if not place.has_contents or place.untouched():
+            return None
+        old, new = place.relied_on(place.before), place.relied_on(place.form.open(place.obj))
+        form = place.form
+        # A reader may make its values anew each time.
+        if isinstance(form, ReaderForm) and (not form.changes or _alike(old, new)):
+            return None
+        return difference(place.form, *((new, old) if undo else (old, new)))
+
+    def _learn(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.names:
+                self.names.add(name)
+                for place in self._waiting.pop(name, ()):
+                    self._want(place, (name,))
+
+    def _want(self, place: Place, names: Iterable[str]) -> None:
+        for name in names:
+            if place.wanted is not None and not place.named:
+                place.wanted.add(name)
+            if name in place.before.attributes:
+                self._pending.append((place, name))
+
+    def _want_closure(self, place: Place) -> None:
+        place.wanted, place.named = None, False
+        self._want(place, place.before.attributes)
+
+    def _open(self, place: Place) -> None:
+        if place.wanted is not None and not place.is_function and place.form.cls not in _BY_NAME:
+            self._want_closure(place)
+            if (cls := self.places.get(id(type(place.obj)))) is not None:
+                self._open(cls)
+
+    def _namespace(self, variables: dict[str, Any]) -> Place:
+        if id(variables) not in self._namespaces:
+            place = Place(Namespace(variables), _NAMESPACE, None, variables.get("__name__"))
+            place.wanted = set()
+            self._namespaces[id(variables)] = place
+        return self._namespaces[id(variables)]
+
+    def _watch_names(self, place: Place) -> None:
+        for name in place.before.attributes:
+            if name in self.names:
+                self._want(place, (name,))
+            else:
+                self._waiting[name].append(place)
+
+    def _settle(self) -> None:
+        while self._pending:
+            place, step = self._pending.pop()
+            if step in place.links:
+                continue
+            before = place.before
+            if isinstance(step, int):
+                value = before.items[step]
+            elif step not in place.ignored:
+                value = before.attributes[step]
+            else:
+                continue
+            if (child := self._place(value, place, step)) is not None:
+                place.links[step] = child
+                child.referrers += 1
+                child.via.add(step if isinstance(step, str) else None)
+
+    def _place(self, value: Any, parent: Place | None, step: Any) -> Place | None:
+        if type(value) is str:
+            # A name may come from data, as in `getattr(self, self.choice)`.
+            self._learn((value,))
+            return None
+        if (place := self.places.get(id(value))) is not None:
+            return place
+        if issubclass(type(value), types.ModuleType):
+            if not is_library(vars(value).get("__name__")):
+                place = self._namespace(vars(value))
+                if place not in self._modules:
+                    self._modules.add(place)
+                    self._watch_names(place)
+            return None
+        form: Form | None = state_form(value)
+        if form is None:
+            return None
+        place = self.places[id(value)] = Place(value, form, parent, step)
+        self._pending += ((place, i) for i in reversed(range(len(place.before.items))))
+        if isinstance(value, types.FunctionType) and value.__code__ not in self._entered:
+            self._functions[value.__code__].append(place)
+            place.wanted, place.named = self.names, True
+            self._watch_names(place)
+        elif form.cls is CACHED_FUNCTION:
+            place.wanted = set()  # Later entries are none of this trace's business.
+            for name, entry in place.before.attributes.items():
+                if may_evict(value) and name != "__wrapped__":
+                    self._place(entry, None, f"an entry of {place.path}")
+                else:
+                    self._want(place, (name,))
+        elif place.is_function or (
+            isinstance(form, ReaderForm) and form.cls not in (type, *_BY_NAME)
+        ):
+            self._want_closure(place)
+        elif isinstance(value, types.SimpleNamespace):
+            self._want_closure(place)  # Its `==` and `repr` read every attribute, in C.
+        else:
+            place.wanted, place.named = self.names, True
+            self._watch_names(place)
+        # A key counts by identity, however alike another object is.
+        keys = place.before.items if form.kind is kinds.SET else place.before.keys or ()
+        for key in keys:
+            if type(key) is not str and (found := self._place(key, None, f"a key of {place.path}")):
+                found.rigid = True
+        for cls in value.__bases__ if issubclass(type(value), type) else (type(value),):
+            self._place(cls, None, cls.__qualname__)
+        return place
+
+
+def _alike(old: Contents, new: Contents) -> bool:
+    a, b = old.attributes, new.attributes
+    return a.keys() == b.keys() and all(
+        a[name] is b[name] or (state_form(a[name]) is None and same_constant(a[name], b[name]))
+        for name in a
+    )

@@ -1,0 +1,1 @@
+"""Follow tensors: each operation, view, write and read of a value."""

@@ -1,0 +1,235 @@
+"""Views and writes, expressed without either: each write makes a new value of the whole buffer."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from structio.errors import TraceError
+from structio.program import TensorSpec
+from structio.program.layout import View, memory_order, positions
+from structio.torch_private.dispatch import RESHAPES, aten
+from structio.torch_private.operators import named_arguments
+from structio.trace.record.tape import Step, Tape
+
+
+class Derivation(NamedTuple):
+    """The view operation that made a value from its parent."""
+
+    op: Any
+    #: The arguments after the parent.
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+#: `select` at a position that a tensor gives. Its arguments are the dimension, the step that gives
+#: the position, and the position in the traced call.
+DYNAMIC_SELECT = aten.index.Tensor
+
+
+class Value:
+    """What a tensor holds. A root owns its memory; any other value is a view of its parent."""
+
+    __slots__ = ("derivation", "offset", "parent", "seen", "spec", "step", "writes")
+
+    def __init__(
+        self,
+        spec: TensorSpec,
+        step: Step | None,
+        parent: "Value | None" = None,
+        derivation: Derivation | None = None,
+        offset: int = 0,
+    ) -> None:
+        self.spec, self.step, self.parent = spec, step, parent
+        #: None for a view known only by its strides, whose parent is the root.
+        self.derivation = derivation
+        #: In bytes, from the root's first element.
+        self.offset = offset
+        #: For a root, how often its memory was written; and the count at which `step` was right.
+        self.writes = self.seen = 0
+
+    @property
+    def root(self) -> "Value":
+        value = self
+        while value.parent is not None:
+            value = value.parent
+        return value
+
+    def selections(self) -> Iterator[Derivation]:
+        """Yield the dynamic selections that make `offset` hold only for the traced call."""
+        value: Value | None = self
+        while value is not None:
+            if value.derivation is not None and value.derivation.op is DYNAMIC_SELECT:
+                yield value.derivation
+            value = value.parent
+
+    @property
+    def view(self) -> View:
+        return View(self.spec.shape, self.spec.stride, self.offset // self.spec.dtype.itemsize)
+
+
+def read(tape: Tape, value: Value) -> Step:
+    """Return the step that gives `value` as it is now."""
+    writes = value.root.writes
+    stale = []
+    while value.parent is not None and (value.step is None or value.seen != writes):
+        stale.append(value)
+        value = value.parent
+    step = value.step
+    assert step is not None
+    for view in reversed(stale):
+        step = view.step = _derive(tape, step, view)
+        view.seen = writes
+    return step
+
+
+def _derive(tape: Tape, parent: Step, value: Value) -> Step:
+    if value.derivation is None:
+        return _gather(tape, parent, value)
+    op, args, kwargs = value.derivation
+    if op is DYNAMIC_SELECT:
+        dim, index, _ = args
+        shape = (*value.spec.shape[:dim], 1, *value.spec.shape[dim:])
+        row = tape.add(op, (parent, [*[None] * dim, index]), value.spec.dense(shape))
+        return reshape(tape, row, value.spec.shape)
+    if op in RESHAPES:
+        return reshape(tape, parent, value.spec.shape)
+    if op in (aten.view.dtype, aten.view_as_complex.default):
+        parent = _contiguous(tape, parent)
+    return tape.add(op, (parent, *args), value.spec, **kwargs)
+
+
+def pieces(op: Any, dim: int, results: Sequence[torch.Tensor]) -> list[Derivation]:
+    """Derive each result of a split by itself, so that a write to it has an inverse."""
+    if op is aten.unbind.int:
+        return [Derivation(aten.select.int, (dim, i), {}) for i in range(len(results))]
+    ends = itertools.accumulate((piece.shape[dim] for piece in results), initial=0)
+    return [Derivation(aten.slice.Tensor, (dim, *cut), {}) for cut in itertools.pairwise(ends)]
+
+
+def write(tape: Tape, value: Value, step: Step) -> None:
+    """Make `step` the contents of `value`, and carry that through to the memory it views."""
+    root = value.root
+    read(tape, value)
+    while True:
+        value.step, value.seen = step, root.writes + 1
+        how, parent = value.derivation, value.parent
+        if parent is None:
+            break
+        if how is not None and how.op is DYNAMIC_SELECT:
+            step, value = (
+                _put_row(tape, read(tape, parent), step, *how.args[:2]),
+                parent,
+            )
+        elif how is not None and (inverse := _INVERSES.get(how.op)):
+            assert parent.step is not None
+            arguments = named_arguments(how.op, (None, *how.args), how.kwargs)
+            step, value = inverse(tape, parent.step, step, arguments), parent
+        else:
+            fix_offset(tape, value)
+            step, value = _scatter(tape, root, value, step), root
+    root.writes += 1
+
+
+def _put_row(tape: Tape, old: Step, row: Step, dim: int, index: Step) -> Step:
+    row = reshape(tape, row, (*row.spec.shape[:dim], 1, *row.spec.shape[dim:]))
+    return tape.add(aten.index_put.default, (old, [*[None] * dim, index], row), old.spec)
+
+
+def fix_offset(tape: Tape, value: Value) -> None:
+    """Hold the program to the positions that put `value` where it is in memory."""
+    for _, (_, index, position), _ in value.selections():
+        expected = torch.tensor([position], dtype=index.spec.dtype, device=index.spec.device)
+        tape.add(torch.ops.structio.check_value.default, (index, tape.constant(expected)), None)
+
+
+def reshape(tape: Tape, step: Step, shape: Sequence[int]) -> Step:
+    if step.spec.shape == tuple(shape):
+        return step
+    return tape.add(aten.reshape.default, (step, list(shape)), step.spec.dense(shape))
+
+
+def permute(tape: Tape, step: Step, order: Sequence[int]) -> Step:
+    if list(order) == sorted(order):
+        return step
+    shape, stride = (
+        tuple(sizes[d] for d in order) for sizes in (step.spec.shape, step.spec.stride)
+    )
+    spec = step.spec._replace(shape=shape, stride=stride)
+    return tape.add(aten.permute.default, (step, list(order)), spec)
+
+
+def _contiguous(tape: Tape, step: Step) -> Step:
+    spec = step.spec.dense(step.spec.shape)
+    return tape.add(aten.clone.default, (step,), spec, memory_format=torch.contiguous_format)
+
+
+def _positions_in_root(tape: Tape, value: Value) -> Step:
+    root = value.root.spec
+    if root.dtype != value.spec.dtype:
+        raise TraceError("uses a strided view of memory that holds another dtype")
+    found = positions(root, value.view)
+    if bool((found < 0).any()):
+        raise TraceError("uses a strided view that reaches outside its tensor")
+    return tape.constant(found)
+
+
+def _gather(tape: Tape, root: Step, value: Value) -> Step:
+    spec, base = value.spec, value.root.spec
+    order, base_order = memory_order(spec), memory_order(base)
+    if (
+        order
+        and base_order
+        and (spec.dtype, spec.numel, value.offset) == (base.dtype, base.numel, 0)
+    ):
+        step = reshape(tape, permute(tape, root, base_order), [spec.shape[d] for d in order])
+        return permute(tape, step, sorted(range(len(order)), key=order.__getitem__))
+    arguments = (reshape(tape, root, [base.numel]), 0, _positions_in_root(tape, value))
+    flat = tape.add(aten.index_select.default, arguments, spec.dense([spec.numel]))
+    return reshape(tape, flat, spec.shape)
+
+
+def _scatter(tape: Tape, root: Value, value: Value, step: Step) -> Step:
+    assert root.step is not None
+    flat = reshape(tape, root.step, [root.spec.numel])
+    arguments = (flat, [_positions_in_root(tape, value)], reshape(tape, step, [value.spec.numel]))
+    return reshape(tape, tape.add(aten.index_put.default, arguments, flat.spec), root.spec.shape)
+
+
+_Inverse = Callable[[Tape, Step, Step, Mapping[str, Any]], Step]
+
+
+def _into(op: Any, *names: str) -> _Inverse:
+    return lambda tape, old, new, a: tape.add(op, (old, new, *(a[n] for n in names)), old.spec)
+
+
+def _undo(op: Any, *names: str) -> _Inverse:
+    return lambda tape, old, new, a: tape.add(op, (new, *(a[n] for n in names)), old.spec)
+
+
+def _unshape(tape: Tape, old: Step, new: Step, arguments: Mapping[str, Any]) -> Step:
+    return reshape(tape, new, old.spec.shape)
+
+
+def _unpermute(tape: Tape, old: Step, new: Step, arguments: Mapping[str, Any]) -> Step:
+    dims = [dim % len(old.spec.shape) for dim in arguments["dims"]]
+    return permute(tape, new, sorted(range(len(dims)), key=dims.__getitem__))
+
+
+_INVERSES: dict[Any, _Inverse] = {
+    **dict.fromkeys((*RESHAPES, aten.unsqueeze.default, aten.squeeze.default), _unshape),
+    **dict.fromkeys((aten.squeeze.dim, aten.squeeze.dims), _unshape),
+    aten.permute.default: _unpermute,
+    aten.t.default: _undo(aten.t.default),
+    aten.transpose.int: _undo(aten.transpose.int, "dim0", "dim1"),
+    aten.select.int: _into(aten.select_scatter.default, "dim", "index"),
+    aten.slice.Tensor: _into(aten.slice_scatter.default, "dim", "start", "end", "step"),
+    aten.view_as_complex.default: _undo(aten.view_as_real.default),
+    aten.view_as_real.default: lambda tape, old, new, _: tape.add(
+        aten.view_as_complex.default, (_contiguous(tape, new),), old.spec
+    ),
+    aten.view.dtype: lambda tape, old, new, _: tape.add(
+        aten.view.dtype, (_contiguous(tape, new), old.spec.dtype), old.spec
+    ),
+}

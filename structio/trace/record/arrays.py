@@ -1,0 +1,204 @@
+"""NumPy arrays during a trace. Imported only once NumPy is in use."""
+
+import contextlib
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+from structio.errors import TraceError
+from structio.torch_private.dispatch import unobserved
+from structio.trace.python.snapshot import Snapshot
+from structio.trace.record.recorder import Recorder
+from structio.trace.record.tape import map_arguments
+from structio.tree.flatten import array_to_tensor
+
+#: What NumPy computes from an array that torch computes alike, once the dtypes agree.
+_UFUNCS: dict[Any, Callable[..., torch.Tensor]] = {
+    numpy.add: torch.add,
+    numpy.subtract: torch.sub,
+    numpy.multiply: torch.mul,
+    numpy.true_divide: torch.div,
+    numpy.negative: torch.neg,
+}
+#: Attributes that show no values, or give a view.
+_HARMLESS = frozenset(
+    """shape ndim dtype size strides itemsize nbytes flags T mT transpose swapaxes squeeze view
+    base astype copy reshape ravel flatten""".split()
+)
+
+
+class Arrays:
+    """Follows the arrays that stand for traced tensors."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.exposed: list[torch.Tensor] = []
+        #: The identities of the arguments' containers that hold arrays.
+        self.holders: set[int] = set()
+        self._given: set[int] = set()
+        self._numpy_ran = False
+
+    def expose(self, tensor: torch.Tensor, given: bool = False) -> "TracedArray":
+        """Give the model an array over a tensor's memory."""
+        memory = self.recorder.memory
+        with unobserved():
+            if self.recorder.aside(memory.current, tensor) is not tensor:
+                raise self.recorder.refuse("hands NumPy a tensor that it has written. Clone it")
+            array: TracedArray = tensor.numpy(force=True).view(TracedArray)
+        memory.exposed.append(tensor)
+        self.exposed.append(tensor)
+        if given:
+            self._given.add(id(tensor))
+        array.owner = weakref.ref(self)
+        return array
+
+    def escape(self, tensor: torch.Tensor) -> None:
+        """Deal with code out of the trace's sight reading a tensor's values."""
+        if tensor.is_floating_point() or tensor.is_complex():
+            raise self.recorder.refuse(
+                "computes on a tensor's values with NumPy or an extension, where a program cannot "
+                "follow. Use torch's operations, or move this step out of the model"
+            )
+        with unobserved():
+            self.recorder.aside(self.recorder.check_value, tensor)
+
+    def on_extension(self, frame: types.FrameType, function: Any) -> None:
+        """A function written in C could read, unseen, any array that its caller has in hand."""
+        owner = getattr(function, "__self__", None)
+        module = str(function.__module__ or type(owner).__module__).partition(".")[0]
+        self._numpy_ran |= module == "numpy"
+        if module in _BLIND or function is numpy.arange or isinstance(owner, numpy.ndarray):
+            return
+        held = (type(v) is TracedArray or id(v) in self.holders for v in frame.f_locals.values())
+        if "numpy" in frame.f_code.co_names or any(held):
+            # The recorder keeps the refusal. Raised here, it would end the observation.
+            with contextlib.suppress(TraceError):
+                for tensor in self.exposed:
+                    self.escape(tensor)
+
+    def check_unreturned(self, snapshot: Snapshot) -> None:
+        """An array that never became a tensor or a result was read unseen, as by `table[array]`."""
+        kept = any(isinstance(place.obj, numpy.ndarray) for place in snapshot.places.values())
+        for tensor in self.exposed:
+            # An argument may simply be unused, if there was no other array to read it.
+            suspect = id(tensor) not in self._given or self._numpy_ran or kept
+            if suspect and tensor.numel() and id(tensor) not in self.recorder.memory.taken_back:
+                self.escape(tensor)
+
+
+#: Modules whose functions never read an array's values.
+_BLIND = frozenset(
+    """torch builtins sys time math re collections _collections _functools _thread _warnings _abc
+    _contextvars""".split()
+)
+
+
+class TracedArray(numpy.ndarray[Any, Any]):
+    """An array whose values are a traced tensor's. After the trace it acts as any array."""
+
+    owner: Callable[[], Arrays | None] = staticmethod(lambda: None)
+
+    def __array_finalize__(self, source: Any) -> None:
+        if type(source) is TracedArray:
+            self.owner = source.owner
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in _HARMLESS and name != "owner" and not name.startswith("_"):
+            _read(self)
+        return super().__getattribute__(name)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        arrays = self.owner()
+        if arrays and ("out" in kwargs or method == "at"):
+            raise arrays.recorder.refuse("writes to an array with NumPy. Make it a tensor first")
+        result = getattr(ufunc, method)(*_plain(inputs), **kwargs)
+        if arrays and ufunc in _UFUNCS and method == "__call__" and not kwargs and result.ndim:
+            dtype = array_to_tensor(result[:0]).dtype
+            if dtype is not torch.bool:
+                operands = (as_tensor(x).to(dtype) for x in inputs)
+                return arrays.expose(_UFUNCS[ufunc](*operands))
+        map_arguments(inputs, TracedArray, _read)
+        return result
+
+    def __array_function__(self, function: Any, classes: Any, args: Any, kwargs: Any) -> Any:
+        if function in (numpy.transpose, numpy.swapaxes, numpy.moveaxis, numpy.squeeze):
+            return super().__array_function__(function, classes, args, kwargs)
+        map_arguments((args, kwargs), TracedArray, _read)
+        return function(*_plain(args), **_plain(kwargs))
+
+    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+        result = _plain(self).astype(dtype, *args, **kwargs)
+        if not (arrays := self.owner()):
+            return result
+        return arrays.expose(as_tensor(self).to(array_to_tensor(result).dtype, copy=True))
+
+    def copy(self, *args: Any, **kwargs: Any) -> Any:
+        return self.astype(self.dtype)
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        result = _plain(self).reshape(*shape, **kwargs)
+        if not (arrays := self.owner()) or kwargs.get("order", "C") != "C":
+            _read(self)
+            return result
+        return arrays.expose(as_tensor(self).reshape(result.shape))
+
+    def ravel(self, order: Any = "C") -> Any:
+        return self.reshape(-1, order=order)
+
+    def flatten(self, order: Any = "C") -> Any:
+        return self.reshape(-1, order=order).copy()
+
+    def __getitem__(self, index: Any) -> Any:
+        result = super().__getitem__(index)
+        if isinstance(result, numpy.ndarray) and numpy.may_share_memory(
+            _plain(self), _plain(result)
+        ):
+            return result
+        map_arguments((self, index), TracedArray, _read)
+        return _plain(result)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if arrays := self.owner():
+            raise arrays.recorder.refuse("writes to an array with NumPy. Make it a tensor first")
+        super().__setitem__(index, value)
+
+    def __iter__(self) -> Any:
+        return map(self.__getitem__, range(len(self)))
+
+
+def _reading(name: str) -> Callable[..., Any]:
+    def method(self: TracedArray, *args: Any) -> Any:
+        _read(self)
+        return getattr(_plain(self), name)(*args)
+
+    return method
+
+
+for _name in "bool int float complex index contains copy deepcopy reduce_ex dlpack".split():
+    setattr(TracedArray, f"__{_name}__", _reading(f"__{_name}__"))
+
+
+def _plain(value: Any) -> Any:
+    plain = map_arguments(value, TracedArray, lambda a: numpy.ndarray.view(a, numpy.ndarray))
+    return tuple(plain) if isinstance(value, tuple) else plain
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    """Bring an operand into the trace. A view that torch cannot express counts as read."""
+    array = numpy.asarray(_plain(value))
+    if type(value) is TracedArray and any(step < 0 for step in array.strides):
+        _read(value)
+    return array_to_tensor(array)
+
+
+def _read(array: TracedArray) -> None:
+    if arrays := array.owner():
+        for tensor in arrays.exposed:
+            with unobserved():
+                shared = numpy.may_share_memory(_plain(array), tensor.numpy(force=True))
+            if shared:
+                arrays.escape(tensor)

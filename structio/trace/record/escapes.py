@@ -1,0 +1,242 @@
+"""The ways in which Python gets at a tensor without running an operation."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from structio.errors import TraceError
+from structio.torch_private import dispatch
+from structio.trace.python.observer import Observer
+from structio.trace.record import indexing
+from structio.trace.record.recorder import Recorder
+from structio.trace.record.tape import tensors_in
+
+if TYPE_CHECKING:
+    from structio.trace.record.arrays import Arrays
+
+
+class Escapes(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, observer: Observer) -> None:
+        super().__init__()
+        self.recorder, self.observer = recorder, observer
+        #: The identities of the tensors that the model has looked at in any way.
+        self.seen: set[int] = set()
+        self.asked_for_gradients = False
+        #: For each stand-in of an argument, whether the caller's tensor requires a gradient.
+        self.gradients: dict[int, bool] = {}
+        #: While `nn.TransformerEncoder` would use nested tensors, which positions are padding.
+        self.padding: Tensor | None = None
+        self._arrays: Arrays | None = None
+
+    @property
+    def arrays(self) -> "Arrays":
+        if self._arrays is None:
+            from structio.trace.record.arrays import Arrays
+
+            self._arrays = Arrays(self.recorder)
+            self.observer.on_extension = self._arrays.on_extension
+        return self._arrays
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen.update(map(id, args))
+        if kwargs:
+            self.seen.update(map(id, kwargs.values()))
+        if handler := _cond if dispatch.is_cond(func) else _HANDLERS.get(func):
+            return handler(self, func, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+    def check_unfollowed(self, returned: Sequence[str]) -> None:
+        """Check the tensors whose values left as text, or into NumPy never to come back."""
+        for _, tensor, origin in self.observer.texts.used(returned):
+            self.recorder.tape.origin = origin
+            self.recorder.check_value(tensor)
+        if self._arrays is not None:
+            self._arrays.check_unreturned(self.observer.snapshot)
+
+    def privately(self, function: Callable[..., Any], *args: Any) -> Any:
+        with dispatch.unobserved():
+            return self.recorder.aside(function, *args)
+
+
+def _read(escapes: Escapes, func: Any, tensor: Tensor) -> Any:
+    return escapes.privately(lambda: func(escapes.recorder.check_value(tensor)))
+
+
+def _text(escapes: Escapes, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    current = escapes.recorder.memory.current
+    text = escapes.privately(lambda: func(current(tensor), *args, **kwargs))
+    escapes.observer.texts.add(text, tensor.clone(), escapes.observer.origin())
+    return text
+
+
+def _from_data(escapes: Escapes, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.tensor([a, b])` reads tensors inside a list directly. Stack them instead."""
+    position = int(func in (Tensor.new_tensor, Tensor.new))
+    data = args[position] if len(args) > position else kwargs.get("data")
+    if not isinstance(data, list | tuple):
+        return func(*args, **kwargs)
+    _read_arrays(data)
+    if not tensors_in(data):
+        return func(*args, **kwargs)
+    like = escapes.privately(lambda: func(*args, **kwargs))
+    return indexing.stacked(data, like.dtype, like.device).reshape(like.shape)
+
+
+def _index(escapes: Escapes, func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
+    """Serve `tensor[index]` and `tensor[index] = value`."""
+    if (
+        type(index) is not tuple
+        and not isinstance(index, Tensor)
+        and not indexing.is_one_index(index)
+    ):
+        return func(tensor, index, *value)
+    parts = index if type(index) is tuple else (index,)
+    if any(map(indexing.holds_tensors, parts)):
+        parts = tuple(
+            _from_data(escapes, torch.tensor, p) if indexing.holds_tensors(p) else p for p in parts
+        )
+        return func(tensor, parts, *value)
+    position = indexing.scalar_position(parts)
+    if position is None or not tensor.numel():
+        return func(tensor, index, *value)
+    view, dim = indexing.leaving_dimension(tensor, parts, position)
+    row = escapes.privately(escapes.recorder.memory.select, view, dim, parts[position])
+    return func(row, ..., *value) if value else row
+
+
+def _strided(escapes: Escapes, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """An offset that is not taken from the tensor's own counts from the start of its storage."""
+    offset = args[2] if len(args) > 2 else kwargs.get("storage_offset")
+    memory = escapes.recorder.memory
+    outside = escapes.privately(memory.value_of, tensor).root in memory.externals
+    if offset is not None and outside and "storage_offset" not in escapes.observer.snapshot.names:
+        raise escapes.recorder.refuse("uses a strided view that may reach outside its tensor")
+    return func(tensor, *args, **kwargs)
+
+
+def _cond(escapes: Escapes, func: Any, flag: Any, then: Any, otherwise: Any, operands: Any) -> Any:
+    with escapes:
+        return (then if flag else otherwise)(*operands)
+
+
+def _gradient(escapes: Escapes, func: Any, tensor: Tensor) -> Any:
+    def gradient_is_absent() -> bool:
+        return (found := held()) is None or found.grad is None
+
+    if escapes.recorder.memory.locate(tensor, False):
+        held = weakref.ref(tensor)
+        escapes.observer.settings.add(gradient_is_absent)
+    return func(tensor)
+
+
+def _read_arrays(data: Any) -> None:
+    for item in data:
+        if isinstance(item, list | tuple):
+            _read_arrays(item)
+        elif type(item).__name__ == "TracedArray":
+            item.tolist()
+
+
+def _to_numpy(escapes: Escapes, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    escapes.privately(lambda: func(tensor.detach(), *args, **kwargs))  # For eager's errors.
+    return escapes.arrays.expose(tensor.cpu().resolve_conj().resolve_neg())
+
+
+def _to_bare_array(escapes: Escapes, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    escapes.arrays.escape(tensor)
+    current = escapes.recorder.memory.current
+    return escapes.privately(lambda: func(current(tensor).clone(), *args, **kwargs))
+
+
+def _set_data(escapes: Escapes, func: Any, tensor: Tensor, data: Tensor) -> None:
+    memory = escapes.recorder.memory
+
+    def rebind() -> None:
+        if memory.value_of(data) is memory.value_of(tensor):
+            return  # As `module.to(device)` does, for a module that is already there.
+        external = memory.externals.get(memory.value_of(tensor))
+        if external is not None and external.tensor is tensor:
+            raise TraceError(f"assigns to {external.name}.data. Write it with .copy_() instead")
+        func(tensor, data)
+        memory.assign(tensor, memory.value_of(data))
+
+    escapes.privately(rebind)
+
+
+def _copy(escapes: Escapes, func: Any, tensor: Tensor, memo: dict[int, Any]) -> Any:
+    return memo.setdefault(id(tensor), tensor.clone())
+
+
+def _requires_grad(escapes: Escapes, func: Any, tensor: Tensor) -> Any:
+    escapes.asked_for_gradients = True
+    return escapes.gradients.get(id(tensor)) or func(tensor)
+
+
+def _refusing(problem: str) -> Callable[..., Any]:
+    def refuse(escapes: Escapes, *args: Any, **kwargs: Any) -> None:
+        raise escapes.recorder.refuse(problem)
+
+    return refuse
+
+
+def _left_aligned(escapes: Escapes, func: Any, rows: Tensor, mask: Tensor) -> bool:
+    return not (mask[:, 1:] & ~mask[:, :-1]).any()
+
+
+def _nest(escapes: Escapes, func: Any, rows: Tensor, mask: Tensor, **_: Any) -> Tensor:
+    """A nested tensor has no fixed shape, so keep the padding and mask it where it matters."""
+    positions = torch.arange(mask.shape[1], device=mask.device)
+    escapes.padding = positions >= mask.sum(1, keepdim=True)
+    return rows
+
+
+def _attend(escapes: Escapes, func: Any, *args: Any, **kwargs: Any) -> Any:
+    if escapes.padding is None:
+        return func(*args, **kwargs)
+    bound = inspect.signature(func).bind(*args, **kwargs)
+    return func(**{**bound.arguments, "key_padding_mask": escapes.padding})
+
+
+def _unnest(escapes: Escapes, func: Any, rows: Tensor, fill: float, *args: Any) -> Any:
+    padding, escapes.padding = escapes.padding, None
+    if padding is None:
+        return func(rows, fill, *args)
+    return rows.masked_fill(padding[:, :, None], fill)
+
+
+_RAW = _refusing(
+    "takes a tensor's raw memory, where its values cannot be followed. "
+    "Wrap that code with torch.library.custom_op"
+)
+_GRADIENTS = _refusing("computes gradients, and structio runs inference only")
+_tensor: Any = Tensor
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((Tensor.tolist, Tensor.__float__, Tensor.__int__), _read),
+    **dict.fromkeys((Tensor.__index__, Tensor.__complex__), _read),
+    **dict.fromkeys((Tensor.__repr__, Tensor.__format__), _text),
+    **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _from_data),
+    **dict.fromkeys((Tensor.new_tensor, Tensor.new), _from_data),
+    **dict.fromkeys((Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage), _RAW),
+    **dict.fromkeys((Tensor.__dlpack__, Tensor.__reduce_ex__), _RAW),
+    **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _RAW),
+    **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _GRADIENTS),
+    Tensor.__getitem__: _index,
+    Tensor.__setitem__: _index,
+    _tensor.grad.__get__: _gradient,
+    **dict.fromkeys((Tensor.as_strided, torch.as_strided), _strided),
+    Tensor.numpy: _to_numpy,
+    Tensor.__array__: _to_bare_array,
+    Tensor.__deepcopy__: _copy,
+    _tensor.data.__set__: _set_data,
+    _tensor.requires_grad.__get__: _requires_grad,
+    dispatch.mask_is_left_aligned: _left_aligned,
+    dispatch.nested_from_mask: _nest,
+    functional.multi_head_attention_forward: _attend,
+    Tensor.to_padded_tensor: _unnest,
+}

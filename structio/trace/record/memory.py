@@ -1,0 +1,203 @@
+"""Which value each tensor of a trace holds, and where tensors from outside came from."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from structio.errors import TraceError
+from structio.program import TensorSpec
+from structio.program.layout import extent, same_layout, span
+from structio.torch_private.tensors import address, storage_id, unsupported_tensor
+from structio.trace.record import aliasing
+from structio.trace.record.aliasing import Derivation, Value
+from structio.trace.record.tape import Step, Tape
+
+
+@dataclass(eq=False)
+class External:
+    """A tensor that existed before the call. The trace never writes to it."""
+
+    tensor: torch.Tensor
+    #: The argument's node, or the place in the model.
+    source: Any
+    name: str
+    value: Value
+    placeholder: Step
+    #: A private copy of its memory, which takes the model's writes.
+    shadow: torch.UntypedStorage | None = None
+
+
+class Memory:
+    def __init__(self, tape: Tape, locate: Callable[[torch.Tensor, bool], Any]) -> None:
+        """`locate(tensor, thorough)` finds the model's place for a tensor, or for its storage."""
+        self.tape = tape
+        self.locate = locate
+        self.externals: dict[Value, External] = {}
+        #: Called for a tensor from outside that is first met after the model has written.
+        self.on_late_external: Callable[[External], None] = lambda external: None
+        #: Tensors whose memory NumPy can see.
+        self.exposed: list[torch.Tensor] = []
+        #: The identities of those that came back from NumPy.
+        self.taken_back: set[int] = set()
+        #: Roots filled from outside torch, which could be filled again: a copy of what they held.
+        self.witnessed: dict[Value, tuple[torch.Tensor, torch.Tensor]] = {}
+        #: Roots that nothing has written yet.
+        self.blank: set[Value] = set()
+        #: Whether a tensor that appears from nowhere is a kernel's own constant.
+        self.inside_kernel = 0
+        self.shadowed = False
+        self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
+        self._roots: dict[int, tuple[StorageWeakRef, Value, int]] = {}
+        self._neighbours: dict[int, list[External]] = defaultdict(list)
+
+    def assign(self, tensor: torch.Tensor, value: Value) -> Value:
+        self._values[id(tensor)] = weakref.ref(tensor), value
+        return value
+
+    def add_root(self, tensor: torch.Tensor, step: Step) -> Value:
+        value = Value(TensorSpec.of(tensor), step)
+        # The weak reference keeps the storage's identity from being reused, but not its data.
+        held = StorageWeakRef(tensor.untyped_storage())
+        self._roots[storage_id(tensor)] = held, value, address(tensor)
+        return self.assign(tensor, value)
+
+    def add_constant(self, tensor: torch.Tensor) -> Value:
+        step = self.tape.constant(tensor)
+        value = self.add_root(tensor, step)
+        if not tensor.untyped_storage().resizable():
+            self.witnessed[value] = tensor, self.tape.constants[step]
+        return value
+
+    def add_external(self, tensor: torch.Tensor, source: Any, name: str) -> Value:
+        if problem := unsupported_tensor(tensor):
+            raise TraceError(f"uses {name}, which is {problem}")
+        step = self.tape.placeholder(TensorSpec.of(tensor))
+        value = self.add_root(tensor, step)
+        external = self.externals[value] = External(tensor, source, name, value, step)
+        self._neighbours[_neighbourhood(tensor)].append(external)
+        if self.shadowed:
+            self.on_late_external(external)
+        return value
+
+    def add_view(self, tensor: torch.Tensor, of: torch.Tensor, how: Derivation | None) -> Value:
+        parent = self.value_of(of)
+        spec = TensorSpec.of(tensor)
+        shift = address(tensor) - address(of)
+        lazy = (tensor.is_conj(), tensor.is_neg()) != (of.is_conj(), of.is_neg())
+        if not shift and not lazy and same_layout(parent.spec, spec):
+            return self.assign(tensor, parent)
+        if how is None:
+            aliasing.fix_offset(self.tape, parent)
+        offset = parent.offset + shift
+        return self.assign(tensor, Value(spec, None, parent if how else parent.root, how, offset))
+
+    def select(self, tensor: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+        """Return `tensor.select(dim, index)`, recorded for any value of the 0-d `index`."""
+        position = int(self.current(index))
+        row = tensor.select(dim, position)
+        step = aliasing.reshape(self.tape, self.step_of(index), [1])
+        self.add_view(row, tensor, Derivation(aliasing.DYNAMIC_SELECT, (dim, step, position), {}))
+        return row
+
+    def known(self, tensor: torch.Tensor) -> Value | None:
+        entry = self._values.get(id(tensor))
+        return entry[1] if entry is not None and entry[0]() is tensor else None
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        if value := self.known(tensor):
+            return value
+        if place := self.locate(tensor, False):
+            return self.add_external(tensor, place, place.name)
+        if problem := unsupported_tensor(tensor):
+            raise TraceError(f"uses {problem}")
+        if value := self._over_known_storage(tensor) or self.over_exposed(tensor):
+            return value
+        if self.inside_kernel:
+            return self.add_constant(tensor)
+        if place := self.locate(tensor, True):
+            if place.obj is tensor:
+                return self.add_external(tensor, place, place.name)
+            return self.add_view(tensor, place.obj, None)
+        raise TraceError(
+            "uses a tensor that is not an argument or a part of the model, and that this thread "
+            "did not compute. If another thread or an extension made it, pass it as an argument"
+        )
+
+    def _over_known_storage(self, tensor: torch.Tensor) -> Value | None:
+        if storage_id(tensor) not in self._roots:
+            return None
+        _, root, start = self._roots[storage_id(tensor)]
+        spec, offset = TensorSpec.of(tensor), address(tensor) - start
+        alias = not offset and same_layout(spec, root.spec)
+        return self.assign(tensor, root if alias else Value(spec, None, root, None, offset))
+
+    def over_exposed(self, tensor: torch.Tensor) -> Value | None:
+        """Recognise a tensor that came back from NumPy over memory that the trace knows."""
+        start, end = extent(tensor)
+        around = [t for t in self.exposed if (at := extent(t))[0] <= start < end <= at[1]]
+        self.taken_back.update(map(id, around))
+        return self.add_view(tensor, around[-1], None) if around else None
+
+    def step_of(self, tensor: torch.Tensor) -> Step:
+        value = self.value_of(tensor)
+        if self.blank or self.witnessed:
+            self._notice_hidden_write(tensor, value)
+        return aliasing.read(self.tape, value)
+
+    def _notice_hidden_write(self, tensor: torch.Tensor, value: Value) -> None:
+        root = value.root
+        if root.writes == 0 and root in self.blank and bool(tensor.count_nonzero()):
+            if not self.inside_kernel:
+                raise TraceError(
+                    "uses a tensor that was filled outside torch's operations. Register the "
+                    "extension that fills it with torch.library.custom_op"
+                )
+            aliasing.write(self.tape, value, self.tape.constant(tensor))
+        if root in self.witnessed and not torch.equal(*self.witnessed[root]):
+            step = self.tape.constant(self.witnessed[root][0])
+            self.witnessed[root] = self.witnessed[root][0], self.tape.constants[step]
+            aliasing.write(self.tape, root, step)
+
+    def current(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a tensor with the values that `tensor` would have now in an eager call."""
+        value = self.value_of(tensor)
+        external = self.externals.get(value.root) if self.shadowed else None
+        if external is None or external.shadow is None:
+            return tensor
+        view = value.view
+        return tensor.new_empty(0).set_(external.shadow, view.offset, view.shape, view.stride)
+
+    def store(self, tensor: torch.Tensor, values: torch.Tensor, step: Step) -> External | None:
+        """Write `values`, which `step` gives, to `tensor`. Return the external it changes."""
+        value = self.value_of(tensor)
+        external = self.externals.get(value.root)
+        if external is not None and external.shadow is None:
+            original = external.tensor
+            whole = original.as_strided((span(original.shape, original.stride()),), (1,))
+            external.shadow = whole.clone().untyped_storage()
+            self.shadowed = True
+        self.current(tensor).copy_(values)
+        aliasing.write(self.tape, value, step)
+        if value.root in self.witnessed:
+            written = self.witnessed[value.root][0]
+            self.witnessed[value.root] = written, written.clone()
+        return external
+
+    def neighbours(self, external: External) -> list[External]:
+        """Return the other externals whose memory meets this one's."""
+        start, end = extent(external.tensor)
+        return [
+            other
+            for other in self._neighbours[_neighbourhood(external.tensor)]
+            if other is not external and (at := extent(other.tensor))[0] < end and start < at[1]
+        ]
+
+
+def _neighbourhood(tensor: torch.Tensor) -> int:
+    """Group the tensors that could overlap. Memory lent to torch may be under several storages."""
+    return storage_id(tensor) if tensor.untyped_storage().resizable() else 0

@@ -1,0 +1,130 @@
+"""Record an operation that writes to its arguments as a functional one and a store."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from structio.errors import TraceError
+from structio.program.layout import View, positions
+from structio.torch_private.dispatch import aten, to_copy
+from structio.torch_private.operators import Operator, argument_named, schema_of
+from structio.torch_private.tensors import address
+from structio.trace.record.counterparts import functional_twin, parameter_names, written_parameters
+from structio.trace.record.memory import External
+from structio.trace.record.tape import map_arguments, tensors_in
+
+if TYPE_CHECKING:
+    from structio.trace.record.recorder import Recorder
+
+
+def record(
+    recorder: "Recorder", op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    written = [argument_named(op, args, kwargs, name) for name in written_parameters(op)]
+    if torch.Tag.inplace_view in op.tags:
+        return _change_layout(recorder, op, args, kwargs)
+    if op is aten.copy_.default:
+        store(recorder, args[0], args[1])
+        return args[0]
+    twin = aten.zeros_like.default if op is aten.zero_.default else functional_twin(op)
+    if twin is None:
+        raise TraceError(
+            f"calls {op}, which writes to an argument and has no functional form. "
+            "Have it return its result instead"
+        )
+    names = parameter_names(twin)
+    options = {key: value for key, value in kwargs.items() if key in names}
+    to_out = len(options) < len(kwargs)
+    # The twin may lack a default that `op` has.
+    positional = [a.name for a in schema_of(op).arguments if not a.kwarg_only]
+    args = [argument_named(op, args, kwargs, name) for name in positional]
+    if to_out and "dtype" in names and options.get("dtype") is None:
+        options["dtype"] = written[0].dtype
+    given = recorder.record(twin, args, options)
+    results = list(given) if isinstance(given, tuple) else [given]
+    others = results[: len(results) - len(written)]
+    for target, result in zip(tensors_in(written), tensors_in(results[len(others) :]), strict=True):
+        if to_out and target.shape != result.shape:
+            recorder.call(aten.resize_.default, target, list(result.shape))
+        if target.shape != result.shape or not torch.can_cast(result.dtype, target.dtype):
+            # Eager refuses this. Let it, on copies.
+            op(*map_arguments(args, torch.Tensor, torch.clone), **kwargs)
+            raise TraceError(f"calls {op}, which changes the shape or dtype of its argument")
+        store(recorder, target, result)
+    returned = (others or written)[: len(schema_of(op).returns)]
+    return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
+
+
+def store(recorder: "Recorder", target: torch.Tensor, values: Any, spread: bool = True) -> None:
+    memory = recorder.memory
+    if not isinstance(values, torch.Tensor):
+        values = recorder.call(aten.full_like.default, target, values)
+    if (values.dtype, values.device) != (target.dtype, target.device):
+        values = recorder.call(to_copy, values, dtype=target.dtype, device=target.device)
+    if values.shape != target.shape:
+        torch.empty_like(target, device="meta").copy_(values.to("meta"))  # For eager's error.
+        values = recorder.call(aten.expand.default, values, list(target.shape))
+    external = memory.store(target, memory.current(values), memory.step_of(values))
+    if external is not None and spread:
+        for neighbour in memory.neighbours(external):
+            _carry(recorder, external, neighbour)
+
+
+def catch_up(recorder: "Recorder", external: External) -> None:
+    """Show a tensor from outside, when it is first used, the writes to memory that it shares."""
+    for neighbour in recorder.memory.neighbours(external):
+        if neighbour.shadow is not None:
+            _carry(recorder, neighbour, external)
+
+
+def _carry(recorder: "Recorder", source: External, target: External) -> None:
+    """Copy the elements that two overlapping tensors share from one to the other."""
+    old, new = target.tensor, source.tensor
+    shift, misaligned = divmod(address(old) - address(new), old.element_size())
+    if misaligned or old.dtype != new.dtype:
+        raise TraceError(f"writes to {source.name}, which overlaps {target.name} of another dtype")
+    found = positions(source.value.spec, View(old.shape, old.stride(), shift))
+    shared = (found >= 0).view(old.shape)
+    if not shared.any():
+        return
+    found = found.clamp(min=0)
+    for constant in (found, shared):
+        recorder.memory.add_constant(constant)
+    flat = recorder.call(aten.clone.default, new, memory_format=torch.contiguous_format)
+    taken = recorder.call(
+        aten.index_select.default, recorder.call(aten.view.default, flat, [-1]), 0, found
+    )
+    taken = recorder.call(aten.view.default, taken, list(old.shape))
+    store(recorder, old, recorder.call(aten.where.self, shared, taken, old), spread=False)
+
+
+def _change_layout(
+    recorder: "Recorder", op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> torch.Tensor:
+    """Record `t_`, `unsqueeze_`, `resize_` and their like, which leave the memory as it is."""
+    memory = recorder.memory
+    tensor: torch.Tensor = args[0]
+    if op is aten.detach_.default:
+        return tensor
+    external = memory.externals.get(memory.value_of(tensor))
+    if external is not None and external.tensor is tensor:
+        name = op.overloadpacket.__name__
+        raise TraceError(f"changes the layout of {external.name} with {name}. Make a view instead")
+    before = tensor.detach()
+    memory.assign(before, memory.value_of(tensor))
+    if op in (aten.resize_.default, aten.resize_as_.default):
+        shape = list(getattr(args[1], "shape", args[1]))
+        if torch.Size(shape).numel() > tensor.numel():
+            if tensor.numel():
+                raise TraceError("grows a tensor with resize_. Make a new tensor instead")
+            fresh = recorder.call(aten.new_empty.default, before, shape)
+            memory.assign(tensor.set_(fresh), memory.value_of(fresh))
+        else:
+            memory.add_view(op(*args, **kwargs), before, None)
+    elif op.overloadpacket is not aten.set_ and (twin := functional_twin(op)):
+        view = recorder.record(twin, (before, *args[1:]), kwargs)
+        memory.assign(op(*args, **kwargs), memory.value_of(view))
+    else:
+        raise TraceError(f"calls {op}, which moves a tensor to other memory")
+    return tensor

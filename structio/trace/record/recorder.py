@@ -1,0 +1,304 @@
+"""Turn each operation that the model runs into functional steps."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from structio.errors import TraceError
+from structio.program import Origin, TensorSpec
+from structio.program.graph import draws
+from structio.torch_private import dispatch
+from structio.torch_private.dispatch import DIRECT_READERS, aten
+from structio.torch_private.operators import Operator, argument_named, is_view
+from structio.torch_private.tensors import generator_id, storage_id, unsupported_tensor
+from structio.trace.record import aliasing, mutation
+from structio.trace.record.counterparts import parameter_names, with_generator, written_parameters
+from structio.trace.record.memory import Memory
+from structio.trace.record.tape import Step, Tape, map_arguments, tensors_in
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+
+def _overloads(names: str) -> frozenset[Operator]:
+    packets = [getattr(aten, name) for name in names.split()]
+    return frozenset(getattr(p, o) for p in packets for o in p.overloads() if "out" not in o)
+
+
+#: Composite operations that stay whole, because back ends have kernels for them.
+_WHOLE = DIRECT_READERS | _overloads(
+    """linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d matmul
+    scaled_dot_product_attention layer_norm group_norm rms_norm batch_norm softmax log_softmax
+    max_pool2d adaptive_avg_pool2d lstm gru rnn_tanh rnn_relu pad one_hot upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
+    upsample_bicubic2d upsample_trilinear3d"""
+)
+_BLANKS = _overloads("empty empty_like empty_strided new_empty new_empty_strided empty_permuted")
+_UNDECLARED_VIEWS = _overloads("unsafe_split unsafe_split_with_sizes") | {*dispatch.RESHAPES}
+
+
+class Recorder:
+    """Runs operations on real tensors, and writes down what they compute."""
+
+    def __init__(self, memory: Memory, origin: Callable[[], Origin]) -> None:
+        self.memory = memory
+        self.tape: Tape = memory.tape
+        self.mode = dispatch.OperationMode(self._handle)
+        self.origin = origin
+        #: The first refusal. It stands even if the model catches the exception.
+        self.refusal: TraceError | None = None
+        #: The generators that the model drew from, by identity and device, with their stand-ins.
+        self.generators: dict[tuple[int, torch.device], torch.Generator] = {}
+        #: Whether the default dtype or device decided anything.
+        self.uses_defaults = False
+        self._checked: set[Step] = set()
+        self._depth = 0
+        memory.on_late_external = lambda external: mutation.catch_up(self, external)
+
+    def refuse(self, problem: object) -> TraceError:
+        origin = self.origin()
+        error = TraceError(f"{f'At {origin} the' if origin.line else 'The'} model {problem}.")
+        self.refusal = self.refusal or error
+        return error
+
+    def _handle(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if self._depth:
+            return self.record(op, args, kwargs)
+        return self.aside(self.record, op, args, kwargs)
+
+    def aside(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Do the recorder's own work, at the model's present line, unseen by the observer."""
+        observer = sys.getprofile()
+        sys.setprofile(None)
+        self._depth += 1
+        try:
+            self.tape.origin = self.origin()
+            return function(*args)
+        except TraceError as error:
+            raise (error if error is self.refusal else self.refuse(error)) from None
+        finally:
+            self._depth -= 1
+            sys.setprofile(observer)
+
+    def record(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if not isinstance(op, Operator):
+            raise TraceError(f"uses {op}, whose inner function cannot be traced")
+        if op.namespace in ("profiler", "prim") or op in dispatch.METADATA_QUERIES:
+            return op(*args, **kwargs)
+        if special := _SPECIAL.get(op):
+            result = special(self, op, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        if dispatch.is_composite(op) and not _stays_whole(op, args, kwargs):
+            self.memory.inside_kernel += 1
+            try:
+                return self.mode.decompose(op, args, kwargs)
+            finally:
+                self.memory.inside_kernel -= 1
+        if written_parameters(op):
+            return mutation.record(self, op, args, kwargs)
+        if is_view(op) or op in _UNDECLARED_VIEWS:
+            return self._view(op, args, kwargs)
+        return self._compute(op, args, kwargs)
+
+    def call(self, op: Operator, *args: Any, **kwargs: Any) -> Any:
+        return self.record(op, args, kwargs)
+
+    def _view(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        source = args[0]
+        self.memory.value_of(source)
+        result = op(*args, **kwargs)
+        if isinstance(result, list | tuple):
+            parts = aliasing.pieces(op, argument_named(op, args, kwargs, "dim"), result)
+            for piece, part in zip(result, parts, strict=True):
+                self.memory.add_view(piece, source, part)
+        elif problem := unsupported_tensor(result):
+            raise TraceError(f"makes {problem}")
+        elif storage_id(result) != storage_id(source):
+            return self._compute(op, args, kwargs)
+        elif result is not source:
+            strided = op is aten.as_strided.default
+            how = None if strided else aliasing.Derivation(op, args[1:], kwargs)
+            self.memory.add_view(result, source, how)
+        return result
+
+    def _compute(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        memory = self.memory
+        given = tensors_in(args, kwargs)
+        steps, named = map_arguments((args, kwargs), torch.Tensor, memory.step_of)
+        real = (
+            map_arguments((args, kwargs), torch.Tensor, memory.current) if memory.shadowed else None
+        )
+        try:
+            result = self._execute(op, given, *(real or (args, kwargs)))
+        except TraceError:
+            raise
+        except Exception:
+            # The model may catch this and go another way, which holds only for these values.
+            for tensor in given:
+                self.check_value(tensor)
+            raise
+        results = tensors_in(result)
+        if result is not None and not results and not isinstance(result, list | tuple):
+            for tensor in given:
+                self.check_value(tensor)
+            return result
+        for tensor in results:
+            if problem := unsupported_tensor(tensor):
+                raise TraceError(f"makes {problem}")
+        if results and not any(t.is_floating_point() for t in given):
+            self.uses_defaults |= not given or results[0].is_floating_point()
+            if not given and "dtype" in parameter_names(op):
+                named["dtype"] = results[0].dtype
+        spec = map_arguments(result, torch.Tensor, TensorSpec.of)
+        step = self.tape.add(op, steps, tuple(spec) if isinstance(spec, list) else spec, **named)
+        sources = {storage_id(tensor) for tensor in (tensors_in(real) if real else given)}
+        dynamic = _shape_depends_on_values(op, args, kwargs)
+        return self._adopt(result, step, sources, dynamic)
+
+    def _adopt(self, result: Any, step: Step, sources: set[int], dynamic: bool) -> Any:
+        if isinstance(result, list | tuple):
+            return type(result)(
+                self._adopt(item, self.tape.pick(step, index), sources, dynamic)
+                for index, item in enumerate(result)
+            )
+        if isinstance(result, torch.Tensor):
+            if storage_id(result) in sources:
+                result = result.clone()
+            sources.add(storage_id(result))
+            self.memory.add_root(result, step)
+            if dynamic:
+                self.tape.add(torch.ops.structio.check_shape.default, (step, [*result.shape]), None)
+        return result
+
+    def _execute(self, op: Operator, given: list[torch.Tensor], args: Args, kwargs: Kwargs) -> Any:
+        with contextlib.ExitStack() as stack:
+            if any(tensor.is_complex() for tensor in given):
+                stack.enter_context(dispatch.lazy_conjugation())
+            if draws(op, args, kwargs):
+                # The program draws again when it runs, so the trace draws from a copy.
+                device = given[0].device if given else torch.device(kwargs.get("device") or "cpu")
+                generator = self._stand_in(argument_named(op, args, kwargs, "generator"), device)
+                if seeded := with_generator(op):
+                    args = args[: parameter_names(seeded).index("generator")]
+                    op, kwargs = seeded, {**kwargs, "generator": generator}
+                else:
+                    stack.enter_context(torch.random.fork_rng([device] * (device.type != "cpu")))
+            return op(*args, **kwargs)
+
+    def _stand_in(self, generator: torch.Generator | None, device: torch.device) -> torch.Generator:
+        source = generator or default_generator(device)
+        key = generator_id(source), device
+        if key not in self.generators:
+            self.generators[key] = source.clone_state()
+        return self.generators[key]
+
+    def check_value(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Hold the program to a tensor's present values, and return them."""
+        step, values = self.memory.step_of(tensor), self.memory.current(tensor)
+        if step not in self._checked and step not in self.tape.constants:
+            self._checked.add(step)
+            expected = self.tape.constant(values)
+            self.tape.add(torch.ops.structio.check_value.default, (step, expected), None)
+        return values
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    index = module.current_device() if device.index is None else device.index
+    generator: torch.Generator = module.default_generators[index]
+    return generator
+
+
+def _stays_whole(op: Operator, args: Args, kwargs: Kwargs) -> bool:
+    if op not in _WHOLE or (op is aten.batch_norm.default and args[5]):
+        return False
+    return op in DIRECT_READERS or dispatch.has_autocast_rule(op) or not dispatch.caller_autocasts()
+
+
+def _shape_depends_on_values(op: Operator, args: Args, kwargs: Kwargs) -> bool:
+    if op is aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    if op is aten.one_hot.default:
+        return bool(argument_named(op, args, kwargs, "num_classes") < 0)
+    return (
+        torch.Tag.dynamic_output_shape in op.tags
+        or op in DIRECT_READERS
+        or op.namespace not in ("aten", "structio")
+    )
+
+
+def _lift(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """A tensor made from Python data, or over a NumPy array."""
+    memory, (tensor,) = recorder.memory, args
+    if not memory.known(tensor) and not memory.over_exposed(tensor):
+        recorder.uses_defaults = True
+        memory.add_constant(tensor)
+    return tensor
+
+
+def _blank(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Unwritten memory reads as zeros, so that every executor agrees and a hidden write shows."""
+    result = op(*args, **kwargs).zero_()
+    spec = TensorSpec.of(result)
+    options = {"dtype": spec.dtype, "device": spec.device}
+    step = recorder.tape.add(aten.zeros.default, (list(spec.shape),), spec, **options)
+    recorder.memory.blank.add(recorder.memory.add_root(result, step))
+    recorder.uses_defaults = True
+    return result
+
+
+def _scalar(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    return op(recorder.check_value(args[0]))
+
+
+def _truth(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    (tensor,) = args
+    if tensor.dtype is not torch.bool and tensor.numel() == 1:
+        tensor = recorder.call(aten.ne.Scalar, tensor, 0)
+    return op(recorder.check_value(tensor))
+
+
+def _equal(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    if args[0].shape != args[1].shape or args[0].device != args[1].device:
+        return op(*args)
+    same = recorder.call(aten.all.default, recorder.call(aten.eq.Tensor, *args))
+    return bool(recorder.check_value(same))
+
+
+def _close(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    close = recorder.call(aten.all.default, recorder.record(aten.isclose.default, args, kwargs))
+    return bool(recorder.check_value(close))
+
+
+def _split_at(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    cuts = recorder.check_value(args[1]).tolist()
+    overload = aten.tensor_split.indices if isinstance(cuts, list) else aten.tensor_split.sections
+    return recorder.record(overload, (args[0], cuts, *args[2:]), kwargs)
+
+
+def _batch_norm(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """In training this updates its running statistics, though its schema does not say so."""
+    if not args[5] or args[3] is None:
+        return NotImplemented
+    results = recorder.record(dispatch.batch_norm_updating, args[:8], {})
+    return results[0] if op is aten.batch_norm.default else results
+
+
+_SPECIAL: dict[Operator, Callable[[Recorder, Operator, Args, Kwargs], Any]] = {
+    **dict.fromkeys(_BLANKS, _blank),
+    aten.lift_fresh.default: _lift,
+    aten.item.default: _scalar,
+    dispatch.read_scalar: _scalar,
+    aten.is_nonzero.default: _truth,
+    aten.equal.default: _equal,
+    aten.allclose.default: _close,
+    aten.tensor_split.tensor_indices_or_sections: _split_at,
+    aten.batch_norm.default: _batch_norm,
+    aten.native_batch_norm.default: _batch_norm,
+}

@@ -1,0 +1,76 @@
+"""torch's own sample calls of every operator, traced on one input and run on another."""
+
+import warnings
+
+import pytest
+import torch
+
+import structio
+from structio.trace.record.tape import tensors_in
+
+#: These return unwritten memory, or depend on memory outside their argument.
+UNDEFINED = ("empty", "resize", "as_strided")
+
+
+def changed(tree, function):
+    tensors, structure = structio.flatten(tree)
+    return structure.unflatten(map(function, tensors))
+
+
+def outcome(function, arguments):
+    copies = changed(arguments, torch.clone)
+    torch.manual_seed(1)
+    result = function(*copies)
+    return [t.detach() for t in tensors_in(result, copies)]
+
+
+def faults(info, variant, samples):
+    for sample in samples:
+        traced = (sample.input, sample.args, sample.kwargs)
+        other = changed(traced, lambda t: t * 0.75 if t.is_floating_point() else t)
+
+        def model(first, args, kwargs):
+            return variant(first, *args, **kwargs)
+
+        compiled = structio.inferenceModel(model)
+        for arguments in (traced, other):
+            try:
+                expected = outcome(model, arguments)
+            except Exception:
+                break
+            try:
+                actual = outcome(compiled, arguments)
+                torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+            except (structio.TraceError, structio.SignatureError) as error:
+                yield "refused", f"{info.full_name}: {error}"
+                break
+            except Exception as error:
+                yield "wrong", f"{info.full_name} {variant}: {error!r} {sample.summary()}"
+                break
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(8))
+def test_every_operator_matches_eager_or_is_refused(part, monkeypatch):
+    from torch.testing._internal import common_methods_invocations as database
+
+    # The samples of random operators would reseed inside the model.
+    monkeypatch.setattr(database, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k))
+    found = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for info in database.op_db[part::8]:
+            usable = torch.float32 in info.supported_dtypes("cpu")
+            if not usable or any(word in info.name for word in (*UNDEFINED, "sparse")):
+                continue
+            every = list(info.sample_inputs("cpu", torch.float32))
+            samples = [s for s in every[:: len(every) // 3 + 1] if _plain(s)]
+            for variant in filter(None, (info.op, info.inplace_variant)):
+                found += faults(info, variant, samples)
+    print(*(text for _, text in found), sep="\n")
+    assert [text for verdict, text in found if verdict == "wrong"] == []
+
+
+def _plain(sample):
+    tensors = tensors_in(sample.input, sample.args, sample.kwargs)
+    return all(tensor.layout is torch.strided for tensor in tensors)
