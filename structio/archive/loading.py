@@ -23,7 +23,6 @@ from structio.archive.values import Decoder
 from structio.errors import ArchiveError, Error
 from structio.options import Bucket, Int8, Options, OutputMode
 from structio.program.layout import View
-from structio.runtime.conditions import Conditions
 from structio.runtime.engine import Engine
 from structio.runtime.pipeline.trimming import Cut, Trim
 from structio.runtime.variant import neutral_modes
@@ -32,6 +31,7 @@ from structio.signature.binding import Parameters, Spelling
 from structio.signature.compare import Signature
 from structio.state.objects import State
 from structio.state.places import Place
+from structio.trace.conditions import Conditions
 from structio.trace.record.recorder import default_generator
 from structio.trace.result import Leaf, Trace
 from structio.tree import kinds

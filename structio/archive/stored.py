@@ -8,11 +8,11 @@ import torch
 from typing_extensions import Self
 
 from structio.errors import Error, TraceError
-from structio.runtime.conditions import Conditions
 from structio.runtime.pipeline.trimming import Trim
 from structio.signature.binding import Call, Parameters
 from structio.state.places import Place
 from structio.torch_private.dispatch import default_device
+from structio.trace.conditions import Conditions
 from structio.trace.python.observer import SETTINGS as _ASKED
 from structio.trace.result import Trace
 from structio.tree.flatten import flatten

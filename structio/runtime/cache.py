@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from structio.errors import SignatureError, TraceError
 from structio.executors.protocol import Context
-from structio.runtime.conditions import Cause
 from structio.runtime.entry import Entry
 from structio.runtime.variant import Variant
 from structio.signature.compare import Signature
 from structio.state.weights import WeightStore
+from structio.trace.conditions import Cause
 
 #: Variants of one signature that may differ in one thing.
 MAX_VARIANTS_PER_CAUSE = 16

@@ -16,7 +16,6 @@ from structio.options import Int8, Options
 from structio.program import CHECKS, CheckFailed, Program
 from structio.runtime.cache import Cache, Family
 from structio.runtime.compiler import compile_program
-from structio.runtime.conditions import Cause, Conditions
 from structio.runtime.entry import Counts, generate_entry
 from structio.runtime.failures import describe, device_error, diagnose
 from structio.runtime.hooks import compile_hooks
@@ -25,6 +24,7 @@ from structio.runtime.variant import Rejected, Variant
 from structio.signature.binding import Call
 from structio.signature.fast_check import MISS
 from structio.torch_private.dispatch import dispatch_mode_count
+from structio.trace.conditions import Cause, Conditions
 from structio.trace.result import Trace
 from structio.tree.structure import Structure
 

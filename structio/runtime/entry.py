@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from structio.program.layout import View, span
-from structio.runtime.conditions import autocast_state
 from structio.runtime.variant import Variant
 from structio.signature.binding import Call
 from structio.signature.fast_check import emit_check, tensor_name
 from structio.source import Source, tuple_text
 from structio.state.places import Place
 from structio.torch_private.dispatch import autocast_disabled
+from structio.trace.conditions import autocast_state
 from structio.trace.result import Outside
 from structio.tree import kinds
 from structio.tree.builder import emit_build

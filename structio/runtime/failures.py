@@ -8,8 +8,8 @@ from torch import fx
 
 from structio.errors import DeviceError
 from structio.program import CHECKS, CheckFailed, Origin, check_value, origin_of
-from structio.runtime.conditions import Cause
 from structio.runtime.variant import Rejected
+from structio.trace.conditions import Cause
 from structio.trace.result import Trace
 
 _VALUE_REMEDY = (

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import torch
 
 from structio.options import Options
-from structio.runtime.conditions import Conditions
 from structio.runtime.pipeline.trimming import Trim
 from structio.signature.binding import Call, Parameters
 from structio.torch_private.dispatch import has_forward_hooks
+from structio.trace.conditions import Conditions
 from structio.trace.result import Trace
 from structio.trace.tracer import trace
 from structio.tree.constants import type_name

@@ -10,13 +10,13 @@ import torch
 from structio.errors import DeviceError, Error
 from structio.executors.protocol import Executable, Run
 from structio.program.layout import overlaps
-from structio.runtime.conditions import Cause, Conditions
 from structio.signature.binding import Call
 from structio.state.objects import Changed
 from structio.state.places import Place
 from structio.state.probes import never
 from structio.state.weights import Weights, WeightStore
 from structio.torch_private.dispatch import autocast_disabled
+from structio.trace.conditions import Cause, Conditions
 from structio.trace.result import Trace
 
 _STATE_REMEDY = "Keep a value that changes in a tensor, or pass it as a tensor argument."

@@ -12,7 +12,6 @@ import torch
 from structio.errors import Error, SignatureError
 from structio.ops.hints import tracing
 from structio.options import OutputMode
-from structio.runtime.conditions import autocast_state
 from structio.runtime.engine import Engine
 from structio.runtime.entry import noting_variants
 from structio.runtime.pipeline.rewriting import flatten_result, with_tensors
@@ -20,6 +19,7 @@ from structio.runtime.variant import Variant
 from structio.signature.binding import Call
 from structio.signature.compare import Signature
 from structio.state.places import Place
+from structio.trace.conditions import autocast_state
 from structio.trace.result import Trace
 from structio.tree import kinds
 from structio.tree.structure import Structure
