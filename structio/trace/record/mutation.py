@@ -1,7 +1,7 @@
 """Record an operation that writes to its arguments as a functional one and a store."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -11,15 +11,22 @@ from structio.torch_private.dispatch import aten, to_copy
 from structio.torch_private.operators import Operator, argument_named, schema_of
 from structio.torch_private.tensors import address
 from structio.trace.record.counterparts import functional_twin, parameter_names, written_parameters
-from structio.trace.record.memory import External
+from structio.trace.record.memory import External, Memory
 from structio.trace.record.tape import map_arguments, tensors_in
 
-if TYPE_CHECKING:
-    from structio.trace.record.recorder import Recorder
+
+class Recording(Protocol):
+    """What records the functional operations into which a write is turned."""
+
+    memory: Memory
+
+    def record(self, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+
+    def call(self, op: Operator, *args: Any, **kwargs: Any) -> Any: ...
 
 
 def record(
-    recorder: "Recorder", op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    recorder: Recording, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     written = [argument_named(op, args, kwargs, name) for name in written_parameters(op)]
     if torch.Tag.inplace_view in op.tags:
@@ -56,7 +63,7 @@ def record(
     return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
 
 
-def store(recorder: "Recorder", target: torch.Tensor, values: Any, spread: bool = True) -> None:
+def store(recorder: Recording, target: torch.Tensor, values: Any, spread: bool = True) -> None:
     memory = recorder.memory
     if not isinstance(values, torch.Tensor):
         values = recorder.call(aten.full_like.default, target, values)
@@ -71,14 +78,14 @@ def store(recorder: "Recorder", target: torch.Tensor, values: Any, spread: bool 
             _carry(recorder, external, neighbour)
 
 
-def catch_up(recorder: "Recorder", external: External) -> None:
+def catch_up(recorder: Recording, external: External) -> None:
     """Show a tensor from outside, when it is first used, the writes to memory that it shares."""
     for neighbour in recorder.memory.neighbours(external):
         if neighbour.shadow is not None:
             _carry(recorder, neighbour, external)
 
 
-def _carry(recorder: "Recorder", source: External, target: External) -> None:
+def _carry(recorder: Recording, source: External, target: External) -> None:
     """Copy the elements that two overlapping tensors share from one to the other."""
     old, new = target.tensor, source.tensor
     shift, misaligned = divmod(address(old) - address(new), old.element_size())
@@ -100,7 +107,7 @@ def _carry(recorder: "Recorder", source: External, target: External) -> None:
 
 
 def _change_layout(
-    recorder: "Recorder", op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    recorder: Recording, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> torch.Tensor:
     """Record `t_`, `unsqueeze_`, `resize_` and their like, which leave the memory as it is."""
     memory = recorder.memory
