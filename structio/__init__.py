@@ -25,7 +25,7 @@ _DEFERRED = {
     "OnnxRuntime": "structio.executors.onnx_runtime",
     "Profile": "structio.executors.simulator",
     "Ray": "structio.executors.ray_pool",
-    "Report": "structio.executors.simulator",
+    "Report": "structio.report.report",
     "Simulator": "structio.executors.simulator",
     "TorchCompile": "structio.executors.torch_compile",
 }
@@ -35,8 +35,9 @@ if TYPE_CHECKING:
     from structio.archive.loading import load
     from structio.executors.onnx_runtime import OnnxRuntime
     from structio.executors.ray_pool import Ray
-    from structio.executors.simulator import Profile, Report, Simulator
+    from structio.executors.simulator import Profile, Simulator
     from structio.executors.torch_compile import TorchCompile
+    from structio.report.report import Report
 else:
 
     def __getattr__(name: str) -> Any:

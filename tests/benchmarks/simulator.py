@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 import structio
-from structio.executors.simulator.units import count_text, size_text
+from structio.report.units import count_text, size_text
 from tests.benchmarks.model_cases import encoder, from_timm
 from tests.benchmarks.timing import duration, print_table, side_by_side
 from tests.executors.simulator.simulating import torch_flops

@@ -10,10 +10,10 @@ from torch import fx
 
 from structio.errors import DeviceError
 from structio.executors.simulator.limits import describe
-from structio.executors.simulator.schedule import Place, Schedule
-from structio.executors.simulator.units import dtype_text
+from structio.executors.simulator.schedule import Placement, Schedule
 from structio.program import spec_of
 from structio.program.passes import Fold
+from structio.report.units import dtype_text
 from structio.state.weights import Weights
 
 
@@ -72,7 +72,7 @@ class Address(NamedTuple):
     memory: torch.UntypedStorage
     offset: int
 
-    def tensor(self, place: Place) -> torch.Tensor:
+    def tensor(self, place: Placement) -> torch.Tensor:
         """Return a window on these bytes."""
         start = self.offset // place.dtype.itemsize + place.offset
         # An inference tensor could not be written by a later call outside inference mode.

@@ -13,11 +13,12 @@ from structio.executors.simulator import limits
 from structio.executors.simulator.device import Link, Transfers, load_weights, map_memory, store
 from structio.executors.simulator.prepare import prepare
 from structio.executors.simulator.profile import Profile
-from structio.executors.simulator.report import Part, Report
-from structio.executors.simulator.schedule import Schedule, Step, lower, pick
+from structio.executors.simulator.schedule import Launch, Schedule, lower, pick
 from structio.executors.simulator.timing import estimate
 from structio.program import CheckFailed, Program, spec_of
 from structio.program.passes import Fold
+from structio.report.events import Part
+from structio.report.report import Report
 from structio.state.weights import Weights
 
 Values = dict[fx.Node, Any]
@@ -126,7 +127,7 @@ def _run_on_host(nodes: list[fx.Node], host: Values) -> None:
         host[node] = _evaluate(node, host.__getitem__)
 
 
-def _run_on_device(step: Step, memory: Values) -> None:
+def _run_on_device(step: Launch, memory: Values) -> None:
     """Read the operands from device memory, apply torch's kernel, and write the results back."""
     # Narrowed operands are widened for the kernel, so that `store` sees a result that overflows.
     returned = _evaluate(step.node, lambda node: memory[node].to(spec_of(node).dtype))
@@ -137,7 +138,7 @@ def _run_on_device(step: Step, memory: Values) -> None:
         store(node, value, slot)
 
 
-def _misfit(step: Step, value: torch.Tensor, slot: torch.Tensor) -> Exception:
+def _misfit(step: Launch, value: torch.Tensor, slot: torch.Tensor) -> Exception:
     """A result has no room in its buffer. If its shape depends on data, another trace will do."""
     check = torch.ops.structio.check_shape.default
     if any(user.target is check for _, result in step.results for user in result.users):

@@ -8,8 +8,8 @@ from structio.errors import DeviceError
 from structio.executors.simulator.planner import live_bytes
 from structio.executors.simulator.profile import Profile, operation_name
 from structio.executors.simulator.schedule import Schedule
-from structio.executors.simulator.units import dtype_text, size_text
 from structio.program import CHECKS, Program, TensorSpec, origin_of, spec_of
+from structio.report.units import dtype_text, size_text
 
 _LISTED = 5
 

@@ -1,5 +1,7 @@
 """Give each buffer an offset, so that two share bytes only if they are never live together."""
 
+import bisect
+import heapq
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -19,7 +21,7 @@ class Buffer(NamedTuple):
         return self.first <= other.last and other.first <= self.last
 
 
-class Plan(NamedTuple):
+class Arena(NamedTuple):
     offsets: tuple[int, ...]
     size: int
 
@@ -42,30 +44,41 @@ _ORDERS: tuple[Callable[[Buffer], tuple[int, int]], ...] = (
 )
 
 
-def plan(buffers: Sequence[Buffer]) -> Plan:
+#: The greedy plans cost as much as there are pairs of buffers that meet. Beyond this many for each
+#: buffer, as when a model has thousands of inputs, one sweep does instead.
+_MAX_PAIRS_EACH = 64
+
+
+def plan(buffers: Sequence[Buffer]) -> Arena:
     """Return the smallest of a few greedy plans."""
     buffers = [buffer._replace(size=_aligned(buffer.size)) for buffer in buffers]
     neighbours = _neighbours(buffers)
+    if neighbours is None:
+        return _sweep(buffers)
     plans = (_place(buffers, neighbours, order) for order in _ORDERS)
     return min(plans, key=lambda candidate: candidate.size)
 
 
-def pack(sizes: Sequence[int]) -> Plan:
+def pack(sizes: Sequence[int]) -> Arena:
     """Plan buffers that are all live all the time, as weights are."""
     *offsets, size = itertools.accumulate(map(_aligned, sizes), initial=0)
-    return Plan(tuple(offsets), size)
+    return Arena(tuple(offsets), size)
 
 
 def _aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _neighbours(buffers: Sequence[Buffer]) -> list[list[int]]:
-    """For each buffer, the others that are live at some step of its life."""
+def _neighbours(buffers: Sequence[Buffer]) -> list[list[int]] | None:
+    """For each buffer, the others that are live at some step of its life. None if too many."""
+    allowed = _MAX_PAIRS_EACH * len(buffers)
     neighbours: list[list[int]] = [[] for _ in buffers]
     live: list[int] = []
     for index in sorted(range(len(buffers)), key=lambda i: buffers[i].first):
         live = [other for other in live if buffers[other].meets(buffers[index])]
+        allowed -= len(live)
+        if allowed < 0:
+            return None
         for other in live:
             neighbours[index].append(other)
             neighbours[other].append(index)
@@ -77,7 +90,7 @@ def _place(
     buffers: Sequence[Buffer],
     neighbours: Sequence[Sequence[int]],
     order: Callable[[Buffer], tuple[int, int]],
-) -> Plan:
+) -> Arena:
     """Put each buffer in turn into the lowest gap between its neighbours that holds it."""
     spans: dict[int, tuple[int, int]] = {}
     for index in sorted(range(len(buffers)), key=lambda i: order(buffers[i])):
@@ -88,4 +101,56 @@ def _place(
             offset = max(offset, end)
         spans[index] = (offset, offset + size)
     offsets = tuple(spans[index][0] for index in range(len(buffers)))
-    return Plan(offsets, max((end for _, end in spans.values()), default=0))
+    return Arena(offsets, max((end for _, end in spans.values()), default=0))
+
+
+def _sweep(buffers: Sequence[Buffer]) -> Arena:
+    """Allocate and free the buffers in the order of time, as a heap would."""
+    offsets, heap = [0] * len(buffers), _Heap()
+    live: list[tuple[int, int]] = []
+    for index in sorted(range(len(buffers)), key=lambda i: (buffers[i].first, -buffers[i].last)):
+        size, first, last = buffers[index]
+        while live and live[0][0] < first:
+            _, dead = heapq.heappop(live)
+            heap.free(offsets[dead], buffers[dead].size)
+        if size:
+            offsets[index] = heap.take(size)
+            heapq.heappush(live, (last, index))
+    return Arena(tuple(offsets), heap.size)
+
+
+class _Heap:
+    """Hands out the smallest gap that fits, and grows when none does."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        #: Each gap as its size and start, in order. Then its end by its start, and the reverse.
+        self._gaps: list[tuple[int, int]] = []
+        self._ends: dict[int, int] = {}
+        self._starts: dict[int, int] = {}
+
+    def take(self, size: int) -> int:
+        if not self._gaps or self._gaps[-1][0] < size:
+            top = self.size
+            self.size = self._starts.get(top, top) + size
+            self.free(top, self.size - top)
+        room, start = self._gaps[bisect.bisect_left(self._gaps, (size, 0))]
+        self._close(start)
+        if room > size:
+            self.free(start + size, room - size)
+        return start
+
+    def free(self, start: int, size: int) -> None:
+        end = start + size
+        if start in self._starts:
+            start = self._starts[start]
+            self._close(start)
+        if end in self._ends:
+            end = self._close(end)
+        self._ends[start], self._starts[end] = end, start
+        bisect.insort(self._gaps, (end - start, start))
+
+    def _close(self, start: int) -> int:
+        end = self._ends.pop(start)
+        del self._starts[end], self._gaps[bisect.bisect_left(self._gaps, (end - start, start))]
+        return end

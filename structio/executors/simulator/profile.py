@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from structio.errors import Error
-from structio.executors.simulator import units
 from structio.executors.simulator.profile_files import Figure, read_profile
+from structio.report import units
 
 
 class Memory(NamedTuple):

@@ -10,14 +10,14 @@ import torch
 from torch import fx
 
 from structio.executors.simulator.host_ends import host_ends
-from structio.executors.simulator.planner import Buffer, Plan, pack, plan
+from structio.executors.simulator.planner import Arena, Buffer, pack, plan
 from structio.executors.simulator.profile import Profile, operation_name
 from structio.program import Program, TensorSpec, spec_of
 from structio.program.passes.editing import is_pointwise
 from structio.torch_private.operators import is_view
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """Where a value lies: in the buffer of `owner`, which is the value itself unless it is a view.
 
     `dtype` is the one stored. `stride` and `offset` count its elements.
@@ -46,7 +46,7 @@ class Place(NamedTuple):
         return self.extent * self.dtype.itemsize
 
 
-class Step(NamedTuple):
+class Launch(NamedTuple):
     """One operation, and the results that it stores, each with its path in what it returns."""
 
     node: fx.Node
@@ -61,14 +61,14 @@ class Schedule:
     #: What the host computes from the inputs.
     before: list[fx.Node]
     uploads: list[fx.Node]
-    steps: list[Step]
+    steps: list[Launch]
     downloads: list[fx.Node]
     #: What the host computes from the downloads.
     after: list[fx.Node]
-    places: dict[fx.Node, Place]
+    places: dict[fx.Node, Placement]
     #: Each activation's buffer. Its life is counted in uploads, steps and downloads.
     buffers: dict[fx.Node, Buffer]
-    arena: Plan
+    arena: Arena
     #: Each weight's offset in a segment of `weight_bytes`.
     weights: dict[fx.Node, int]
     weight_bytes: int
@@ -92,7 +92,7 @@ def lower(program: Program, profile: Profile) -> Schedule:
         results = tuple(_results(node))
         views = _view_places(node, results, places, profile)
         if views is None:
-            steps.append(Step(node, results))
+            steps.append(Launch(node, results))
             places |= {result: _own_place(result, profile) for _, result in results}
         else:
             places |= views
@@ -116,15 +116,15 @@ def lower(program: Program, profile: Profile) -> Schedule:
 
 
 def _reuse_operands(
-    steps: list[Step], places: dict[fx.Node, Place], buffers: dict[fx.Node, Buffer]
-) -> dict[fx.Node, Place]:
+    steps: list[Launch], places: dict[fx.Node, Placement], buffers: dict[fx.Node, Buffer]
+) -> dict[fx.Node, Placement]:
     """Let each elementwise operation overwrite an operand that nothing reads later.
 
     The result's buffer is merged into the operand's. Returns the places with their new owners.
     """
     merged: dict[fx.Node, fx.Node] = {}
 
-    def moved(node: fx.Node) -> Place:
+    def moved(node: fx.Node) -> Placement:
         place = places[node]
         return place._replace(owner=merged.get(place.owner, place.owner))
 
@@ -170,22 +170,22 @@ def pick(result: Any, path: tuple[int, ...]) -> torch.Tensor:
     return tensor
 
 
-def _own_place(node: fx.Node, profile: Profile, exact: bool = False) -> Place:
+def _own_place(node: fx.Node, profile: Profile, exact: bool = False) -> Placement:
     """Lay a value out as eager did, so that kernels round alike. Only `exact` keeps its gaps."""
     spec = spec_of(node)
     stride, size = list(spec.stride), 1
     for dim in sorted(range(len(stride)), key=lambda d: (spec.stride[d] or math.inf, -d)):
         if spec.shape[dim] != 1 and not exact:
             stride[dim], size = size, size * spec.shape[dim]
-    return Place(node, profile.stored(spec.dtype), spec.shape, tuple(stride))
+    return Placement(node, profile.stored(spec.dtype), spec.shape, tuple(stride))
 
 
 def _view_places(
     node: fx.Node,
     results: tuple[tuple[tuple[int, ...], fx.Node], ...],
-    places: dict[fx.Node, Place],
+    places: dict[fx.Node, Placement],
     profile: Profile,
-) -> dict[fx.Node, Place] | None:
+) -> dict[fx.Node, Placement] | None:
     """Return where an operation's results lie inside its argument, or None if it must be run."""
     op: Any = node.target
     if op.namespace != "aten" or not is_view(op) or node.all_input_nodes != [node.args[0]]:
@@ -206,5 +206,5 @@ def _view_places(
         if not shares or not same_bits or view.is_conj() or view.is_neg():
             return None
         layout = tuple(view.shape), view.stride(), int(view.storage_offset())
-        views[result] = Place(place.owner, profile.stored(view.dtype), *layout)
+        views[result] = Placement(place.owner, profile.stored(view.dtype), *layout)
     return views

@@ -1,9 +1,7 @@
 """The cost model: the time of each step of a schedule on a profile."""
 
 import collections
-import dataclasses
 import math
-from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -11,58 +9,33 @@ from torch import fx
 from structio.executors.simulator.costs import Work, is_guessed, work_of
 from structio.executors.simulator.planner import Buffer, live_bytes
 from structio.executors.simulator.profile import Profile, operation_name
-from structio.executors.simulator.schedule import Schedule, Step
+from structio.executors.simulator.schedule import Launch, Schedule
 from structio.program import Origin, origin_of
-
-UPLOAD, DOWNLOAD = "host to device", "device to host"
-#: What can limit an event, beside each of the profile's memories.
-MATRIX, VECTOR, LAUNCH, LINK = "matrix unit", "vector unit", "launch", "host link"
-
-
-class Event(NamedTuple):
-    """A transfer or an operation. `limit` names what takes most of its time."""
-
-    name: str
-    origin: Origin
-    cycles: int
-    limit: str
-    bytes: int
-    flops: int = 0
-    vector: int = 0
-    #: That of the first operand, which sets the matrix unit's rate.
-    dtype: torch.dtype | None = None
+from structio.report.events import (
+    DOWNLOAD,
+    LAUNCH,
+    LINK,
+    MATRIX,
+    UPLOAD,
+    VECTOR,
+    Activation,
+    Event,
+    Timeline,
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Estimate:
-    """One run of a program. Nothing overlaps: each event starts when the one before it ends."""
-
-    events: tuple[Event, ...]
-    #: Each activation with its offset in the arena. Lives are counted in events.
-    buffers: tuple[tuple[Buffer, int], ...]
-    arena_bytes: int
-    weight_bytes: int
-    #: Operations with no registered cost.
-    guessed: frozenset[str]
-
-    @property
-    def cycles(self) -> int:
-        return sum(event.cycles for event in self.events)
-
-    @property
-    def live_bytes(self) -> list[int]:
-        return live_bytes([buffer for buffer, _ in self.buffers], len(self.events))
-
-
-def estimate(schedule: Schedule, profile: Profile) -> Estimate:
+def estimate(schedule: Schedule, profile: Profile) -> Timeline:
     events = (
         *(_transfer(UPLOAD, node, schedule, profile) for node in schedule.uploads),
         *(_operation(step, schedule, profile) for step in schedule.steps),
         *(_transfer(DOWNLOAD, node, schedule, profile) for node in schedule.downloads),
     )
-    buffers = tuple(zip(schedule.buffers.values(), schedule.arena.offsets, strict=True))
+    buffers = list(schedule.buffers.values())
+    placed = zip(buffers, schedule.arena.offsets, strict=True)
+    activations = tuple(Activation(*buffer, offset) for buffer, offset in placed)
+    live = tuple(live_bytes(buffers, len(events)))
     guessed = frozenset(operation_name(s.node.target) for s in schedule.steps if is_guessed(s.node))
-    return Estimate(events, buffers, schedule.arena.size, schedule.weight_bytes, guessed)
+    return Timeline(events, activations, live, schedule.arena.size, schedule.weight_bytes, guessed)
 
 
 def _transfer(name: str, node: fx.Node, schedule: Schedule, profile: Profile) -> Event:
@@ -71,7 +44,7 @@ def _transfer(name: str, node: fx.Node, schedule: Schedule, profile: Profile) ->
     return Event(name, Origin(), math.ceil(seconds * profile.clock), LINK, size)
 
 
-def _operation(step: Step, schedule: Schedule, profile: Profile) -> Event:
+def _operation(step: Launch, schedule: Schedule, profile: Profile) -> Event:
     """Arithmetic and each memory's traffic go on side by side, so the slowest sets the time."""
     work = work_of(step.node)
     dtype = next((schedule.places[node].dtype for node in step.node.all_input_nodes), None)
@@ -107,7 +80,7 @@ def _arithmetic(work: Work, dtype: torch.dtype | None, profile: Profile) -> dict
     }
 
 
-def _traffic(work: Work, step: Step, schedule: Schedule) -> list[tuple[fx.Node, int]]:
+def _traffic(work: Work, step: Launch, schedule: Schedule) -> list[tuple[fx.Node, int]]:
     """List the buffers that a step touches, with the bytes. Each operand and result moves once."""
     written = [schedule.places[result] for _, result in step.results]
     read = [schedule.places[node] for node in step.node.all_input_nodes]

@@ -13,7 +13,7 @@ from torch import nn
 
 import structio
 from structio.executors.simulator import Simulator, executor, schedule
-from structio.executors.simulator.planner import Plan
+from structio.executors.simulator.planner import Arena
 from tests.executors.simulator.simulating import assert_equal, report_of, simulate
 
 
@@ -25,7 +25,7 @@ def branches(x):
 def test_the_answer_comes_from_the_planned_memory(monkeypatch):
     x = torch.randn(64)
     assert_equal(simulate(branches)[0](x), branches(x))
-    monkeypatch.setattr(schedule, "plan", lambda buffers: Plan((0,) * len(buffers), 256))
+    monkeypatch.setattr(schedule, "plan", lambda buffers: Arena((0,) * len(buffers), 256))
     assert not torch.allclose(simulate(branches)[0](x), branches(x))
 
 

@@ -1,4 +1,5 @@
 import itertools
+import random
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +18,10 @@ buffers = st.builds(
 @settings(derandomize=True, deadline=None, max_examples=300, database=None)
 @given(st.lists(buffers, max_size=25))
 def test_live_buffers_never_overlap(buffers):
+    assert_apart(buffers)
+
+
+def assert_apart(buffers):
     offsets, size = plan(buffers)
     live = live_bytes(buffers, STEPS)
     for step in range(STEPS):
@@ -28,6 +33,17 @@ def test_live_buffers_never_overlap(buffers):
         assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
         assert all(start >= 0 and start % ALIGNMENT == 0 and end <= size for start, end in spans)
         assert live[step] == sum(end - start for start, end in spans)
+
+
+def test_a_crowd_of_buffers_is_planned_tightly_without_comparing_every_pair(monkeypatch):
+    choose, meets, compared = random.Random(0), Buffer.meets, itertools.count(1)
+    monkeypatch.setattr(Buffer, "meets", lambda a, b: next(compared) and meets(a, b))
+    lives = (sorted(choose.choices(range(STEPS), k=2)) for _ in range(3000))
+    crowd = [Buffer(ALIGNMENT * choose.randrange(40), *life) for life in lives]
+    size = plan(crowd).size
+    assert next(compared) < 100 * len(crowd)
+    assert size < 1.1 * max(live_bytes(crowd, STEPS))
+    assert_apart(crowd)
 
 
 def test_a_chain_needs_room_for_two():

@@ -4,24 +4,23 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from structio.executors.simulator.forms.tables import notes, title
-from structio.executors.simulator.report import Report, module_of
-from structio.executors.simulator.timing import LINK
-
-_TRACKS = {1: "host link", 2: "compute"}
+from structio.report.events import Event
+from structio.report.tables import lanes, notes, title
+from structio.report.totals import Totals
 
 
-def render(report: Report) -> str:
+def render(report: Totals) -> str:
     events = [event for replica in range(report.replicas) for event in _replica(report, replica)]
     about = {"title": title(report), "notes": " ".join(notes(report))}
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "otherData": about})
 
 
-def _replica(report: Report, replica: int) -> Iterator[dict[str, Any]]:
+def _replica(report: Totals, replica: int) -> Iterator[dict[str, Any]]:
     process = {"pid": replica + 1}
-    name = f"{report.profile.name}, replica {replica} (estimated)"
+    kind = " (measured)" if report.measured else f", replica {replica} (estimated)"
+    name = report.profile.name + kind
     yield {**process, "ph": "M", "name": "process_name", "args": {"name": name}}
-    for track, name in _TRACKS.items():
+    for track, name in enumerate(lanes(report), 1):
         yield {**process, "ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}}
 
     def nanoseconds(cycles: int) -> int:
@@ -29,23 +28,26 @@ def _replica(report: Report, replica: int) -> Iterator[dict[str, Any]]:
         return round(cycles / report.profile.clock * 1e9)
 
     cycle = 0
-    for estimate, steps, replicas in report.parts:
-        events = list(zip(estimate.events, estimate.live_bytes, strict=True))
-        for event, live in events * (steps if replica < replicas else 0):
+    for timeline, steps, replicas in report.parts:
+        for index, event in [*enumerate(timeline.events)] * (steps if replica < replicas else 0):
             start, end = nanoseconds(cycle), nanoseconds(cycle + event.cycles)
             cycle += event.cycles
             at = {**process, "ts": start / 1000}
-            details: dict[str, Any] = {"cycles": event.cycles, "bytes": event.bytes}
-            if event.limit != LINK:
-                source = f"{event.origin.file}:{event.origin.line}"
-                details |= {"flops": event.flops, "module": module_of(event), "source": source}
             yield {
                 **at,
                 "ph": "X",
-                "tid": 1 if event.limit == LINK else 2,
+                "tid": 2 if event.in_model else 1,
                 "name": event.name,
                 "cat": event.limit,
                 "dur": (end - start) / 1000,
-                "args": details,
+                "args": _details(event, report.measured),
             }
-            yield {**at, "ph": "C", "name": "live activations", "args": {"bytes": live}}
+            if timeline.live_bytes:
+                live = {"bytes": timeline.live_bytes[index]}
+                yield {**at, "ph": "C", "name": "live activations", "args": live}
+
+
+def _details(event: Event, measured: bool) -> dict[str, Any]:
+    costs = {"cycles": event.cycles, "bytes": event.bytes, "flops": event.flops}
+    source = {"module": event.module(), "source": event.line()}
+    return {**({} if measured else costs), **(source if event.in_model else {})}

@@ -5,18 +5,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from structio.executors.simulator.forms import charts
-from structio.executors.simulator.forms.tables import notes, summary, tables, title
-from structio.executors.simulator.report import Report
+from structio.report import charts
+from structio.report.events import Stopwatch
+from structio.report.tables import Table, notes, summary, tables, title
+from structio.report.totals import Totals
 
 _ROWS = 10
 
 
-def render(report: Report) -> str:
+def render(report: Totals) -> str:
     """Return a whole page."""
     body = [
         f"<h1>{escape(title(report))}</h1>",
-        f"<p>{escape(report.profile.description)}</p>",
+        "" if report.measured else f"<p>{escape(report.profile.description)}</p>",
         *_headline(report),
         *_charts(report),
         *_tables(report, complete=True),
@@ -31,7 +32,7 @@ def render(report: Report) -> str:
     )
 
 
-def fragment(report: Report) -> str:
+def fragment(report: Totals) -> str:
     """Return what a notebook shows."""
     heading = f"<h2>{escape(title(report))}</h2>"
     return _styled([heading, *_headline(report), *_tables(report, complete=False)])
@@ -42,7 +43,7 @@ def _styled(parts: Iterable[str]) -> str:
     return f'<style>{style}</style><div class="structio-report">' + "\n".join(parts) + "</div>"
 
 
-def _headline(report: Report) -> Iterator[str]:
+def _headline(report: Totals) -> Iterator[str]:
     cards = (
         f"<div><dt>{label}</dt><dd><b>{value}</b>{detail}</dd></div>"
         for label, value, detail in summary(report)
@@ -51,37 +52,44 @@ def _headline(report: Report) -> Iterator[str]:
     yield from (f'<p class="note">{escape(note)}</p>' for note in notes(report))
 
 
-def _charts(report: Report) -> Iterator[str]:
+def _charts(report: Totals) -> Iterator[str]:
     profile = report.profile
     for number, part in enumerate(report.parts, 1):
-        estimate = part.estimate
-        limits = {event.limit for event in estimate.events}
+        run, palette = part.timeline, charts.colours(report, part.timeline)
         legend = " ".join(
-            f'<span class="key"><i style="background: {colour}"></i>{escape(limit)}</span>'
-            for limit, colour in charts.colours(profile).items()
-            if limit in limits
+            f'<span class="key"><i style="background: {colour}"></i>{escape(name)}</span>'
+            for name, colour in palette.items()
         )
-        which = f", program {number} of {len(report.parts)}" if len(report.parts) > 1 else ""
-        yield f"<h2>Timeline of one step{which}</h2>"
-        yield f"<p>Point at a mark for its operation and source line. Limited by: {legend}</p>"
-        yield charts.timeline(estimate, profile)
+        step, kind = ("call", "call") if report.measured else ("step", "program")
+        which = f", {kind} {number} of {len(report.parts)}" if len(report.parts) > 1 else ""
+        meaning = "" if report.measured else " Limited by:"
+        yield f"<h2>Timeline of one {step}{which}</h2>"
+        yield f"<p>Point at a mark for its operation and source line.{meaning} {legend}</p>"
+        yield charts.timeline(run, report)
+        if isinstance(profile, Stopwatch):
+            continue
         yield f"<h2>Memory over time{which}</h2>"
         yield "<p>Each box is an activation at its offset. The line is the bytes that are live.</p>"
-        yield charts.memory(estimate, profile)
+        yield charts.memory(run, profile)
         yield f"<h2>Roofline{which}</h2>"
         yield "<p>Each dot is an operation. A larger one takes longer.</p>"
-        yield charts.roofline(estimate, profile)
+        yield charts.roofline(run, profile)
 
 
-def _tables(report: Report, complete: bool) -> Iterator[str]:
+def _tables(report: Totals, complete: bool) -> Iterator[str]:
     for short, full in zip(tables(report, _ROWS), tables(report, None), strict=True):
-        yield f"<h2>By {short.header[0].lower()}</h2>{_table(*short, 'totals')}"
+        yield f"<h2>By {short.header[0].lower()}</h2>{_totals(short)}"
         if complete and short != full:
-            whole = _table(*full, "totals")
-            yield f"<details><summary>All {len(full.rows)}</summary>{whole}</details>"
+            yield f"<details><summary>All {len(full.rows)}</summary>{_totals(full)}</details>"
 
 
-def _figures(report: Report) -> Iterator[str]:
+def _totals(table: Table) -> str:
+    return _table(table.header, table.rows, "totals" + " named" * table.ends_in_names)
+
+
+def _figures(report: Totals) -> Iterator[str]:
+    if isinstance(report.profile, Stopwatch):
+        return
     rows = [
         (name, value if isinstance(value, str) else json.dumps(value, default=str), basis, source)
         for name, value, basis, source in report.profile.figures

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from structio.executors.simulator.forms.tables import Table, notes, summary, tables, title
-from structio.executors.simulator.report import Report
+from structio.report.tables import Table, notes, summary, tables, title
+from structio.report.totals import Totals
 
 _ROWS = 8
 _NAME_WIDTH = 36
 
 
-def render(report: Report) -> str:
+def render(report: Totals) -> str:
     lines = [title(report)]
     lines += [f"  {label:<10}{value:>11}  ({detail})" for label, value, detail in summary(report)]
     for table in tables(report, _ROWS):
@@ -19,9 +19,11 @@ def render(report: Report) -> str:
 
 def _aligned(table: Table) -> Iterator[str]:
     rows = [(_shortened(name), *cells) for name, *cells in (table.header, *table.rows)]
-    first, *middle, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for name, *numbers, limit in rows:
-        yield "  ".join([name.ljust(first), *map(str.rjust, numbers, middle), limit]).rstrip()
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    if table.ends_in_names:
+        widths[-1] = 0
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
 
 
 def _shortened(name: str) -> str:

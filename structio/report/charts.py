@@ -5,37 +5,58 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from html import escape
 
-from structio.executors.simulator.profile import Profile
-from structio.executors.simulator.report import module_of
-from structio.executors.simulator.timing import LAUNCH, LINK, MATRIX, VECTOR, Estimate, Event
-from structio.executors.simulator.units import count_text, dtype_text, size_text, time_text
+from structio.report.events import (
+    LAUNCH,
+    LINK,
+    MATRIX,
+    VECTOR,
+    Event,
+    Hardware,
+    Stopwatch,
+    Timeline,
+)
+from structio.report.tables import lanes
+from structio.report.totals import Totals
+from structio.report.units import count_text, dtype_text, size_text, time_text
 
 _WIDTH, _LEFT, _RIGHT, _TOP = 960, 92, 930, 12
 #: Okabe and Ito's palette, which readers with any colour vision can tell apart.
 _COLOURS = {MATRIX: "#0072b2", VECTOR: "#009e73", LAUNCH: "#999999", LINK: "#cc79a7"}
 _MEMORY_COLOURS = ("#e69f00", "#d55e00", "#f0e442")
+_OPERATION_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 
 Scale = Callable[[float], float]
 
 
-def colours(profile: Profile) -> dict[str, str]:
-    """Give a colour to each thing that can limit an event."""
+def colours(report: Totals, run: Timeline) -> dict[str, str]:
+    """Give a colour to each thing that limits an event, or else to the slowest operations."""
+    if isinstance(report.profile, Stopwatch):
+        names = {event.name for event in run.events if event.in_model}
+        slowest = [name for name in report.by_operation() if name in names]
+        return dict(zip(slowest, _OPERATION_COLOURS, strict=False))
+    limits = {event.limit for event in run.events}
+    return {name: colour for name, colour in _palette(report.profile).items() if name in limits}
+
+
+def _palette(profile: Hardware) -> dict[str, str]:
     return _COLOURS | dict(zip(profile.memories, itertools.cycle(_MEMORY_COLOURS)))
 
 
-def timeline(estimate: Estimate, profile: Profile) -> str:
-    x, edges = _time_scale(estimate)
-    palette = colours(profile)
-    lanes = {"modules": _TOP, "compute": _TOP + 32, "host link": _TOP + 64}
-    marks = [_text(_LEFT - 8, y + 17, name, "end") for name, y in lanes.items()]
-    spans = list(zip(estimate.events, edges, edges[1:], strict=False))
+def timeline(run: Timeline, report: Totals) -> str:
+    x, edges = _time_scale(run)
+    palette, profile = colours(report, run), report.profile
+    around, within = lanes(report)
+    rows = {"modules": _TOP, within: _TOP + 32, around: _TOP + 64}
+    marks = [_text(_LEFT - 8, y + 17, name, "end") for name, y in rows.items()]
+    spans = list(zip(run.events, edges, edges[1:], strict=False))
     for event, start, end in spans:
-        y = lanes["host link" if event.limit == LINK else "compute"]
-        paint = f'class="event" fill="{palette[event.limit]}"'
+        y = rows[within if event.in_model else around]
+        colour = palette.get(event.name if report.measured else event.limit, _COLOURS[LAUNCH])
+        paint = f'class="event" fill="{colour}"'
         marks.append(_box(start, y, end - start, 26, paint, _about(event, profile)))
-    depth = _telling_depth(estimate)
-    inside = (span for span in spans if span[0].limit != LINK)
-    for module, group in itertools.groupby(inside, lambda span: module_of(span[0], depth)):
+    depth = _telling_depth(run)
+    inside = (span for span in spans if span[0].in_model)
+    for module, group in itertools.groupby(inside, lambda span: span[0].module(depth)):
         members = list(group)
         start, width = members[0][1], members[-1][2] - members[0][1]
         marks.append(_box(start, _TOP, width, 26, 'class="module"', module))
@@ -44,30 +65,30 @@ def timeline(estimate: Estimate, profile: Profile) -> str:
                 marks.append(_text(start + width / 2, _TOP + 17, label, "middle"))
                 break
     bottom = _TOP + 94
-    return _svg(bottom + 24, "Timeline", [*_time_axis(estimate, profile, x, bottom), *marks])
+    return _svg(bottom + 24, "Timeline", [*_time_axis(run, profile.clock, x, bottom), *marks])
 
 
-def memory(estimate: Estimate, profile: Profile) -> str:
-    x, edges = _time_scale(estimate)
+def memory(run: Timeline, profile: Hardware) -> str:
+    x, edges = _time_scale(run)
     bottom = _TOP + 220
-    y = _linear(0, max(estimate.arena_bytes, 1), bottom, _TOP)
-    marks = list(_time_axis(estimate, profile, x, bottom))
-    step = 2 ** math.ceil(math.log2(max(estimate.arena_bytes / 6, 1)))
-    marks += _rows((y(n), size_text(n)) for n in range(0, estimate.arena_bytes + 1, step))
-    for buffer, offset in estimate.buffers:
-        maker = estimate.events[buffer.first]
-        about = f"{size_text(buffer.size)} at offset {offset:,}\n{maker.name}, {module_of(maker)}"
-        start, top = edges[buffer.first], y(offset + buffer.size)
-        width = edges[buffer.last + 1] - start
+    y = _linear(0, max(run.arena_bytes, 1), bottom, _TOP)
+    marks = list(_time_axis(run, profile.clock, x, bottom))
+    step = 2 ** math.ceil(math.log2(max(run.arena_bytes / 6, 1)))
+    marks += _rows((y(n), size_text(n)) for n in range(0, run.arena_bytes + 1, step))
+    for size, first, last, offset in run.activations:
+        maker = run.events[first]
+        about = f"{size_text(size)} at offset {offset:,}\n{maker.name}, {maker.module()}"
+        start, top = edges[first], y(offset + size)
+        width = edges[last + 1] - start
         marks.append(_box(start, top, width, y(offset) - top, 'class="buffer"', about))
-    levels = zip(estimate.live_bytes, edges[1:], strict=True)
+    levels = zip(run.live_bytes, edges[1:], strict=True)
     path = "".join(f"V{y(live):.1f}H{end:.1f}" for live, end in levels)
     marks.append(f'<path class="line" d="M{_LEFT} {bottom}{path}"/>')
     return _svg(bottom + 24, "Memory over time", marks)
 
 
-def roofline(estimate: Estimate, profile: Profile) -> str:
-    events = [e for e in estimate.events if e.flops + e.vector and e.bytes and e.cycles]
+def roofline(run: Timeline, profile: Hardware) -> str:
+    events = [e for e in run.events if e.flops + e.vector and e.bytes and e.cycles]
     if not events:
         return "<p>No operation does arithmetic.</p>"
     points = [
@@ -79,7 +100,7 @@ def roofline(estimate: Estimate, profile: Profile) -> str:
         if any(event.flops and event.dtype == dtype for event in events):
             roofs[2 * macs * profile.clock] = f"{MATRIX}, {dtype_text(dtype)}"
     highest = max(*roofs, *(rate for _, rate in points))
-    ridges = [highest / level.bandwidth for level in profile.memories.values()]
+    ridges = [highest / bandwidth for _, bandwidth in profile.memories.values()]
     across = _decades([*(intensity for intensity, _ in points), *ridges, 2 * max(ridges)])
     up = _decades([*(rate for _, rate in points), *roofs, 2 * highest])
     bottom = _TOP + 300
@@ -90,8 +111,8 @@ def roofline(estimate: Estimate, profile: Profile) -> str:
         *_rows((y(n), count_text(n, "OP/s")) for n in up),
         _text((_LEFT + _RIGHT) / 2, bottom + 36, "operations for each byte of traffic", "middle"),
     ]
-    palette = colours(profile)
-    fastest = max(level.bandwidth for level in profile.memories.values())
+    palette = _palette(profile)
+    fastest = max(bandwidth for _, bandwidth in profile.memories.values())
     for rate, label in roofs.items():
         start = x(max(rate / fastest, across[0]))
         colour = palette[label.partition(",")[0]]
@@ -114,22 +135,24 @@ def roofline(estimate: Estimate, profile: Profile) -> str:
     return _svg(bottom + 44, "Roofline", marks)
 
 
-def _about(event: Event, profile: Profile) -> str:
+def _about(event: Event, profile: Hardware | Stopwatch) -> str:
     time = time_text(event.cycles / profile.clock)
     lines = [f"{event.name}: {time}, limited by {event.limit}", f"{size_text(event.bytes)} moved"]
+    if isinstance(profile, Stopwatch):
+        lines = [f"{event.name}: {time} measured"]
     if event.flops:
         lines.append(count_text(event.flops, "FLOP"))
-    return "\n".join(lines if event.limit == LINK else [*lines, str(event.origin)])
+    return "\n".join([*lines, str(event.origin)] if event.in_model else lines)
 
 
-def _telling_depth(estimate: Estimate) -> int:
+def _telling_depth(run: Timeline) -> int:
     """Find the depth at which no module takes most of the time, or give up at four."""
     for depth in range(1, 4):
         cycles: dict[str, int] = {}
-        for event in estimate.events:
-            module = module_of(event, depth)
+        for event in run.events:
+            module = event.module(depth)
             cycles[module] = cycles.get(module, 0) + event.cycles
-        if 2 * max(cycles.values(), default=0) <= estimate.cycles:
+        if 2 * max(cycles.values(), default=0) <= run.cycles:
             return depth
     return 4
 
@@ -148,19 +171,19 @@ def _decades(values: list[float]) -> list[float]:
     return [10.0**power for power in range(low, high + 1)]
 
 
-def _time_scale(estimate: Estimate) -> tuple[Scale, list[float]]:
+def _time_scale(run: Timeline) -> tuple[Scale, list[float]]:
     """Return the position of any cycle, and those of the edges between events."""
-    x = _linear(0, max(estimate.cycles, 1), _LEFT, _RIGHT)
-    starts = itertools.accumulate((event.cycles for event in estimate.events), initial=0)
+    x = _linear(0, max(run.cycles, 1), _LEFT, _RIGHT)
+    starts = itertools.accumulate((event.cycles for event in run.events), initial=0)
     return x, [x(cycle) for cycle in starts]
 
 
-def _time_axis(estimate: Estimate, profile: Profile, x: Scale, bottom: float) -> Iterator[str]:
-    total = max(estimate.cycles, 1) / profile.clock
+def _time_axis(run: Timeline, clock: float, x: Scale, bottom: float) -> Iterator[str]:
+    total = max(run.cycles, 1) / clock
     decade = 10.0 ** math.floor(math.log10(total / 8))
     step = next(n * decade for n in (1, 2, 5, 10) if total / (n * decade) <= 8)
     times = (n * step for n in range(int(total / step) + 1))
-    return _columns(((x(time * profile.clock), time_text(time)) for time in times), bottom)
+    return _columns(((x(time * clock), time_text(time)) for time in times), bottom)
 
 
 def _columns(ticks: Iterable[tuple[float, str]], bottom: float) -> Iterator[str]:
