@@ -1,8 +1,11 @@
-"""What an executor implements, and what the wrapper lends it."""
+"""What an executor implements, and what the wrapper lends it.
+
+`Executor` and `Executable` hold what is required. `Traits` and `Extras` hold what is optional.
+"""
 
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -42,3 +45,29 @@ class Executor(Protocol):
 
     def compile(self, program: Program, context: Context) -> Executable:
         """Compile `program`, or raise `DeviceError`."""
+
+
+class Traits(NamedTuple):
+    """The attributes that an executor may have, with the value for one that has not."""
+
+    #: The largest magnitude that `Int8(samples)` gives a weight. Kernels that add pairs of
+    #: products in 16 bits ask for 64.
+    int8_weight_limit: int = 127
+
+
+class Extras(NamedTuple):
+    """The attributes that an executable may have."""
+
+    #: The program after the executor's own passes. The `Tester` looks for operations in it.
+    program: Program | None = None
+    #: `report(steps, replicas)` gives the `Report` that the wrapper's `report()` returns.
+    report: Callable[[int, int], Any] | None = None
+
+
+def trait(executor: Executor, name: str) -> Any:
+    """Read one of the `Traits`. Others are left unread, since a property may take time."""
+    return getattr(executor, name, getattr(Traits(), name))
+
+
+def extras_of(executable: Executable) -> Extras:
+    return Extras(*(getattr(executable, name, None) for name in Extras._fields))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from structio.executors.protocol import Context, Executable, Executor, Run
+from structio.executors.protocol import Context, Executable, Executor, Run, trait
 from structio.ops.quantized import HIGH
 from structio.options import Int8
 from structio.program import Program
@@ -57,7 +57,7 @@ class Quantized:
         assert isinstance(precision, Int8)
         self._executor, self._program, self._context = executor, program, context
         self._samples = calibration
-        limit = getattr(executor, "int8_weight_limit", HIGH)
+        limit = trait(executor, "int8_weight_limit")
         self._form = WeightFormat(precision.per_channel, limit)
         self._key = object()
         self._inner: Executable | None = None

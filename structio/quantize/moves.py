@@ -9,6 +9,7 @@ from torch import fx
 
 from structio.ops import quantized
 from structio.program import spec_of
+from structio.program.operators import REARRANGING
 from structio.program.passes.editing import arguments_of
 from structio.quantize.builder import Builder, Value
 from structio.quantize.grid import Grid
@@ -26,12 +27,6 @@ _CLAMPS: dict[object, tuple[Any, Any]] = {
     aten.clamp_max.default: (None, "max"),
 }
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
-_UNCHANGED = (
-    *(aten.reshape.default, aten.permute.default, aten.transpose.int, aten.t.default),
-    *(aten.slice.Tensor, aten.select.int, aten.expand.default, aten.clone.default),
-    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default),
-    *(aten.cat.default, aten.stack.default, aten.flip.default, aten.repeat.default),
-)
 
 
 def bounds_of(node: fx.Node) -> tuple[float, float] | None:
@@ -120,7 +115,7 @@ def _emit_enlarge(builder: Builder, step: Step, operands: list[Value], _: Grid) 
 
 
 RULES: dict[object, Rule] = {
-    **dict.fromkeys(_UNCHANGED, _move(_emit_same)),
+    **dict.fromkeys(REARRANGING, _move(_emit_same)),
     **dict.fromkeys(_CLAMPS, _clamp),
     aten.pad.default: _move(_emit_pad),
     aten.constant_pad_nd.default: _move(_emit_pad),

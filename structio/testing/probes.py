@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from structio.executors.protocol import Context, Executable, Executor, Run
+from structio.executors.protocol import Context, Executable, Executor, Run, Traits, extras_of, trait
 from structio.ops import quantized
 from structio.program import Program
 from structio.state.weights import Weights
@@ -18,14 +18,18 @@ class _StandIn:
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
-        self.int8_weight_limit = getattr(executor, "int8_weight_limit", quantized.HIGH)
         self._compiled: list[tuple[Program, Executable]] = []
 
     @property
     def program(self) -> Program:
         """The program last compiled, after the executable's own passes if it shows them."""
         program, executable = self._compiled[-1]
-        return getattr(executable, "program", program)
+        return extras_of(executable).program or program
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Traits._fields:
+            raise AttributeError(name)
+        return trait(self.executor, name)
 
 
 class Spy(_StandIn):

@@ -4,7 +4,6 @@
 # mypy: disable-error-code="attr-defined, no-any-return"
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +15,6 @@ aten = torch.ops.aten
 
 #: A copy with another dtype, as a trace records it.
 CAST: Operator = aten._to_copy.default
-
-#: Operations whose results share memory with an argument although their schemas do not say so.
-HIDDEN_VIEWS = frozenset(
-    {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten.lift, aten.dequantize}
-)
 
 #: Views that only flip a flag, which later operations honour.
 LAZY_VIEWS = aten._conj.default, aten._neg_view.default
@@ -41,9 +35,3 @@ def generated_binding(name: str) -> Callable[..., Any]:
 def boxed_binding(op: Operator) -> Callable[..., Any]:
     """Return the C function that calling `op` forwards to."""
     return op._op
-
-
-@functools.cache
-def is_composite(op: Operator) -> bool:
-    """Whether `op` is written in other operations, and so may hand an argument back."""
-    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)

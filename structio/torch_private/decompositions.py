@@ -11,6 +11,10 @@ from structio.torch_private.operators import Operator
 
 #: What `embedding_bag` comes to, with and without gradients.
 EMBEDDING_BAGS = (torch.ops.aten._embedding_bag, torch.ops.aten._embedding_bag_forward_only)
+#: What the solvers of `torch.linalg` come to. They raise on a matrix that is not finite.
+SOLVERS = frozenset(
+    getattr(torch.ops.aten, f"_linalg_{name}").default for name in ("eigh", "eigvals", "svd")
+)
 
 
 def decomposition_of(op: Operator) -> Callable[..., Any] | None:

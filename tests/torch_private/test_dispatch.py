@@ -157,8 +157,8 @@ def test_schemas_and_registries():
         "other": 2,
         "alpha": 1,
     }
-    assert operators.is_view(aten.t.default)
-    assert not operators.is_view(aten.t_.default)
+    assert operators.declares_view(aten.t.default)
+    assert not operators.declares_view(aten.t_.default)
     assert operators.is_dispatched(aten.add.Tensor)
     assert not operators.is_dispatched(aten.add.int)
     assert pytree.registration(list).flatten_fn([1]) == ([1], None)

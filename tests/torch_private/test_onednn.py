@@ -54,5 +54,3 @@ def test_bindings():
     assert bindings.generated_binding("add") is torch.add
     assert bindings.boxed_binding(aten.slice.Tensor)(x, 0, 3).tolist() == [3]
     assert bindings.CAST(x, dtype=torch.int8).dtype == torch.int8
-    assert bindings.is_composite(aten.dropout.default)
-    assert not bindings.is_composite(aten.sort.default)

@@ -11,30 +11,19 @@ from torch import fx
 from structio.executors.host.kernels import IN_PLACE, POINTWISE, returns_own_memory
 from structio.executors.host.layouts import with_strides
 from structio.program import CHECKS, Program, TensorSpec, spec_of
+from structio.program.operators import DISJOINT_VIEWS, is_view
 from structio.program.passes.editing import (
-    VALIDATING,
     are_alike,
     arguments_of,
     aten,
     is_pure,
+    may_raise,
     operand_of,
-    packet_of,
 )
 from structio.program.passes.views import SCATTERS, window_of
-from structio.torch_private.operators import Operator, is_view
 
 #: Views in which no two elements share memory.
-_WRITABLE_VIEWS = {
-    aten.permute.default,
-    aten.reshape.default,
-    aten.select.int,
-    aten.slice.Tensor,
-    aten.squeeze.dim,
-    aten.t.default,
-    aten.transpose.int,
-    aten.unsqueeze.default,
-    with_strides,
-}
+_WRITABLE_VIEWS = {*DISJOINT_VIEWS, with_strides}
 _COMMUTATIVE = {aten.add.Tensor, aten.mul.Tensor}
 #: Updates that give the same when they are made twice, unless they are told to accumulate.
 _REPEATABLE = {
@@ -83,7 +72,7 @@ def _is_view(node: fx.Node) -> bool:
     target = node.target
     if target is operator.getitem:
         return not returns_own_memory(operand_of(node))
-    return target is with_strides or (isinstance(target, Operator) and is_view(target))
+    return target is with_strides or is_view(target)
 
 
 class _Planner:
@@ -96,7 +85,7 @@ class _Planner:
         #: For each node on the way to a write, the input that it goes to.
         self.lineage = {n: x for x, output in self.targets.items() for n in _lineage(output)}
         self.last_check = max((self.position[n] for n in steps if n.target in CHECKS), default=-1)
-        fallible = (n for n in steps if packet_of(n) in VALIDATING or not is_pure(n))
+        fallible = (n for n in steps if may_raise(n) or not is_pure(n))
         self.last_failure = max(map(self.position.__getitem__, fallible), default=-1)
         #: Each node's nearest ancestor that is not a view, and the views that may overlap.
         self.base: dict[fx.Node, fx.Node] = {}

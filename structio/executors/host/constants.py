@@ -8,9 +8,9 @@ import torch
 
 from structio.executors.host.packing import Packer
 from structio.program import spec_of
+from structio.program.operators import is_view
 from structio.program.passes import Fold
 from structio.state.weights import Weights
-from structio.torch_private.operators import Operator, is_view
 from structio.torch_private.storage import borrowed, storage_address
 
 
@@ -46,8 +46,7 @@ def _is_view(fold: Fold, weights: Weights) -> bool:
     """Whether the results only look at a weight's memory, and so follow its writes."""
     targets = [node.target for node in fold.operations]
     if len(fold.indices) != 1 or not all(
-        target is borrowed or (isinstance(target, Operator) and is_view(target))
-        for target in targets
+        target is borrowed or is_view(target) for target in targets
     ):
         return False
     weight = weights.live(fold.indices[0])

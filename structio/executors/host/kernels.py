@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, fx
 
 from structio.program import CHECKS, spec_of
-from structio.program.passes.editing import arguments_of, aten, operand_of, packet_of, shape_of
+from structio.program.operators import is_view, may_alias, overloads
+from structio.program.passes.editing import arguments_of, aten, operand_of, shape_of
 from structio.program.passes.views import SCATTERS
 from structio.torch_private import bindings
-from structio.torch_private.operators import Operator, is_view
+from structio.torch_private.operators import Operator
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,19 +20,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
-def _overloads(names: str) -> frozenset[Operator]:
-    pairs = (f"{name}.default".split(".")[:2] for name in names.split())
-    return frozenset(getattr(getattr(aten, packet), overload) for packet, overload in pairs)
-
-
 #: Pointwise operations that have a twin, named with an underscore, that overwrites its argument.
-POINTWISE = _overloads("""
+POINTWISE = overloads("""
     abs add.Tensor clamp clamp_max clamp_min cos div.Tensor elu erf exp gelu hardsigmoid hardswish
     hardtanh leaky_relu log masked_fill.Scalar mish mul.Tensor neg pow.Tensor_Scalar reciprocal relu
     rsqrt sigmoid silu sin sqrt sub.Tensor tanh
 """)
 #: Other operations that have such a twin.
-UPDATES = _overloads("""
+UPDATES = overloads("""
     index_add index_copy scatter.src scatter.value scatter_add
 """)
 #: Operations whose Python binding takes the schema's arguments, at half the cost of `torch.ops`.
@@ -39,7 +35,7 @@ UPDATES = _overloads("""
 DIRECT = (
     POINTWISE
     | UPDATES
-    | _overloads("""
+    | overloads("""
         adaptive_avg_pool2d addcmul addmm all amax any argmax avg_pool2d baddbmm bitwise_and.Tensor
         bitwise_not bitwise_or.Tensor bmm cat clone conv1d conv2d conv3d cumsum embedding eq.Scalar
         eq.Tensor expand flip gather ge.Scalar ge.Tensor group_norm gt.Scalar gt.Tensor index_select
@@ -50,7 +46,7 @@ DIRECT = (
     """)
 )
 #: The same holds for these, which have no such binding.
-BOXED = bindings.CAST, *_overloads("""
+BOXED = bindings.CAST, *overloads("""
     batch_norm constant_pad_nd conv1d.padding conv2d.padding conv3d.padding conv_transpose1d
     conv_transpose2d.input conv_transpose3d.input copy index.Tensor index_put native_layer_norm pad
     gru.input lstm.input
@@ -72,10 +68,9 @@ def returns_own_memory(node: fx.Node) -> bool:
     op = node.target
     if op in _allocating or not isinstance(op, Operator):
         return op in _allocating
-    if is_view(op) or packet_of(node) in bindings.HIDDEN_VIEWS:
-        return False
-    trusted = op.namespace in ("aten", "structio", "mkldnn")
-    return op in KNOWN or (trusted and not bindings.is_composite(op))
+    if op in KNOWN:
+        return not is_view(op)
+    return op.namespace in ("aten", "structio", "mkldnn") and not may_alias(op)
 
 
 @functools.cache
@@ -129,7 +124,7 @@ _SPECIAL: dict[object, Callable[[fx.Node], Call | None]] = {
     aten.slice.Tensor: _slice,
     bindings.CAST: _cast,
     aten.copy.default: lambda node: (_filled, node.args, {}),
-    **dict.fromkeys(_overloads("add.Tensor sub.Tensor mul.Tensor div.Tensor"), _arithmetic),
+    **dict.fromkeys(overloads("add.Tensor sub.Tensor mul.Tensor div.Tensor"), _arithmetic),
 }
 
 

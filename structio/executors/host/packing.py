@@ -16,6 +16,7 @@ from structio.executors.host.bounds import bound_layers
 from structio.executors.host.epilogue import Epilogue, convolve_and_clamp, epilogue_of
 from structio.executors.host.layouts import lone_convolutions
 from structio.program import Program, origin_of, spec_of
+from structio.program.operators import CONVOLUTIONS
 from structio.program.passes.editing import Editor, arguments_of, aten, calls, shape_of
 from structio.program.passes.layers import is_plain_linear
 from structio.program.passes.weight_only import weight_only_nodes
@@ -30,12 +31,6 @@ _FEWEST_ROWS = 32
 _MOST_UNPACKED_ROWS = 256
 #: torch's own kernel for a small convolution unfolds its input first.
 _SMALLEST_CONVOLUTION = 50_000
-
-_CONVOLUTIONS = {
-    overload
-    for op in (aten.conv1d, aten.conv2d, aten.conv3d)
-    for overload in (op.default, op.padding)
-}
 
 
 class Geometry(NamedTuple):
@@ -73,7 +68,7 @@ def lower_to_onednn(program: Program) -> None:
     if not onednn.is_available():
         return
     known = weight_only_nodes(program)
-    alone = lone_convolutions(program, _CONVOLUTIONS)
+    alone = lone_convolutions(program, CONVOLUTIONS)
     candidates = (node for node in calls(program, _LOWERINGS) if node not in alone)
     layers = dict.fromkeys(node for node in candidates if _suits(node, known))
     bounds = bound_layers(program, layers, known)
@@ -209,5 +204,5 @@ def _convolve(
 
 _LOWERINGS: dict[object, Callable[[fx.Node, set[fx.Node], fx.Node | None], None]] = {
     aten.linear.default: _lower_linear,
-    **dict.fromkeys(_CONVOLUTIONS, _lower_convolution),
+    **dict.fromkeys(CONVOLUTIONS, _lower_convolution),
 }

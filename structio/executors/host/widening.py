@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from structio.program import Program, spec_of
-from structio.program.passes.editing import Editor, aten, is_pure, packet_of
-from structio.program.passes.precision import PRODUCTS
+from structio.program.operators import MATRIX_PRODUCTS, PRODUCTS
+from structio.program.passes.editing import Editor, is_pure
 from structio.torch_private import onednn
 
 #: With fewer rows, reading the weights takes the time, and widening them would double it.
@@ -19,7 +19,7 @@ _FEWEST_ROWS = 4
 
 def widen_products(program: Program) -> None:
     for node in program.operations:
-        if packet_of(node) in PRODUCTS and is_pure(node) and _is_emulated(node):
+        if node.target in PRODUCTS and is_pure(node) and _is_emulated(node):
             _widen(node)
 
 
@@ -28,7 +28,7 @@ def _is_emulated(node: fx.Node) -> bool:
     if spec.dtype not in (torch.bfloat16, torch.float16) or spec.device.type != "cpu":
         return False
     few_rows = not spec.shape or spec.numel < _FEWEST_ROWS * spec.shape[-1]
-    if few_rows and packet_of(node) in (aten.linear, aten.matmul, aten.mm, aten.addmm):
+    if few_rows and node.target in MATRIX_PRODUCTS:
         return False
     return onednn.is_available() and not onednn.multiplies_natively(spec.dtype)
 

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from structio.errors import DeviceError, Error
-from structio.executors.protocol import Context, Executable, Executor, Run
+from structio.executors.protocol import Context, Executable, Executor, Run, trait
 from structio.executors.ray_pool.cluster import connect
 from structio.executors.ray_pool.wire import pack, pack_program, unpack
 from structio.executors.ray_pool.worker import Worker
@@ -60,7 +60,7 @@ class Ray:
 
     @property
     def int8_weight_limit(self) -> int:
-        return getattr(self._inner(), "int8_weight_limit", 127)
+        return int(trait(self._inner(), "int8_weight_limit"))
 
     def compile(self, program: Program, context: Context) -> Executable:
         if self not in context.shared:

@@ -7,7 +7,7 @@ from torch import fx
 
 from structio.executors.simulator.profile import Profile
 from structio.program import Program, TensorSpec
-from structio.torch_private.operators import Operator, is_view
+from structio.program.operators import is_view
 
 
 def host_ends(program: Program, profile: Profile) -> tuple[list[fx.Node], list[fx.Node]]:
@@ -39,7 +39,7 @@ def host_ends(program: Program, profile: Profile) -> tuple[list[fx.Node], list[f
 
 
 def _rearranges(target: object) -> bool:
-    return isinstance(target, Operator) and (is_view(target) or target is _CLONE)
+    return is_view(target) or target is _CLONE
 
 
 _CLONE = torch.ops.aten.clone.default

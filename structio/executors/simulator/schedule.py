@@ -13,8 +13,8 @@ from structio.executors.simulator.host_ends import host_ends
 from structio.executors.simulator.planner import Arena, Buffer, pack, plan
 from structio.executors.simulator.profile import Profile, operation_name
 from structio.program import Program, TensorSpec, spec_of
+from structio.program.operators import is_view
 from structio.program.passes.editing import is_pointwise
-from structio.torch_private.operators import is_view
 
 
 class Placement(NamedTuple):

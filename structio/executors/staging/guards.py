@@ -13,6 +13,8 @@ from torch import fx
 
 from structio.executors.staging.split import needs_host
 from structio.program import Program, origin_of, spec_of
+from structio.program.operators import DIVISIONS
+from structio.program.passes.editing import packet_of
 from structio.torch_private.decompositions import EMBEDDING_BAGS
 from structio.torch_private.operators import named_arguments
 
@@ -84,8 +86,6 @@ _RANGES: dict[object, Callable[[dict[str, Any]], Iterator[_Range]]] = {
     aten.index: _advanced,
     aten.index_put: _advanced,
 }
-_DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
-_GUARDED = {*_RANGES, *_DIVISIONS}
 
 
 def add_guards(program: Program, on_host: Callable[[fx.Node], bool] = needs_host) -> Program:
@@ -95,7 +95,7 @@ def add_guards(program: Program, on_host: Callable[[fx.Node], bool] = needs_host
         return [
             (node, node.target)
             for node in candidate.operations
-            if getattr(node.target, "overloadpacket", None) in _GUARDED and not on_host(node)
+            if (packet_of(node) in _RANGES or node.target in DIVISIONS) and not on_host(node)
         ]
 
     if exposed(program):
@@ -104,7 +104,7 @@ def add_guards(program: Program, on_host: Callable[[fx.Node], bool] = needs_host
         family = target.overloadpacket
         arguments = {**named_arguments(target, node.args, node.kwargs), "result": node}
         with program.graph.inserting_before(node):
-            if family in _DIVISIONS:
+            if target in DIVISIONS:
                 _guard_divisor(node, arguments["other"])
             else:
                 _guard_indices(node, list(_RANGES[family](arguments)))

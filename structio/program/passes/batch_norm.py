@@ -4,21 +4,15 @@ import torch
 from torch import fx
 
 from structio.program.graph import Program, origin_of, spec_of
+from structio.program.operators import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from structio.program.passes.editing import Editor, arguments_of, aten, calls, shape_of
 from structio.program.passes.weight_only import weight_only_nodes
 
 #: Each layer, with the dimension of its weight that runs over output channels.
 _LAYERS: dict[object, int] = {
     aten.linear.default: 0,
-    aten.conv1d.default: 0,
-    aten.conv2d.default: 0,
-    aten.conv3d.default: 0,
-    aten.conv1d.padding: 0,
-    aten.conv2d.padding: 0,
-    aten.conv3d.padding: 0,
-    aten.conv_transpose1d.default: 1,
-    aten.conv_transpose2d.input: 1,
-    aten.conv_transpose3d.input: 1,
+    **dict.fromkeys(CONVOLUTIONS, 0),
+    **dict.fromkeys(TRANSPOSED_CONVOLUTIONS, 1),
 }
 #: Batch norms written out by hand, as detection models freeze them, are made of these.
 _STEPS = {aten.mul.Tensor, aten.add.Tensor, aten.sub.Tensor}

@@ -7,27 +7,11 @@ import torch
 from torch import fx
 
 from structio.program.graph import Program, TensorSpec, has_side_effect, origin_of, spec_of
+from structio.program.operators import call_may_raise
 from structio.torch_private.bindings import CAST
 from structio.torch_private.operators import Operator, named_arguments
 
 aten = torch.ops.aten
-
-#: Operations that raise for some values of their arguments.
-VALIDATING = frozenset(
-    {
-        aten.embedding,
-        aten.gather,
-        aten.index,
-        aten.index_add,
-        aten.index_copy,
-        aten.index_put,
-        aten.index_select,
-        aten.nll_loss_forward,
-        aten.one_hot,
-        aten.scatter,
-        aten.scatter_add,
-    }
-)
 
 
 def packet_of(node: fx.Node) -> object:
@@ -41,6 +25,10 @@ def is_pure(node: fx.Node) -> bool:
     if not isinstance(target, Operator):
         return node.op == "call_function"
     return target.namespace in ("aten", "structio") and not has_side_effect(node)
+
+
+def may_raise(node: fx.Node) -> bool:
+    return call_may_raise(node.target, node.args, node.meta.get("spec"))
 
 
 def is_pointwise(node: fx.Node) -> bool:
@@ -89,7 +77,7 @@ def erase_unused(node: fx.Node) -> None:
 
 
 def is_removable(node: fx.Node) -> bool:
-    return not node.users and is_pure(node) and packet_of(node) not in VALIDATING
+    return not node.users and is_pure(node) and not may_raise(node)
 
 
 class Editor:

@@ -7,42 +7,19 @@ from torch import fx
 
 from structio.program.checks import CHECKS
 from structio.program.graph import Program, TensorSpec, spec_of
+from structio.program.operators import PRODUCTS, REARRANGING, overloads
 from structio.program.passes import simplify
-from structio.program.passes.editing import Editor, aten, is_pure, packet_of
+from structio.program.passes.editing import Editor, aten, is_pure
 from structio.program.passes.redundancy import remove_dead_code
 from structio.program.passes.weight_only import weight_only_nodes
 
-#: These always run in sixteen bits.
-PRODUCTS = {
-    aten.addmm,
-    aten.bmm,
-    aten.conv1d,
-    aten.conv2d,
-    aten.conv3d,
-    aten.conv_transpose1d,
-    aten.conv_transpose2d,
-    aten.conv_transpose3d,
-    aten.convolution,
-    aten.linear,
-    aten.matmul,
-    aten.mm,
-    aten.scaled_dot_product_attention,
-}
-#: These lose nothing more by it, so they do when all of their operands already are. Everything
-#: else, such as sums, norms, softmax and updates of state, stays in float32.
-_FOLLOWERS = {
-    aten.cat,
-    aten.clone,
-    aten.expand,
-    aten.gelu,
-    aten.hardswish,
-    aten.max_pool2d,
-    aten.permute,
-    aten.relu,
-    aten.reshape,
-    aten.select,
-    aten.silu,
-    aten.slice,
+#: `PRODUCTS` always run in sixteen bits. These lose nothing more by it, so they do when all of
+#: their operands already are. The rest, such as sums, norms and softmax, stays in float32.
+_FOLLOWERS = REARRANGING | overloads("gelu hardswish max_pool2d relu silu")
+#: The arguments in which a product may be given a mask to add.
+_MASKS: dict[object, slice] = {
+    aten.scaled_dot_product_attention.default: slice(3, None),
+    aten.baddbmm.default: slice(1),
 }
 
 
@@ -57,15 +34,13 @@ def with_precision(program: Program, dtype: torch.dtype) -> Program:
         operands = node.all_input_nodes
         if node in kept or not _is_float32(node) or not is_pure(node):
             continue
-        follows = packet_of(node) in _FOLLOWERS and computed_low.issuperset(operands)
-        if not (follows or packet_of(node) in PRODUCTS):
+        follows = node.target in _FOLLOWERS and computed_low.issuperset(operands)
+        if not (follows or node.target in PRODUCTS):
             continue
         edit = Editor(node)
         for x in operands:
             if _is_float32(x) and x not in low:
-                is_mask = (
-                    packet_of(node) is aten.scaled_dot_product_attention and x in node.args[3:]
-                )
+                is_mask = x in node.args[_MASKS.get(node.target, slice(0))]
                 low[x] = edit.cast(_within_range(edit, x, dtype) if is_mask else x, dtype)
         arguments: Any = fx.node.map_arg((node.args, node.kwargs), lambda x: low.get(x, x))
         args, kwargs = arguments

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from torch import fx
 
 from structio.program.graph import TensorSpec
+from structio.program.operators import CONVOLUTIONS
 from structio.program.passes.editing import (
     arguments_of,
     aten,
@@ -88,9 +89,7 @@ _RULES: dict[object, Callable[[fx.Node, int], Sources]] = {
     aten.avg_pool2d.default: _by_image,
     aten.max_pool2d.default: _by_image,
     aten.batch_norm.default: _by_sample,
-    aten.conv1d.default: _by_sample,
-    aten.conv2d.default: _by_sample,
-    aten.conv3d.default: _by_sample,
+    **dict.fromkeys(CONVOLUTIONS, _by_sample),
     aten.group_norm.default: _by_sample,
 }
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx
 
 from structio.program.graph import Program, spec_of
+from structio.program.operators import PERMUTING, RESHAPING, SLICING
 from structio.program.passes.editing import (
     Editor,
     are_alike,
@@ -89,17 +90,10 @@ def _cat(node: fx.Node) -> fx.Node | None:
 
 
 _RULES: dict[object, Callable[[fx.Node], fx.Node | None]] = {
-    aten.reshape.default: _reshape,
-    aten.squeeze.default: _reshape,
-    aten.squeeze.dim: _reshape,
-    aten.squeeze.dims: _reshape,
-    aten.unsqueeze.default: _reshape,
-    aten.permute.default: _permute,
-    aten.t.default: _permute,
-    aten.transpose.int: _permute,
+    **dict.fromkeys(RESHAPING, _reshape),
+    **dict.fromkeys(PERMUTING, _permute),
+    **dict.fromkeys(SLICING, _part),
     aten.expand.default: _whole,
-    aten.slice.Tensor: _part,
-    aten.select.int: _part,
     aten.cat.default: _cat,
     aten.copy.default: _overwritten,
     **dict.fromkeys(SCATTERS, _scatter),

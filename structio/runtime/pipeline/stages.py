@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from structio.errors import DeviceError, Error
+from structio.executors.protocol import extras_of
 from structio.ops.hints import tracing
 from structio.runtime.engine import Engine
 from structio.runtime.pipeline.batching import Batching
@@ -71,7 +72,7 @@ class Pipeline:
         steps = [latest] * self.options.device_iterations
         if self.batching and self.batching.latest:
             steps = [variant() or latest for variant in self.batching.latest]
-        if not hasattr(latest.executable, "report"):
+        if extras_of(latest.executable).report is None:
             raise DeviceError(
                 f"{type(self.engine.executor).__name__} keeps no cycle counts or latencies. "
                 'Use Options(executor="simulator") or a structio.Simulator(profile).'

@@ -10,9 +10,10 @@ import torch
 from structio.errors import TraceError
 from structio.program import Origin, TensorSpec
 from structio.program.graph import draws
+from structio.program.operators import families, is_view
 from structio.torch_private import dispatch
 from structio.torch_private.dispatch import DIRECT_READERS, aten
-from structio.torch_private.operators import Operator, argument_named, is_view
+from structio.torch_private.operators import Operator, argument_named
 from structio.torch_private.tensors import generator_id, storage_id, unsupported_tensor
 from structio.trace.record import aliasing, mutation
 from structio.trace.record.counterparts import parameter_names, with_generator, written_parameters
@@ -23,21 +24,15 @@ Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 
 
-def _overloads(names: str) -> frozenset[Operator]:
-    packets = [getattr(aten, name) for name in names.split()]
-    return frozenset(getattr(p, o) for p in packets for o in p.overloads() if "out" not in o)
-
-
 #: Composite operations that stay whole, because back ends have kernels for them.
-_WHOLE = DIRECT_READERS | _overloads(
+_WHOLE = DIRECT_READERS | families(
     """linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d matmul
     scaled_dot_product_attention layer_norm group_norm rms_norm batch_norm softmax log_softmax
     max_pool2d adaptive_avg_pool2d lstm gru rnn_tanh rnn_relu pad one_hot upsample_nearest1d
     upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     upsample_bicubic2d upsample_trilinear3d"""
 )
-_BLANKS = _overloads("empty empty_like empty_strided new_empty new_empty_strided empty_permuted")
-_UNDECLARED_VIEWS = _overloads("unsafe_split unsafe_split_with_sizes") | {*dispatch.RESHAPES}
+_BLANKS = families("empty empty_like empty_strided new_empty new_empty_strided empty_permuted")
 
 
 class Recorder:
@@ -100,7 +95,7 @@ class Recorder:
                 self.memory.inside_kernel -= 1
         if written_parameters(op):
             return mutation.record(self, op, args, kwargs)
-        if is_view(op) or op in _UNDECLARED_VIEWS:
+        if is_view(op):
             return self._view(op, args, kwargs)
         return self._compute(op, args, kwargs)
 

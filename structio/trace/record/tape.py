@@ -10,6 +10,7 @@ from torch import fx
 from structio.ops.hints import PRINT
 from structio.program import Origin, Program, TensorSpec
 from structio.program.graph import draws
+from structio.program.operators import call_may_raise
 from structio.torch_private.operators import Operator, returns_nothing
 
 
@@ -73,9 +74,13 @@ class Tape:
         live: dict[Step, float] = dict.fromkeys(outputs, len(self.steps))
         for position, step in reversed(list(enumerate(self.steps))):
             op = step.target
-            if step in live or (
-                isinstance(op, Operator)
-                and (returns_nothing(op) or draws(op, step.args, step.kwargs))
+            if (
+                step in live
+                or call_may_raise(op, step.args, step.spec)
+                or (
+                    isinstance(op, Operator)
+                    and (returns_nothing(op) or draws(op, step.args, step.kwargs))
+                )
             ):
                 used: list[Step] = []
                 map_arguments((step.args, step.kwargs), Step, used.append)
