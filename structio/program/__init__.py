@@ -10,17 +10,21 @@ from structio.program.graph import (
     origin_of,
     spec_of,
 )
+from structio.program.sizes import Size, is_number, varies
 
 __all__ = [
     "CHECKS",
     "CheckFailed",
     "Origin",
     "Program",
+    "Size",
     "TensorSpec",
     "check_shape",
     "check_value",
     "has_side_effect",
+    "is_number",
     "is_random",
     "origin_of",
     "spec_of",
+    "varies",
 ]

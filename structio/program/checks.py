@@ -26,9 +26,16 @@ def check_shape(actual: torch.Tensor, expected: Sequence[int]) -> None:
         raise CheckFailed
 
 
+def check_that(holds: bool) -> None:
+    if not holds:
+        raise CheckFailed
+
+
 _library = torch.library.Library("structio", "FRAGMENT")
 _library.define("check_value(Tensor actual, Tensor expected) -> ()")
 _library.define("check_shape(Tensor actual, int[] expected) -> ()")
+_library.define("check_that(bool holds) -> ()")
+_library.impl("check_that", check_that, "CompositeExplicitAutograd")
 _library.impl("check_value", check_value, "CompositeExplicitAutograd")
 _library.impl("check_shape", check_shape, "CompositeExplicitAutograd")
 
@@ -36,4 +43,5 @@ _library.impl("check_shape", check_shape, "CompositeExplicitAutograd")
 CHECKS: dict[object, Callable[..., None]] = {
     torch.ops.structio.check_value.default: check_value,
     torch.ops.structio.check_shape.default: check_shape,
+    torch.ops.structio.check_that.default: check_that,
 }

@@ -12,11 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from structio.program.sizes import is_number, varies
 from structio.torch_private.operators import Operator, argument_named, returns_nothing
 
 
 class TensorSpec(NamedTuple):
-    """A tensor without its values. `stride` is what eager had; only a hint for computed values."""
+    """A tensor without its values. `stride` is what eager had; only a hint for computed values.
+
+    In a dynamic program `shape` may hold `Size`s, and every `stride` is a hint.
+    """
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -42,7 +46,7 @@ class TensorSpec(NamedTuple):
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    sizes = (max(size, 1) for size in reversed(shape))
+    sizes = (max(int(size), 1) for size in reversed(shape))
     return tuple(itertools.accumulate(sizes, operator.mul, initial=1))[-2::-1]
 
 
@@ -59,7 +63,7 @@ class Origin(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A flat, functional graph with fixed shapes.
+    """A flat, functional graph.
 
     The graph's placeholders are the weights, then the inputs; `meta["name"]` names each. Every
     other node calls an operator overload, or `operator.getitem` on one with several results.
@@ -69,6 +73,9 @@ class Program:
 
     Weights are the model's tensors and the trace's constants. A tensor of the model that a call
     changes is an input instead.
+
+    Shapes are fixed, unless the executor `takes_sizes`. Then the program may be `dynamic`: it reads
+    sizes from its tensors and computes with them as it runs, in nodes for which `is_number` holds.
     """
 
     graph: fx.Graph
@@ -95,6 +102,11 @@ class Program:
     def outputs(self) -> list[fx.Node]:
         outputs: Any = self.graph.output_node().args[0]
         return list(outputs)
+
+    @property
+    def dynamic(self) -> bool:
+        """Whether any size or number in it varies between calls."""
+        return any(is_number(n) or varies(n.meta.get("spec")) for n in self.graph.nodes)
 
     def _placeholders(self) -> list[fx.Node]:
         return list(self.graph.find_nodes(op="placeholder"))

@@ -1,0 +1,91 @@
+"""Sizes that vary between calls, and the nodes that compute with them."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from structio.torch_private.dispatch import read_scalar as READ_NUMBER
+
+__all__ = ["ARITHMETIC", "READ_NUMBER", "READ_SIZE", "Size", "is_number", "product", "varies"]
+
+READ_SIZE = torch.ops.aten.sym_size.int
+
+#: What a program may compute from numbers, with Python's meaning, by name.
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    function.__name__: function
+    for function in (
+        *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv),
+        *(operator.mod, operator.pow, operator.neg, operator.abs),
+        *(operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge),
+        *(torch.sym_max, torch.sym_min, torch.sym_float, math.floor, math.ceil, math.trunc, round),
+    )
+}
+_NUMBER_TARGETS = frozenset({READ_SIZE, READ_NUMBER, *ARITHMETIC.values()})
+
+
+class Size(int):
+    """An integer that varies between calls: a constant `scale` times some symbols.
+
+    Two sizes are equal only if they are so on every call, and a product of sizes is a size. In
+    any other use it is its value in the traced call, which is good for estimates alone.
+    """
+
+    symbols: tuple[str, ...]
+    scale: int
+    #: The two factors that it was made from, if it is a product.
+    parts: tuple[int, ...] = ()
+
+    def __new__(cls, example: int, symbols: tuple[str, ...], scale: int = 1) -> "Size":
+        size = super().__new__(cls, example)
+        size.symbols, size.scale = symbols, scale
+        return size
+
+    def __getnewargs__(self) -> Any:
+        return int(self), self.symbols, self.scale
+
+    @property
+    def name(self) -> str:
+        return "*".join([str(self.scale)] * (self.scale != 1) + [*self.symbols])
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Size and (self.symbols, self.scale) == (other.symbols, other.scale)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((self.symbols, self.scale))
+
+    def __mul__(self, other: int) -> int:
+        return product(self, other) if isinstance(other, int) else NotImplemented
+
+    __rmul__ = __mul__
+
+
+def product(size: Size, other: int) -> int:
+    if isinstance(other, Size):
+        symbols, scale = tuple(sorted(size.symbols + other.symbols)), size.scale * other.scale
+    elif other in (0, 1):
+        return size if other else 0
+    else:
+        symbols, scale = size.symbols, size.scale * other
+    result = Size(int(size) * int(other), symbols, scale)
+    result.parts = size, other
+    return result
+
+
+def varies(value: object) -> bool:
+    """Whether a size, or any size in a shape or a spec, differs between calls."""
+    return any(map(varies, value)) if isinstance(value, tuple | list) else type(value) is Size
+
+
+def is_number(node: fx.Node) -> bool:
+    """Whether a node gives a Python number. Its `meta["spec"]` is the traced call's value."""
+    return node.target in _NUMBER_TARGETS
