@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from structio.executors.host.kernels import KNOWN
+from structio.executors.host.windows import CONVOLUTIONS, has_blind_window
 from structio.program import CHECKS, Program, TensorSpec, is_random, spec_of
 from structio.program.passes.editing import (
     Editor,
@@ -32,7 +33,8 @@ def pin_layouts(program: Program) -> None:
         op = node.target
         if not isinstance(op, Operator) or op in CHECKS or op.namespace == "structio":
             continue
-        if (op in KNOWN or is_pointwise(node)) and not is_random(node):
+        fragile = is_random(node) or (op in CONVOLUTIONS and has_blind_window(node))
+        if (op in KNOWN or is_pointwise(node)) and not fragile:
             continue
         for x in node.all_input_nodes:
             spec = x.meta.get("spec")

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from structio.executors.host.bounds import bound_layers
 from structio.executors.host.epilogue import Epilogue, convolve_and_clamp, epilogue_of
 from structio.executors.host.layouts import lone_convolutions
+from structio.executors.host.windows import CONVOLUTIONS, has_blind_window, per_side
 from structio.program import Program, origin_of, spec_of
 from structio.program.operators import CONVOLUTIONS
 from structio.program.passes.editing import Editor, arguments_of, aten, calls, shape_of
@@ -81,7 +82,7 @@ def _suits(node: fx.Node, known: set[fx.Node]) -> bool:
     return (
         node.args[0] not in known
         and all(s.dtype == torch.float32 and s.device.type == "cpu" and s.numel for s in specs)
-        and (node.target is not aten.linear.default or is_plain_linear(node))
+        and (not has_blind_window(node) if node.target in CONVOLUTIONS else is_plain_linear(node))
     )
 
 
@@ -143,8 +144,7 @@ def _lent(edit: Editor, x: fx.Node | None, known: set[fx.Node]) -> fx.Node | Non
 
 def _geometry(named: dict[str, Any], kernel: Sequence[int]) -> Geometry | None:
     def each(name: str) -> tuple[int, ...]:
-        sizes = named[name] if isinstance(named[name], Sequence) else [named[name]]
-        return tuple(sizes) * (len(kernel) // len(sizes))
+        return per_side(named[name], len(kernel))
 
     if named["padding"] == "same":
         spans = [d * (k - 1) for d, k in zip(each("dilation"), kernel, strict=True)]

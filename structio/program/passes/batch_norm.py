@@ -6,7 +6,7 @@ from torch import fx
 from structio.program.graph import Program, origin_of, spec_of
 from structio.program.operators import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from structio.program.passes.editing import Editor, arguments_of, aten, calls, shape_of
-from structio.program.passes.weight_only import weight_only_nodes
+from structio.program.passes.weight_only import keep_finite, weight_only_nodes
 
 #: Each layer, with the dimension of its weight that runs over output channels.
 _LAYERS: dict[object, int] = {
@@ -61,11 +61,13 @@ def _channel_dim(layer: fx.Node) -> int:
     return 1 - len(shape_of(arguments_of(layer)["weight"]))
 
 
-def _per_output(edit: Editor, layer: fx.Node, vector: fx.Node) -> fx.Node:
-    """Shape one value per channel to broadcast over the layer's weight."""
+def _scaled_weight(edit: Editor, layer: fx.Node, vector: fx.Node) -> fx.Node:
+    """Multiply the layer's weight by one value for each output channel."""
     shape = [1] * (1 - _channel_dim(layer))
     shape[_LAYERS[layer.target]] = spec_of(vector).numel
-    return edit.reshape(vector, shape)
+    scaled = edit.call(aten.mul.Tensor, arguments_of(layer)["weight"], edit.reshape(vector, shape))
+    keep_finite(scaled)
+    return scaled
 
 
 def _scale_and_shift(edit: Editor, earlier_shift: fx.Node | None) -> tuple[fx.Node, fx.Node]:
@@ -107,7 +109,7 @@ def _fold_norm(edit: Editor, layer: fx.Node) -> tuple[fx.Node, fx.Node | None] |
     if norm["training"] or len(shape_of(layer)) + _channel_dim(layer) != 1:
         return None
     scale, bias = _scale_and_shift(edit, own["bias"])
-    return edit.call(aten.mul.Tensor, own["weight"], _per_output(edit, layer, scale)), bias
+    return _scaled_weight(edit, layer, scale), bias
 
 
 def _fold_step(edit: Editor, layer: fx.Node) -> tuple[fx.Node, fx.Node | None] | None:
@@ -121,8 +123,7 @@ def _fold_step(edit: Editor, layer: fx.Node) -> tuple[fx.Node, fx.Node | None] |
     vector = edit.reshape(other, [channels])
     assert callable(step.target)
     if step.target is aten.mul.Tensor:
-        weight = edit.call(step.target, weight, _per_output(edit, layer, vector))
-        return weight, bias and edit.call(step.target, bias, vector)
+        return _scaled_weight(edit, layer, vector), bias and edit.call(step.target, bias, vector)
     if bias is None:
         bias = edit.call(aten.zeros_like.default, vector)
     return weight, edit.call(step.target, bias, vector)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from structio.program.graph import Program, TensorSpec
+from structio.errors import DeviceError
+from structio.program.graph import Program, TensorSpec, origin_of
 from structio.program.passes.editing import is_pure
 
 #: A value is worth keeping if it is no larger than this, or than what it is computed from.
@@ -21,6 +22,22 @@ def keep_live(program: Program, indices: Iterable[int]) -> None:
     weights = program.weights
     for index in indices:
         weights[index].meta["live"] = True
+
+
+def keep_finite(product: fx.Node) -> None:
+    """Have `Fold.make` raise if this product of a weight and a scale is not finite where it was.
+
+    Infinite weights of both signs would add up to NaN, where scaling the sum gives an infinity.
+    """
+    product.meta["finite"] = True
+
+
+def _check_finite(node: fx.Node, weight: torch.Tensor, product: torch.Tensor) -> None:
+    if not product.sum().isfinite() and not product.isfinite().equal(weight.isfinite()):
+        raise DeviceError(
+            f"The scale at {origin_of(node)} is infinite, NaN or too large to fold into the "
+            "weights of the layer before it. Make it finite, or use the host executor."
+        )
 
 
 def _nbytes(node: fx.Node) -> int:
@@ -77,6 +94,8 @@ class Fold:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             target: Any = node.target
             values[node] = target(*args, **kwargs)
+            if node.meta.get("finite"):
+                _check_finite(node, args[0], values[node])  # type: ignore[arg-type]
             for source in node.all_input_nodes:
                 if last_use[source] is node:
                     del values[source]

@@ -1,0 +1,45 @@
+"""Find the convolutions that oneDNN's channels-last kernels cannot be trusted with."""
+
+from collections.abc import Sequence
+
+from torch import fx
+
+from structio.program.passes.editing import arguments_of, aten, shape_of
+
+CONVOLUTIONS = {
+    overload
+    for op in (aten.conv1d, aten.conv2d, aten.conv3d)
+    for overload in (op.default, op.padding)
+}
+
+
+def per_side(sizes: int | Sequence[int], sides: int) -> tuple[int, ...]:
+    """Spell out a stride, padding or dilation that is given once for all sides."""
+    given = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
+    return given * (sides // len(given))
+
+
+def has_blind_window(node: fx.Node) -> bool:
+    """Whether some position of a convolution's kernel has all of its taps in the padding.
+
+    oneDNN reads out of bounds on some of these, which ends the process.
+    """
+    named = arguments_of(node)
+    kernel = shape_of(named["weight"])[2:]
+    sides = len(kernel)
+    strides, dilations = (per_side(named[name], sides) for name in ("stride", "dilation"))
+    if named["padding"] == "same":
+        paddings = tuple(d * (k - 1) // 2 for d, k in zip(dilations, kernel, strict=True))
+    else:
+        paddings = per_side(0 if named["padding"] == "valid" else named["padding"], sides)
+    sizes, results = (shape_of(x)[-sides:] for x in (node.all_input_nodes[0], node))
+    return any(map(_is_blind, sizes, results, kernel, strides, paddings, dilations))
+
+
+def _is_blind(size: int, results: int, taps: int, stride: int, padding: int, dilation: int) -> bool:
+    # Of the windows that start past the padding, the last is the first to miss.
+    starts = range(-padding, results * stride - padding, stride)
+    return any(
+        not any(0 <= start + tap * dilation < size for tap in range(taps))
+        for start in (*starts[:padding], *starts[-1:])
+    )
