@@ -11,7 +11,7 @@ from structio.program import spec_of
 from structio.program.passes.editing import arguments_of, operand_of
 from structio.quantize.builder import Builder, Value
 from structio.quantize.grid import Grid, addend_multiplier, as_float32
-from structio.quantize.step import Kind, Rule, Step, pair
+from structio.quantize.rewrite import Kind, Rewrite, Rule, pair
 
 aten = torch.ops.aten
 
@@ -23,71 +23,71 @@ _FUNCTIONS = (
 _SIGNS: dict[object, int] = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
 
 
-def _function(node: fx.Node, _: object = None) -> Step | None:
+def _function(node: fx.Node, _: object = None) -> Rewrite | None:
     x = node.args[0]
     if not isinstance(x, fx.Node) or node.all_input_nodes != [x]:
         return None
-    return Step(Kind.RESCALE, node, (x,), _emit_lookup)
+    return Rewrite(Kind.RESCALE, node, (x,), _emit_lookup)
 
 
-def _emit_lookup(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
-    (x, source), node = operands[0], step.node
+def _emit_lookup(builder: Builder, rewrite: Rewrite, operands: list[Value], grid: Grid) -> fx.Node:
+    (x, source), node = operands[0], rewrite.node
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda _: source.values())
     target: Any = node.target
     table = builder.weight(f"{node.name}.table", grid.quantize(target(*args, **kwargs)))
-    return builder.call(quantized.lookup, x, table, shape=step.shape)
+    return builder.call(quantized.lookup, x, table, shape=rewrite.shape)
 
 
-def _two(node: fx.Node, _: object) -> Step | None:
+def _two(node: fx.Node, _: object) -> Rewrite | None:
     a, b = node.args[:2]
     if not (isinstance(a, fx.Node) and isinstance(b, fx.Node)) or a is b:
         return _function(node)
-    return Step(Kind.PAIR, node, (a, b), _emit_add if node.target in _SIGNS else _emit_mul)
+    return Rewrite(Kind.PAIR, node, (a, b), _emit_add if node.target in _SIGNS else _emit_mul)
 
 
-def _emit_add(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+def _emit_add(builder: Builder, rewrite: Rewrite, operands: list[Value], grid: Grid) -> fx.Node:
     (a, left), (b, right) = operands
-    factor = _SIGNS[step.node.target] * arguments_of(step.node)["alpha"]
+    factor = _SIGNS[rewrite.node.target] * arguments_of(rewrite.node)["alpha"]
     multipliers = [addend_multiplier(s / grid.scale) for s in (left.scale, right.scale * factor)]
-    rest = (left.zero, right.zero, *multipliers, *step.ending(grid))
-    return builder.call(quantized.add, a, b, *rest, shape=step.shape)
+    rest = (left.zero, right.zero, *multipliers, *rewrite.ending(grid))
+    return builder.call(quantized.add, a, b, *rest, shape=rewrite.shape)
 
 
-def _emit_mul(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+def _emit_mul(builder: Builder, rewrite: Rewrite, operands: list[Value], grid: Grid) -> fx.Node:
     (a, left), (b, right) = operands
     multiplier = as_float32(left.scale * right.scale / grid.scale)
-    rest = (left.zero, right.zero, multiplier, *step.ending(grid))
-    return builder.call(quantized.mul, a, b, *rest, shape=step.shape)
+    rest = (left.zero, right.zero, multiplier, *rewrite.ending(grid))
+    return builder.call(quantized.mul, a, b, *rest, shape=rewrite.shape)
 
 
-def _divide(node: fx.Node, constants: set[fx.Node]) -> Step | None:
+def _divide(node: fx.Node, constants: set[fx.Node]) -> Rewrite | None:
     a, b = node.args[:2]
     if isinstance(a, fx.Node) and isinstance(b, fx.Node):
-        return Step(Kind.PAIR, node, (a,), _emit_divide) if b in constants else None
+        return Rewrite(Kind.PAIR, node, (a,), _emit_divide) if b in constants else None
     return _function(node)
 
 
-def _emit_divide(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
-    factor = builder.constants[operand_of(step.node, 1)].float().reciprocal()
+def _emit_divide(builder: Builder, rewrite: Rewrite, operands: list[Value], grid: Grid) -> fx.Node:
+    factor = builder.constants[operand_of(rewrite.node, 1)].float().reciprocal()
     own = Grid.covering(factor.min().item(), factor.max().item())
-    weight = builder.weight(f"{step.node.name}.reciprocal", own.quantize(factor))
-    return _emit_mul(builder, step, [*operands, Value(weight, own)], grid)
+    weight = builder.weight(f"{rewrite.node.name}.reciprocal", own.quantize(factor))
+    return _emit_mul(builder, rewrite, [*operands, Value(weight, own)], grid)
 
 
-def _mean(node: fx.Node, _: object) -> Step | None:
+def _mean(node: fx.Node, _: object) -> Rewrite | None:
     x = arguments_of(node)["self"]
-    return Step(Kind.RESCALE, node, (x,), _emit_mean) if spec_of(x).shape else None
+    return Rewrite(Kind.RESCALE, node, (x,), _emit_mean) if spec_of(x).shape else None
 
 
-def _emit_mean(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
-    (x, source), given = operands[0], arguments_of(step.node)
+def _emit_mean(builder: Builder, rewrite: Rewrite, operands: list[Value], grid: Grid) -> fx.Node:
+    (x, source), given = operands[0], arguments_of(rewrite.node)
     shape = spec_of(x).shape
-    if step.node.target is aten.adaptive_avg_pool2d.default:
+    if rewrite.node.target is aten.adaptive_avg_pool2d.default:
         given = {"dim": [-2, -1], "keepdim": True}
     dims = sorted(dim % len(shape) for dim in given.get("dim") or range(len(shape)))
     multiplier = as_float32(source.scale / grid.scale / math.prod(shape[dim] for dim in dims))
     rest = (dims, given.get("keepdim", False), source.zero, multiplier, grid.zero)
-    return builder.call(quantized.mean, x, *rest, shape=step.shape)
+    return builder.call(quantized.mean, x, *rest, shape=rewrite.shape)
 
 
 def _window(node: fx.Node) -> tuple[list[int], list[int], list[int], int] | None:
@@ -110,19 +110,19 @@ def _window(node: fx.Node) -> tuple[list[int], list[int], list[int], int] | None
     return kernel, stride, padding, given["divisor_override"] or math.prod(kernel)
 
 
-def _average_pool(node: fx.Node, constants: set[fx.Node]) -> Step | None:
+def _average_pool(node: fx.Node, constants: set[fx.Node]) -> Rewrite | None:
     if node.target is aten.adaptive_avg_pool2d.default and spec_of(node).shape[-2:] == (1, 1):
         return _mean(node, constants)
     x = arguments_of(node)["self"]
-    return Step(Kind.RESCALE, node, (x,), _emit_pool) if _window(node) else None
+    return Rewrite(Kind.RESCALE, node, (x,), _emit_pool) if _window(node) else None
 
 
-def _emit_pool(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
-    (x, source), window = operands[0], _window(step.node)
+def _emit_pool(builder: Builder, rewrite: Rewrite, operands: list[Value], grid: Grid) -> fx.Node:
+    (x, source), window = operands[0], _window(rewrite.node)
     assert window is not None
     multiplier = as_float32(source.scale / grid.scale / window[3])
     rest = (*window[:3], source.zero, multiplier, grid.zero)
-    return builder.call(quantized.avg_pool2d, x, *rest, shape=step.shape)
+    return builder.call(quantized.avg_pool2d, x, *rest, shape=rewrite.shape)
 
 
 RULES: dict[object, Rule] = {

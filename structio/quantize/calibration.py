@@ -1,32 +1,23 @@
 """Ranges of values seen in sample calls, kept so that they apply to programs of other shapes."""
 
 import collections
+import math
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from structio import progress
-from structio.errors import Error, import_extra
-from structio.program import Program, origin_of
+from structio.errors import Error
+from structio.program import Program, has_side_effect, is_random, origin_of
 from structio.quantize.grid import Grid
 from structio.quantize.layers import layer_name
-from structio.quantize.plan import Plan, plan
-from structio.quantize.step import Kind, Step
-
-if TYPE_CHECKING:
-    from structio.quantize.pt2e import Observed
+from structio.quantize.rewrite import Kind, Rewrite
+from structio.quantize.selection import Selection, select
 
 #: The program traced for a sample call, its weights and its inputs.
 Sample = tuple[Program, Sequence[Tensor], Sequence[Tensor]]
-
-
-def _observe(target: Plan) -> "Observed":
-    import_extra("torchao", "int8")
-    from structio.quantize.pt2e import Observed
-
-    return Observed(target)
 
 
 def identity_of(program: Program) -> Hashable:
@@ -36,86 +27,107 @@ def identity_of(program: Program) -> Hashable:
 
 
 class _Place(NamedTuple):
-    """Names a step in a way that other traces of the model share."""
+    """Names a rewrite in a way that other traces of the model share."""
 
     identity: Hashable
-    #: A step may come several times: in a loop, or in a module that is used twice.
+    #: A rewrite may come several times: in a loop, or in a module that is used twice.
     turn: int
     turns: int
 
 
-def _places(target: Plan) -> dict[Step, _Place]:
+def _places(target: Selection) -> dict[Rewrite, _Place]:
     """Moves are left out, since they come and go with shapes."""
-    alike: dict[Hashable, list[Step]] = collections.defaultdict(list)
-    for step in target.steps.values():
-        if step.kind is not Kind.MOVE:
-            name = layer_name(step) if step.kind is Kind.LAYER else None
-            alike[origin_of(step.node), step.node.target, step.emit, name].append(step)
+    alike: dict[Hashable, list[Rewrite]] = collections.defaultdict(list)
+    for rewrite in target.rewrites.values():
+        if rewrite.kind is not Kind.MOVE:
+            name = layer_name(rewrite) if rewrite.kind is Kind.LAYER else None
+            alike[origin_of(rewrite.node), rewrite.node.target, rewrite.emit, name].append(rewrite)
     return {
-        step: _Place(identity, turn, len(steps))
-        for identity, steps in alike.items()
-        for turn, step in enumerate(steps)
+        rewrite: _Place(identity, turn, len(rewrites))
+        for identity, rewrites in alike.items()
+        for turn, rewrite in enumerate(rewrites)
     }
 
 
+class _Observer(fx.Interpreter):
+    """Runs the samples that share one program, and notes what its int8 tensors hold."""
+
+    def __init__(self, program: Program) -> None:
+        self.selection = select(program)
+        super().__init__(torch.nn.Module(), graph=self.selection.program.graph)
+        #: The lowest and highest values, by the leader of the tensors that share a grid.
+        self.ends: dict[fx.Node, list[float]] = collections.defaultdict(list)
+        #: For each layer, the mean of each channel of each sample's input.
+        self.means: dict[Rewrite, list[Tensor]] = collections.defaultdict(list)
+        self._layers = {r.node: r for r in self.selection.rewrites.values() if r.kind is Kind.LAYER}
+
+    def run_node(self, n: fx.Node) -> Any:
+        if has_side_effect(n) and not is_random(n):
+            return None
+        if layer := self._layers.get(n):
+            x: Any = self.env[layer.operands[0]]
+            channels = x.movedim(layer.channels, 0).reshape(x.shape[layer.channels], -1)
+            self.means[layer].append(channels.mean(1, dtype=torch.float64))
+        value = super().run_node(n)
+        if n in self.selection.leaders:
+            self.ends[self.selection.leaders[n]] += (end.item() for end in value.float().aminmax())
+        return value
+
+
 class _Sighting(NamedTuple):
-    """A step in the samples that share one program."""
+    """A rewrite in the samples that share one program."""
 
     place: _Place
-    #: The lowest and highest value of its result, and of each operand.
-    ranges: list[Tensor]
+    #: The lowest and highest values of its result, and of each operand.
+    ends: list[list[float]]
     #: For a layer, each sample's mean input.
     means: list[Tensor]
 
 
 class Calibration:
     def __init__(self, samples: Sequence[Sample]) -> None:
-        observed: dict[Hashable, tuple[Plan, Observed]] = {}
-        means: dict[Step, list[Tensor]] = collections.defaultdict(list)
+        observers: dict[Hashable, _Observer] = {}
         for program, weights, inputs in progress.steps(samples, "calibrating"):
-            if (key := identity_of(program)) not in observed:
-                sample_plan = plan(program)
-                observed[key] = sample_plan, _observe(sample_plan)
-            sample_plan, watched = observed[key]
-            results = watched.module(*weights, *inputs)
-            for step, mean in zip(sample_plan.layers, results, strict=True):
-                means[step].append(mean)
+            if (key := identity_of(program)) not in observers:
+                observers[key] = _Observer(program)
+            observers[key].run(*weights, *inputs)
 
         self._seen: dict[Hashable, list[_Sighting]] = collections.defaultdict(list)
-        for sample_plan, watched in observed.values():
-            for step, place in _places(sample_plan).items():
-                observers = [watched.observers[t] for t in (step.result, *step.operands)]
-                ranges = [torch.stack([each.min_val, each.max_val]) for each in observers]
-                self._seen[place.identity].append(_Sighting(place, ranges, means[step]))
+        for observer in observers.values():
+            leaders = observer.selection.leaders
+            for rewrite, place in _places(observer.selection).items():
+                ends = [observer.ends[leaders[t]] for t in (rewrite.result, *rewrite.operands)]
+                self._seen[place.identity].append(_Sighting(place, ends, observer.means[rewrite]))
 
-    def measure(self, target: Plan) -> tuple[dict[fx.Node, Grid], dict[fx.Node, Tensor]]:
+    def measure(self, target: Selection) -> tuple[dict[fx.Node, Grid], dict[fx.Node, Tensor]]:
         """Return the grid of each tensor that has an int8 form, and each layer's mean input."""
-        watched = _observe(target)
+        ends = {leader: [0.0] for leader in target.leaders.values()}
         means = {}
-        for step, place in _places(target).items():
-            sightings = self._sightings(step, place)
-            for sighting in sightings:
-                for tensor, ends in zip(
-                    (step.result, *step.operands), sighting.ranges, strict=True
+        for rewrite, place in _places(target).items():
+            sightings = self._sightings(rewrite.node, place)
+            for seen in sightings:
+                for tensor, more in zip(
+                    (rewrite.result, *rewrite.operands), seen.ends, strict=True
                 ):
-                    watched.observers[tensor](ends)
-            if step.kind is Kind.LAYER:
-                means[step.node] = torch.stack([m for s in sightings for m in s.means]).mean(0)
-        return watched.convert(), means
+                    ends[target.leaders[tensor]] += more
+            if rewrite.kind is Kind.LAYER:
+                means[rewrite.node] = torch.stack([m for s in sightings for m in s.means]).mean(0)
+        grids = {leader: Grid.covering(min(each), max(each)) for leader, each in ends.items()}
+        return {tensor: grids[leader] for tensor, leader in target.leaders.items()}, means
 
-    def _sightings(self, step: Step, place: _Place) -> list[_Sighting]:
+    def _sightings(self, node: fx.Node, place: _Place) -> list[_Sighting]:
         # Where a loop ran another number of times, turns do not correspond, and all count.
         found = [
             seen
             for seen in self._seen.get(place.identity, ())
             if seen.place.turn == place.turn or seen.place.turns != place.turns
         ]
-        failure = f"Int8 cannot calibrate {step.node.target} at {origin_of(step.node)}"
+        failure = f"Int8 cannot calibrate {node.target} at {origin_of(node)}"
         if not found:
             raise Error(
                 f"{failure}: no sample reaches it. Add a sample that takes this call's path "
                 "through the model."
             )
-        if not all(ends.isfinite().all() for seen in found for ends in seen.ranges):
+        if not all(math.isfinite(end) for seen in found for ends in seen.ends for end in ends):
             raise Error(f"{failure}: with one of the samples it meets an infinite or NaN value.")
         return found

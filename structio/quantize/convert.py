@@ -3,23 +3,38 @@
 import warnings
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, fx
 
 from structio.errors import DeviceError
 from structio.ops import quantized
 from structio.program import CHECKS, Program, origin_of, spec_of
+from structio.program.passes.precision import needed_exactly
 from structio.quantize.builder import Builder, Value
-from structio.quantize.calibration import Calibration
+from structio.quantize.calibration import Calibration, Sample
 from structio.quantize.grid import WeightFormat
 from structio.quantize.layers import RULES as LAYER_RULES
-from structio.quantize.plan import Plan, needed_exactly, plan
-from structio.quantize.step import weight_name
+from structio.quantize.rewrite import weight_name
+from structio.quantize.selection import Selection, select
+
+
+def quantize_program(
+    program: Program,
+    weights: Sequence[Tensor],
+    samples: Sequence[Sample],
+    per_channel: bool = True,
+    weight_limit: int = quantized.HIGH,
+) -> tuple[Program, list[Tensor]]:
+    """Return `program` in int8, calibrated on `samples`, and its weights."""
+    with torch.no_grad():
+        form = WeightFormat(per_channel, weight_limit)
+        return convert(program, weights, Calibration(samples), form)
 
 
 def convert(
     program: Program, weights: Sequence[Tensor], calibration: Calibration, form: WeightFormat
 ) -> tuple[Program, list[Tensor]]:
-    target = plan(program)
+    target = select(program)
     program = target.program
     _review(target)
     grids, means = calibration.measure(target)
@@ -48,18 +63,20 @@ def convert(
             integers[node] = Value(new, grid)
         return integers[node]
 
-    absorbed = {step.node for step in target.steps.values()}
+    absorbed = {rewrite.node for rewrite in target.rewrites.values()}
     for node in program.operations:
-        if step := target.steps.get(node):
-            builder.origin = origin_of(step.node)
-            operands = [as_int8(operand) for operand in step.operands]
-            integers[node] = Value(step.emit(builder, step, operands, grids[node]), grids[node])
+        if rewrite := target.rewrites.get(node):
+            builder.origin = origin_of(rewrite.node)
+            operands = [as_int8(operand) for operand in rewrite.operands]
+            integers[node] = Value(
+                rewrite.emit(builder, rewrite, operands, grids[node]), grids[node]
+            )
         elif node not in absorbed:
             floats[node] = builder.graph.node_copy(node, as_float)
     return builder.finish([as_float(node) for node in program.outputs])
 
 
-def _review(target: Plan) -> None:
+def _review(target: Selection) -> None:
     for tensor in target.leaders:
         if (device := spec_of(tensor).device).type != "cpu":
             raise DeviceError(
@@ -73,5 +90,5 @@ def _review(target: Plan) -> None:
             "that lead to it in float. Move that step out of the model to quantize them.",
             stacklevel=2,
         )
-    elif not target.steps:
+    elif not target.rewrites:
         warnings.warn("Int8 found no operation to quantize: the model runs as it is.", stacklevel=2)

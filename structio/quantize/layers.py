@@ -14,7 +14,7 @@ from structio.program.passes.editing import arguments_of, operand_of
 from structio.program.passes.layers import is_plain_linear
 from structio.quantize.builder import Builder, Value
 from structio.quantize.grid import Grid, quantize_layer
-from structio.quantize.step import Emit, Kind, Rule, Step, pair, weight_name
+from structio.quantize.rewrite import Emit, Kind, Rewrite, Rule, pair, weight_name
 
 aten = torch.ops.aten
 
@@ -32,37 +32,42 @@ def _norm_terms(builder: Builder, node: fx.Node) -> tuple[Tensor, Tensor]:
 
 
 def _parameters(
-    builder: Builder, step: Step, weight: Tensor, bias: Tensor | None, source: Grid, result: Grid
+    builder: Builder,
+    rewrite: Rewrite,
+    weight: Tensor,
+    bias: Tensor | None,
+    source: Grid,
+    result: Grid,
 ) -> list[fx.Node]:
-    name = layer_name(step)
+    name = layer_name(rewrite)
     bias = weight.new_zeros(len(weight)) if bias is None else bias
     if not (weight.isfinite().all() and bias.isfinite().all()):
         raise Error(f"Int8 cannot quantize {name}: its layer has an infinite or NaN weight.")
-    means = builder.means[step.node]
+    means = builder.means[rewrite.node]
     tensors = quantize_layer(weight.double(), bias.double(), source, result, means, builder.form)
     parts = zip(("int8", "bias", "multiplier"), tensors, strict=True)
     return [builder.weight(f"{name}.{part}", tensor) for part, tensor in parts]
 
 
-def layer_name(step: Step) -> str:
-    return weight_name(step.node.all_input_nodes[1])
+def layer_name(rewrite: Rewrite) -> str:
+    return weight_name(rewrite.node.all_input_nodes[1])
 
 
 def _layer(
     node: fx.Node, x: fx.Node, channels: int, constants: set[fx.Node], emit: Emit
-) -> Step | None:
+) -> Rewrite | None:
     others = [n for n in node.all_input_nodes if n is not x]
     if x in constants or not others or not constants.issuperset(others):
         return None
-    return Step(Kind.LAYER, node, (x,), emit, channels)
+    return Rewrite(Kind.LAYER, node, (x,), emit, channels)
 
 
-def _weight_and_bias(builder: Builder, step: Step) -> tuple[Tensor, Tensor | None]:
-    given = arguments_of(step.node)
+def _weight_and_bias(builder: Builder, rewrite: Rewrite) -> tuple[Tensor, Tensor | None]:
+    given = arguments_of(rewrite.node)
     return builder.constants[given["weight"]], given["bias"] and builder.constants[given["bias"]]
 
 
-def _convolution(node: fx.Node, constants: set[fx.Node]) -> Step | None:
+def _convolution(node: fx.Node, constants: set[fx.Node]) -> Rewrite | None:
     given = arguments_of(node)
     if given["weight"] not in constants:
         return None
@@ -70,9 +75,11 @@ def _convolution(node: fx.Node, constants: set[fx.Node]) -> Step | None:
     return _layer(node, given["input"], channels, constants, _emit_convolution)
 
 
-def _emit_convolution(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
-    (x, source), given = operands[0], arguments_of(step.node)
-    weight, bias = _weight_and_bias(builder, step)
+def _emit_convolution(
+    builder: Builder, rewrite: Rewrite, operands: list[Value], grid: Grid
+) -> fx.Node:
+    (x, source), given = operands[0], arguments_of(rewrite.node)
+    weight, bias = _weight_and_bias(builder, rewrite)
     flat = weight.dim() == 3
 
     def image(shape: Sequence[int]) -> list[int]:
@@ -96,40 +103,42 @@ def _emit_convolution(builder: Builder, step: Step, operands: list[Value], grid:
             x = builder.call(aten.constant_pad_nd.default, x, sides, source.zero, shape=shape)
     else:
         padding = [0, 0] if given["padding"] == "valid" else both("padding", 0)
-    tensors = _parameters(builder, step, weight, bias, source, grid)
+    tensors = _parameters(builder, rewrite, weight, bias, source, grid)
     window = (stride, padding, dilation, given["groups"])
-    ending = (source.zero, *step.ending(grid))
-    result = builder.call(quantized.conv2d, x, *tensors, *window, *ending, shape=image(step.shape))
-    return builder.reshape(result, step.shape)
+    ending = (source.zero, *rewrite.ending(grid))
+    result = builder.call(
+        quantized.conv2d, x, *tensors, *window, *ending, shape=image(rewrite.shape)
+    )
+    return builder.reshape(result, rewrite.shape)
 
 
-def _linear(node: fx.Node, constants: set[fx.Node]) -> Step | None:
+def _linear(node: fx.Node, constants: set[fx.Node]) -> Rewrite | None:
     plain = is_plain_linear(node)
     return _layer(node, operand_of(node), -1, constants, _emit_linear) if plain else None
 
 
-def _emit_linear(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+def _emit_linear(builder: Builder, rewrite: Rewrite, operands: list[Value], grid: Grid) -> fx.Node:
     x, source = operands[0]
-    tensors = _parameters(builder, step, *_weight_and_bias(builder, step), source, grid)
-    ending = (source.zero, *step.ending(grid))
-    return builder.call(quantized.linear, x, *tensors, *ending, shape=step.shape)
+    tensors = _parameters(builder, rewrite, *_weight_and_bias(builder, rewrite), source, grid)
+    ending = (source.zero, *rewrite.ending(grid))
+    return builder.call(quantized.linear, x, *tensors, *ending, shape=rewrite.shape)
 
 
-def _batch_norm(node: fx.Node, constants: set[fx.Node]) -> Step | None:
+def _batch_norm(node: fx.Node, constants: set[fx.Node]) -> Rewrite | None:
     given = arguments_of(node)
     return None if given["training"] else _layer(node, given["input"], 1, constants, _emit_norm)
 
 
-def _emit_norm(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
+def _emit_norm(builder: Builder, rewrite: Rewrite, operands: list[Value], grid: Grid) -> fx.Node:
     """With no layer before it to fold into, a batch norm is a depthwise 1x1 convolution."""
-    (x, source), (batch, channels, *rest) = operands[0], step.shape
-    shape = step.shape if len(rest) == 2 else (batch, channels, 1, math.prod(rest))
-    factor, offset = _norm_terms(builder, step.node)
-    tensors = _parameters(builder, step, factor.view(-1, 1, 1, 1), offset, source, grid)
-    rest_of_call = ([1, 1], [0, 0], [1, 1], channels, source.zero, *step.ending(grid))
+    (x, source), (batch, channels, *rest) = operands[0], rewrite.shape
+    shape = rewrite.shape if len(rest) == 2 else (batch, channels, 1, math.prod(rest))
+    factor, offset = _norm_terms(builder, rewrite.node)
+    tensors = _parameters(builder, rewrite, factor.view(-1, 1, 1, 1), offset, source, grid)
+    rest_of_call = ([1, 1], [0, 0], [1, 1], channels, source.zero, *rewrite.ending(grid))
     x = builder.reshape(x, shape)
     result = builder.call(quantized.conv2d, x, *tensors, *rest_of_call, shape=shape)
-    return builder.reshape(result, step.shape)
+    return builder.reshape(result, rewrite.shape)
 
 
 RULES: dict[object, Rule] = {

@@ -13,7 +13,7 @@ from structio.program.operators import REARRANGING
 from structio.program.passes.editing import arguments_of
 from structio.quantize.builder import Builder, Value
 from structio.quantize.grid import Grid
-from structio.quantize.step import Emit, Kind, Rule, Step, pair
+from structio.quantize.rewrite import Emit, Kind, Rewrite, Rule, pair
 
 aten = torch.ops.aten
 
@@ -40,78 +40,82 @@ def bounds_of(node: fx.Node) -> tuple[float, float] | None:
 
 
 def _move(emit: Emit) -> Rule:
-    return lambda node, _: Step(Kind.MOVE, node, tuple(node.all_input_nodes), emit)
+    return lambda node, _: Rewrite(Kind.MOVE, node, tuple(node.all_input_nodes), emit)
 
 
-def _emit_same(builder: Builder, step: Step, operands: list[Value], _: Grid) -> fx.Node:
-    new = {old: value.node for old, value in zip(step.operands, operands, strict=True)}
-    args = fx.node.map_arg(step.node.args, new.__getitem__)
-    node = builder.call(step.node.target, *args, shape=step.shape)
-    node.kwargs = step.node.kwargs
+def _emit_same(builder: Builder, rewrite: Rewrite, operands: list[Value], _: Grid) -> fx.Node:
+    new = {old: value.node for old, value in zip(rewrite.operands, operands, strict=True)}
+    args = fx.node.map_arg(rewrite.node.args, new.__getitem__)
+    node = builder.call(rewrite.node.target, *args, shape=rewrite.shape)
+    node.kwargs = rewrite.node.kwargs
     return node
 
 
-def _clamp(node: fx.Node, _: object) -> Step | None:
+def _clamp(node: fx.Node, _: object) -> Rewrite | None:
     bounds = bounds_of(node)
-    return bounds and Step(Kind.MOVE, node, tuple(node.all_input_nodes), _emit_clamp, bounds=bounds)
+    return bounds and Rewrite(
+        Kind.MOVE, node, tuple(node.all_input_nodes), _emit_clamp, bounds=bounds
+    )
 
 
-def _emit_clamp(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
-    _, low, high = step.ending(grid)
-    return builder.call(aten.clamp.default, operands[0].node, low, high, shape=step.shape)
+def _emit_clamp(builder: Builder, rewrite: Rewrite, operands: list[Value], grid: Grid) -> fx.Node:
+    _, low, high = rewrite.ending(grid)
+    return builder.call(aten.clamp.default, operands[0].node, low, high, shape=rewrite.shape)
 
 
-def _emit_pad(builder: Builder, step: Step, operands: list[Value], grid: Grid) -> fx.Node:
-    x, given = operands[0].node, arguments_of(step.node)
+def _emit_pad(builder: Builder, rewrite: Rewrite, operands: list[Value], grid: Grid) -> fx.Node:
+    x, given = operands[0].node, arguments_of(rewrite.node)
     if given.get("mode", "constant") != "constant":
-        return builder.call(aten.pad.default, x, given["pad"], given["mode"], shape=step.shape)
+        return builder.call(aten.pad.default, x, given["pad"], given["mode"], shape=rewrite.shape)
     fill = grid.nearest(given["value"] or 0)
-    return builder.call(aten.constant_pad_nd.default, x, given["pad"], fill, shape=step.shape)
+    return builder.call(aten.constant_pad_nd.default, x, given["pad"], fill, shape=rewrite.shape)
 
 
-def _emit_max_pool(builder: Builder, step: Step, operands: list[Value], _: Grid) -> fx.Node:
-    x, given = operands[0].node, arguments_of(step.node)
+def _emit_max_pool(builder: Builder, rewrite: Rewrite, operands: list[Value], _: Grid) -> fx.Node:
+    x, given = operands[0].node, arguments_of(rewrite.node)
     kernel = given["kernel_size"]
     window = map(pair, (kernel, given["stride"] or kernel, given["padding"], given["dilation"]))
     x = builder.reshape(x, (1, *spec_of(x).shape)[-4:])
-    shape = (1, *step.shape)[-4:]
+    shape = (1, *rewrite.shape)[-4:]
     result = builder.call(quantized.max_pool2d, x, *window, given["ceil_mode"], shape=shape)
-    return builder.reshape(result, step.shape)
+    return builder.reshape(result, rewrite.shape)
 
 
-def _piece(node: fx.Node, _: object) -> Step | None:
+def _piece(node: fx.Node, _: object) -> Rewrite | None:
     split: Any = node.args[0]
     if split.target not in _SPLITS:
         return None
-    return Step(Kind.MOVE, node, (split.args[0],), _emit_piece)
+    return Rewrite(Kind.MOVE, node, (split.args[0],), _emit_piece)
 
 
-def _emit_piece(builder: Builder, step: Step, operands: list[Value], _: Grid) -> fx.Node:
+def _emit_piece(builder: Builder, rewrite: Rewrite, operands: list[Value], _: Grid) -> fx.Node:
     split: Any
     position: Any
-    (split, position), x = step.node.args, operands[0].node
+    (split, position), x = rewrite.node.args, operands[0].node
     dim = arguments_of(split)["dim"]
     if split.target is aten.unbind.int:
-        return builder.call(aten.select.int, x, dim, position, shape=step.shape)
+        return builder.call(aten.select.int, x, dim, position, shape=rewrite.shape)
     start = sum(spec.shape[dim] for spec in split.meta["spec"][:position])
-    return builder.call(aten.slice.Tensor, x, dim, start, start + step.shape[dim], shape=step.shape)
+    return builder.call(
+        aten.slice.Tensor, x, dim, start, start + rewrite.shape[dim], shape=rewrite.shape
+    )
 
 
-def _enlarge(node: fx.Node, _: object) -> Step | None:
+def _enlarge(node: fx.Node, _: object) -> Rewrite | None:
     """Nearest-neighbour upsampling by whole factors repeats each pixel."""
     given = arguments_of(node)
     sizes = zip(spec_of(node).shape, spec_of(given["input"]).shape, strict=True)
     if any(new % old for new, old in sizes) or any(f % 1 for f in given["scale_factors"] or ()):
         return None
-    return Step(Kind.MOVE, node, (given["input"],), _emit_enlarge)
+    return Rewrite(Kind.MOVE, node, (given["input"],), _emit_enlarge)
 
 
-def _emit_enlarge(builder: Builder, step: Step, operands: list[Value], _: Grid) -> fx.Node:
+def _emit_enlarge(builder: Builder, rewrite: Rewrite, operands: list[Value], _: Grid) -> fx.Node:
     x = operands[0].node
     batch, channels, height, width = spec_of(x).shape
     x = builder.reshape(x, (batch * channels, height, 1, width, 1))
-    shape = [batch * channels, height, step.shape[2] // height, width, step.shape[3] // width]
-    return builder.reshape(builder.call(aten.expand.default, x, shape, shape=shape), step.shape)
+    shape = [batch * channels, height, rewrite.shape[2] // height, width, rewrite.shape[3] // width]
+    return builder.reshape(builder.call(aten.expand.default, x, shape, shape=shape), rewrite.shape)
 
 
 RULES: dict[object, Rule] = {

@@ -50,10 +50,10 @@ def compile_program(
     precision = context.options.precision
     with executor_work("compile the program"):
         if isinstance(precision, Int8):
-            from structio.quantize import quantized
+            from structio.runtime.quantized import Quantized
 
             calibration = functools.partial(_calibration, subject, precision.samples)
-            return quantized(executor, program, context, calibration)
+            return Quantized(executor, program, context, calibration)
         return executor.compile(at_precision(program, precision), context)
 
 

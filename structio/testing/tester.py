@@ -17,9 +17,9 @@ from structio.errors import Error
 from structio.executors.registry import resolve_executor
 from structio.options import Int8, Options
 from structio.program import Program
-from structio.testing.calls import Call
 from structio.testing.comparison import Deviation, OutputComparison, Tolerance, describe
 from structio.testing.divergence import Divergence, find_divergence
+from structio.testing.example import Example
 from structio.testing.probes import Reference, Spy
 from structio.torch_private.operators import Operator
 
@@ -58,7 +58,7 @@ class Tester:
         self.model = model.eval() if isinstance(model, torch.nn.Module) else model
         #: What the last `run_method_and_compare_outputs` measured, for each output of each run.
         self.comparisons: list[OutputComparison] = []
-        self._call = Call.of(args, kwargs).copy()
+        self._call = Example.of(args, kwargs).copy()
         self._options = Options() if options is None else options.clone()
         self._executor = resolve_executor(self._options.executor)
         self._reference = Reference(self._executor)
@@ -201,10 +201,10 @@ class Tester:
         wrapper.compile(*self._call.args, **self._call.kwargs)
         return _Stage(executor.program, lambda: wrapper)
 
-    def _chosen(self, inputs: object, kwargs: Mapping[str, Any] | None) -> Call:
+    def _chosen(self, inputs: object, kwargs: Mapping[str, Any] | None) -> Example:
         if inputs is None and kwargs is None:
             return self._call
-        return Call.of(
+        return Example.of(
             self._call.args if inputs is None else inputs,
             self._call.kwargs if kwargs is None else kwargs,
         )
@@ -228,14 +228,16 @@ class Tester:
             )
         return self
 
-    def _run_reference(self, call: Call, steps: float | None = None) -> dict[str, Tensor]:
+    def _run_reference(self, call: Example, steps: float | None = None) -> dict[str, Tensor]:
         self._reference.steps = steps
         try:
             return call.outputs(next(iter(self._stages.values())).wrapper(), self.model)
         finally:
             self._reference.steps = None
 
-    def _compare(self, stage: _Stage, call: Call, tolerance: Tolerance) -> list[OutputComparison]:
+    def _compare(
+        self, stage: _Stage, call: Example, tolerance: Tolerance
+    ) -> list[OutputComparison]:
         actual = call.outputs(stage.wrapper(), self.model)
         eager = expected = call.outputs(self.model, self.model)
         if self._options.precision is not None:
@@ -277,12 +279,12 @@ class Tester:
         if lines:
             raise AssertionError(f"After {self._stage_name}(), outputs differ.{''.join(lines)}")
 
-    def _divergence(self, call: Call, tolerance: Tolerance) -> Divergence | None:
+    def _divergence(self, call: Example, tolerance: Tolerance) -> Divergence | None:
         self._run_reference(call)
         options = dataclasses.replace(self._options, precision=None)
         return find_divergence(self._executor, options, self._reference.last, tolerance)
 
-    def _blame(self, call: Call, tolerance: Tolerance) -> str:
+    def _blame(self, call: Example, tolerance: Tolerance) -> str:
         if "lower" not in self._stages:
             return ""
         try:

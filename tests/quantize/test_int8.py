@@ -1,8 +1,6 @@
 """`Options(precision=Int8(...))`, as its user meets it."""
 
 import dataclasses
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -220,18 +218,9 @@ def test_the_simulator_reports_on_the_int8_program():
     assert "int8_conv2d" in str(compiled.report())
 
 
-def test_a_saved_model_needs_neither_samples_nor_torchao(tmp_path):
+def test_a_saved_model_needs_no_samples(tmp_path):
     x = torch.linspace(-1, 1, 32).view(8, 4)
     compiled = int8(nn.Linear(4, 4), [x])
-    torch.save((x, compiled(x)), tmp_path / "call.pt")
+    expected = compiled(x)
     compiled.save(tmp_path / "model.structio")
-    script = """
-import sys
-sys.modules["torchao"] = None
-import pytest, structio, torch
-x, expected = torch.load("call.pt")
-assert torch.equal(structio.load("model.structio")(x), expected)
-with pytest.raises(structio.Error, match="torchao is not installed.*'int8' extra"):
-    structio.inferenceModel(torch.sigmoid, structio.Options(precision=structio.Int8([x])))(x)
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert torch.equal(structio.load(tmp_path / "model.structio")(x), expected)

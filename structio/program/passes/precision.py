@@ -26,7 +26,7 @@ _MASKS: dict[object, slice] = {
 def with_precision(program: Program, dtype: torch.dtype) -> Program:
     """Return a program that multiplies in `dtype`, with the same weights, inputs and outputs."""
     program = simplify(program)
-    kept = weight_only_nodes(program) | (_checked(program) if program.exact else set())
+    kept = weight_only_nodes(program) | needed_exactly(program)
     # For a float32 value, the same one in sixteen bits.
     low: dict[fx.Node, fx.Node] = {}
     computed_low: set[fx.Node] = set()
@@ -67,10 +67,10 @@ def _within_range(edit: Editor, mask: fx.Node, dtype: torch.dtype) -> fx.Node:
     return edit.call(aten.where.self, infinite, mask, clamped, like=spec_of(mask))
 
 
-def _checked(program: Program) -> set[fx.Node]:
-    """Return the nodes on which a check depends."""
+def needed_exactly(program: Program) -> set[fx.Node]:
+    """Return the nodes that have to round as eager does, since Python read what they led to."""
     found: set[fx.Node] = set()
-    for node in reversed(program.operations):
+    for node in reversed(program.operations if program.exact else []):
         if node.target in CHECKS or node in found:
             found.update(node.all_input_nodes)
     return found

@@ -13,7 +13,7 @@ from structio.quantize.builder import Builder, Value
 from structio.quantize.grid import Grid
 
 #: Adds a step's int8 nodes, given its operands and its result's grid.
-Emit = Callable[[Builder, "Step", list[Value], Grid], fx.Node]
+Emit = Callable[[Builder, "Rewrite", list[Value], Grid], fx.Node]
 
 
 class Kind(enum.Enum):
@@ -28,7 +28,7 @@ class Kind(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
+class Rewrite:
     kind: Kind
     node: fx.Node
     #: The tensors that it takes as int8.
@@ -57,9 +57,9 @@ class Step:
         return grid.zero, grid.nearest(self.bounds[0]), grid.nearest(self.bounds[1])
 
 
-#: Returns the step for a node, or None if these arguments have no int8 form. It also gets the
+#: Returns the rewrite for a node, or None if these arguments have no int8 form. It also gets the
 #: program's constant nodes.
-Rule = Callable[[fx.Node, set[fx.Node]], Step | None]
+Rule = Callable[[fx.Node, set[fx.Node]], Rewrite | None]
 
 
 def pair(value: Any) -> list[int]:

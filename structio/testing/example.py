@@ -16,12 +16,12 @@ from structio.tree.structure import Arguments
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Example:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
     @classmethod
-    def of(cls, args: object, kwargs: Mapping[str, Any] | None) -> "Call":
+    def of(cls, args: object, kwargs: Mapping[str, Any] | None) -> "Example":
         if type(args) is not tuple:
             raise Error(
                 f"Tester takes the positional arguments in a tuple, not a {type(args).__name__}. "
@@ -29,17 +29,17 @@ class Call:
             )
         return cls(args, dict(kwargs or {}))
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Call":
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Example":
         """Return the call with other tensors. One that is passed twice still is."""
         tensors, structure = flatten((self.args, self.kwargs))
         mapped = {tensor: function(tensor.detach()) for tensor in dict.fromkeys(tensors)}
-        return Call(*structure.unflatten([mapped[tensor] for tensor in tensors]))
+        return Example(*structure.unflatten([mapped[tensor] for tensor in tensors]))
 
-    def copy(self) -> "Call":
+    def copy(self) -> "Example":
         """Unlike `clone`, a deep copy keeps the strides of a slice or an expansion."""
         return self.map(copy.deepcopy)
 
-    def redrawn(self, seed: int) -> "Call":
+    def redrawn(self, seed: int) -> "Example":
         """Shuffle each float tensor, so that it keeps its range. Indices and masks stay valid."""
         generator = torch.Generator().manual_seed(seed)
 
@@ -69,7 +69,7 @@ class Call:
         return list(dict.fromkeys(node.form.cls for node in structure.nodes))
 
     @contextlib.contextmanager
-    def _isolated(self, model: object) -> Iterator["Call"]:
+    def _isolated(self, model: object) -> Iterator["Example"]:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), _keeping_buffers(model):
             yield self.copy()
 
