@@ -16,7 +16,8 @@ from structio.runtime.hooks import registerPostCompileHook, registerPreCompileHo
 from structio.runtime.wrapper import CacheInfo, CompiledModel, inferenceModel
 from structio.state.weights import Weights
 from structio.tree.flatten import flatten
-from structio.tree.parsers import ICustomArgParser, registerCustomArgParser
+from structio.tree.parser_nodes import registerCustomArgParser
+from structio.tree.parsers import ICustomArgParser
 from structio.tree.structure import Structure
 
 #: Names whose modules are imported on first use, to keep `import structio` quick.

@@ -3,8 +3,9 @@
 import difflib
 import importlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
+from typing import Any
 
 
 class Error(Exception):
@@ -21,6 +22,8 @@ class Mismatch:
     expected: object
     actual: object
     message: str
+    #: An `optree.PyTreeAccessor` that takes the value at `path` out of the arguments by name.
+    accessor: Any = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         return self.message

@@ -79,11 +79,16 @@ def _merged(saved: Options, given: Options | Callable[[Options], object] | None)
     if isinstance(options.precision, Int8):
         raise Error("Int8 needs the model to calibrate. Quantize before saving, not when loading.")
     default = Options()
-    for name in (*SAVED_OPTIONS, "buckets", "precision"):
+    for name in (*SAVED_OPTIONS, "buckets", "precision", "namespace"):
         ours, theirs = getattr(saved, name), getattr(options, name)
         if theirs == getattr(default, name):
             setattr(options, name, ours)
-        elif theirs != ours and name in ("device_iterations", "replication_factor", "buckets"):
+        elif theirs != ours and name in (
+            "device_iterations",
+            "replication_factor",
+            "buckets",
+            "namespace",
+        ):
             raise Error(f"The file was compiled with {name}={ours!r}, which load() cannot change.")
     return options
 
@@ -91,6 +96,7 @@ def _merged(saved: Options, given: Options | Callable[[Options], object] | None)
 class _Reader:
     def __init__(self, manifest: Any, blocks: list[torch.Tensor], decoder: Decoder) -> None:
         self.manifest, self.decoder = manifest, decoder
+        self.namespace = decoder.namespace = manifest["options"].get("namespace", "")
         self.places = []
         for block, spec in zip(blocks, map(decode_spec, manifest["tensors"]), strict=True):
             memory = block.to(spec.device).untyped_storage()
@@ -103,7 +109,7 @@ class _Reader:
         saved = {name: self.manifest["options"][name] for name in (*SAVED_OPTIONS, "precision")}
         saved["output_mode"] = OutputMode(saved["output_mode"])
         buckets = [Bucket(d, s, self.decoder.decode(pad)) for d, s, pad in self.manifest["buckets"]]
-        return Options(buckets=buckets, **saved)
+        return Options(buckets=buckets, namespace=self.namespace, **saved)
 
     def subject(self) -> StoredModel:
         manifest = self.manifest
@@ -120,6 +126,7 @@ class _Reader:
             Parameters(str(manifest["name"]), signature),
             [self._variant(data) for data in manifest["variants"]],
             trims,
+            self.namespace,
         )
 
     def _parameter(self, name: str, kind: str, default: Any) -> inspect.Parameter:
@@ -191,9 +198,11 @@ class _Reader:
 
     def _edit(self, data: Any) -> tuple[Any, Any]:
         if "rebinds" in data:
-            return _place(None, kinds.SEALED), Rebinding([*map(self._outside, data["rebinds"])])
+            return _place(None, kinds.SEALED), Rebinding(
+                [*map(self._outside, data["rebinds"])], self.namespace
+            )
         removed_keys, set_keys, removed_names, set_names, cleared = data["changes"]
-        form = decode_form(kinds.BY_NAME[data["form"][0]], self.decoder.cls(data["form"][1]))
+        form = decode_form(self.decoder, *data["form"])
         keys = self.decoder.decode(removed_keys), self.decoder.decode(set_keys)
         edit = Edit(form, *keys, tuple(removed_names), tuple(set_names), bool(cleared))
         return operator.index(data["argument"]), edit

@@ -35,6 +35,7 @@ class _Writer:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline, self.engine = pipeline, pipeline.engine
         self.quantized = isinstance(pipeline.options.precision, Int8)
+        self.namespace = pipeline.options.namespace
         self.parameters = self.engine.subject.parameters
         self.tensors: list[torch.Tensor] = []
         self._numbers: dict[int, int] = {}
@@ -72,7 +73,8 @@ class _Writer:
             "name": self.parameters.name,
             "parameters": parameters,
             "options": {name: getattr(options, name) for name in SAVED_OPTIONS}
-            | {"precision": None if self.quantized else options.precision},
+            | {"precision": None if self.quantized else options.precision}
+            | {"namespace": self.namespace},
             "buckets": [[b.dims, b.sizes, encode(b.pad)] for b in options.buckets],
             "trims": trims,
             "variants": variants,
@@ -96,7 +98,7 @@ class _Writer:
         return found
 
     def _value(self, value: Any, name: str) -> dict[str, Any]:
-        flat = take_apart(Arguments({name: value}))
+        flat = take_apart(Arguments({name: value}), namespace=self.namespace)
         structure = encode_structure(flat.structure, lambda node: None)
         return {"structure": structure, "tensors": [self.tensor(t) for t in flat.tensors]}
 
@@ -198,7 +200,11 @@ class _Writer:
         by_key = dict(zip(keys or (), items, strict=False))
         if set(edit.set_keys) <= by_key.keys() and set(edit.set_names) <= attributes.keys():
             old = [*map(by_key.get, edit.set_keys), *map(attributes.get, edit.set_names)]
-            flat = take_apart((*old, *(items if edit.cleared else ())), lenient=lambda _: True)
+            flat = take_apart(
+                (*old, *(items if edit.cleared else ())),
+                lenient=lambda _: True,
+                namespace=self.namespace,
+            )
             new = trace.result.node_keys[stored : trace.result.ends[stored]]
             if flat.structure.node_keys == new and not (edit.removed_keys or edit.removed_names):
                 return [{"tensor": self.tensor(tensor)} for tensor in flat.tensors]

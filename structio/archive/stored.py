@@ -33,10 +33,12 @@ class Rebinding:
     """An edit by which the model replaces some of its own tensors."""
 
     places: Sequence[Place]
+    namespace: str
 
     def apply(self, target: object, values: Sequence[Any]) -> None:
         if self.places:
-            for place, tensor in zip(self.places, flatten(values)[0], strict=True):
+            tensors, _ = flatten(values, namespace=self.namespace)
+            for place, tensor in zip(self.places, tensors, strict=True):
                 place.obj = tensor
 
 
@@ -82,9 +84,10 @@ class StoredModel:
     parameters: Parameters
     stored: Sequence[tuple[Conditions, Trace]]
     trims: Mapping[str, list[Trim]]
+    namespace: str
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        return self.parameters.bind(args, kwargs, loosely=self.sees_spelling())
+        return self.parameters.bind(args, kwargs, self.sees_spelling(), self.namespace)
 
     def sees_spelling(self) -> bool:
         return any(conditions.spelling for conditions, _ in self.stored)

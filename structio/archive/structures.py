@@ -14,7 +14,7 @@ from structio.errors import ArchiveError
 from structio.tree import kinds
 from structio.tree.constants import type_name
 from structio.tree.flatten import MAX_DEPTH, MAX_NODES
-from structio.tree.forms import Form, form_of, registered_form
+from structio.tree.forms import Form, named_form, own_form, registered_form
 from structio.tree.parsers import parser_for
 from structio.tree.structure import DATA, Node, Structure, TensorType
 
@@ -53,8 +53,8 @@ def encode_structure(structure: Structure, special: Callable[[Node], Any]) -> di
 def decode_structure(data: Any, decoder: Decoder, special: Callable[[Any], Any]) -> Structure:
     nodes = []
     for name, *body in data["nodes"]:
-        kind = kinds.BY_NAME[name]
-        if kind in DATA:
+        kind = kinds.BY_NAME.get(name)
+        if kind is kinds.TENSOR or kind is kinds.ARRAY:
             cls = torch.Tensor if kind is kinds.TENSOR else decoder.cls(["numpy", "ndarray"])
             dtype, shape = torch_symbol(body[0], torch.dtype), torch.Size(integers(body[1]))
             nodes.append(
@@ -66,26 +66,28 @@ def decode_structure(data: Any, decoder: Decoder, special: Callable[[Any], Any])
             value = special(body[1]) if kind is kinds.REFERENCE else decoder.decode(body[0])
             nodes.append(Node(Form(type(value), kinds.CONSTANT), value))
         else:
-            nodes.append(_container(kind, decoder, *body))
+            nodes.append(_container(name, decoder, *body))
     structure = Structure(tuple(nodes), dict(map(integers, data["same"])))  # type: ignore[arg-type]
     _check_shape(structure)
     return structure
 
 
-def decode_form(kind: kinds.Kind, cls: type) -> Form:
-    form = registered_form(cls, kind) if kind is kinds.PARSED else form_of(cls)
-    if form.kind is not kind:
+def decode_form(decoder: Decoder, kind: str, name: Any) -> Form:
+    cls = decoder.cls(name)
+    form = named_form(cls, kind, decoder.namespace)
+    if form is None:
         raise ArchiveError(
-            f"The archive holds {type_name(cls)} as a {kind.name}, but here it is a "
-            f"{form.kind.name}. Define and register the class as it was when saving."
+            f"The archive holds {type_name(cls)} as a {kind}, but here it is a "
+            f"{own_form(cls).kind.name}. Define and register the class as it was when saving."
         )
     return form
 
 
 def _container(
-    kind: kinds.Kind, decoder: Decoder, name: Any, meta: Any, keys: Any, size: Any, names: Any
+    label: str, decoder: Decoder, name: Any, meta: Any, keys: Any, size: Any, names: Any
 ) -> Node:
-    cls, meta = decoder.cls(name), decoder.decode(meta)
+    form, meta = decode_form(decoder, label, name), decoder.decode(meta)
+    cls, kind = form.cls, form.kind
     if kind is kinds.PARSED and (meta := parser_for(cls)) is None:
         raise ArchiveError(
             f"The archive needs a parser for {type_name(cls)}. "
@@ -95,7 +97,6 @@ def _container(
         raise ArchiveError(
             f"The archive's defaultdict calls {meta!r}. Allow that with load(path, classes=[...])."
         )
-    form = decode_form(kind, cls)
     return Node(
         form, meta, decoder.decode(keys), operator.index(size), tuple(map(sys.intern, names))
     )
@@ -113,6 +114,8 @@ def _check_shape(structure: Structure) -> None:
             open_until.append(structure.ends[index])
         if len(open_until) > MAX_DEPTH + 2 or not 0 <= structure.same.get(index, 0) <= index:
             raise ValueError("a structure is too deep, or refers ahead")
+        if node.kind is kinds.WEAK and not 0 <= (structure.target(index) or 0) < len(nodes):
+            raise ValueError("a weak reference points outside its structure")
         # Adding to a set would run the `__hash__` of a class that the file chose.
         items = list(structure.children(index))[: node.size] if node.kind is kinds.SET else ()
         if any(nodes[child].kind not in (kinds.CONSTANT, kinds.TUPLE) for child in items):

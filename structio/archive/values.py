@@ -72,6 +72,8 @@ def class_name(cls: Any) -> list[str]:
 
 class Decoder:
     def __init__(self, classes: Iterable[Any]) -> None:
+        #: The optree namespace in which the file's containers may be registered.
+        self.namespace = ""
         self.given = list(classes)
 
     def named(self, name: list[str]) -> Any:

@@ -83,7 +83,7 @@ class LiveModel:
         return not plain or hasattr(function, "__wrapped__") or hasattr(function, "__signature__")
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        return self.parameters.bind(args, kwargs, loosely=self.sees_spelling())
+        return self.parameters.bind(args, kwargs, self.sees_spelling(), self.options.namespace)
 
     def trace(self, call: Call, why: Callable[[], str], keep: list[Any] | None = None) -> Trace:
         callee, parameters, as_written = self._callee(), self.parameters, self.sees_spelling()

@@ -58,7 +58,13 @@ class Parameters:
         except ValueError:  # Many built-in functions do not describe their parameters.
             return cls(name, _ANYTHING)
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any], loosely: bool = False) -> Call:
+    def bind(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        loosely: bool = False,
+        namespace: str = "",
+    ) -> Call:
         """With `loosely`, take a call that does not fit: a hook or decorator may make it fit."""
         values = Arguments()
         sources: list[int | str | None] = []
@@ -97,7 +103,7 @@ class Parameters:
         if left and not self._open:
             problems.append(f"Unexpected arguments: {', '.join(left)}.")
         if problems and loosely:
-            return Parameters(self.name, _ANYTHING).bind(args, kwargs)
+            return Parameters(self.name, _ANYTHING).bind(args, kwargs, namespace=namespace)
         if problems:
             lines = "".join(f"\n  {problem}" for problem in problems)
             raise BindingError(f"{self.name} cannot be called with these arguments.{lines}")
@@ -105,7 +111,7 @@ class Parameters:
             take(name, name, value)
         spelling = Spelling(len(args), tuple(kwargs))
         # A module that is passed in is watched as a part of the model, not copied on each call.
-        flat = take_apart(values, whole=(torch.nn.Module,))
+        flat = take_apart(values, whole=(torch.nn.Module,), namespace=namespace)
         return Call(flat, spelling, tuple(sources), max(named, len(args)))
 
     def spell_out(self, call: Call, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -1,15 +1,17 @@
 """Every difference between two signatures, by path."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from structio.errors import Mismatch
-from structio.tree import kinds
+from structio.tree import kinds, weak
 from structio.tree.constants import constant_key, same_constant, show, type_name
 from structio.tree.structure import DATA, Node, Structure
 
 _TENSOR_ASPECTS = ("Data type", "Shape", "Device")
+#: A mismatch, and the node of the expected structure at which it lies.
+_Difference = tuple[int, Mismatch]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,15 +24,22 @@ class Signature:
 
     def mismatches(self, actual: "Signature") -> Iterator[Mismatch]:
         """Yield how `actual` differs. The order of keys and shared objects make no difference."""
+        for index, mismatch in self._differences(actual):
+            yield replace(mismatch, accessor=self.structure.node_accessor(index))
+
+    def _differences(self, actual: "Signature") -> Iterator[_Difference]:
         comparison = _Comparison(self.structure, actual.structure)
         want, got = (comparison.entries(s.structure, 0) for s in (self, actual))
         if self.positional != actual.positional:
-            yield Mismatch(
-                "",
-                self.positional,
-                actual.positional,
-                f"Number of positional arguments mismatch: expected {self.positional} arguments "
-                f"but got {actual.positional}.",
+            yield (
+                0,
+                Mismatch(
+                    "",
+                    self.positional,
+                    actual.positional,
+                    f"Number of positional arguments mismatch: expected {self.positional} arguments "
+                    f"but got {actual.positional}.",
+                ),
             )
             shared = min(self.positional, actual.positional)
             for entries, count in ((want, self.positional), (got, actual.positional)):
@@ -40,7 +49,7 @@ class Signature:
 
     def matches(self, actual: "Signature") -> bool:
         return len(self.structure.nodes) == len(actual.structure.nodes) and not any(
-            self.mismatches(actual)
+            self._differences(actual)
         )
 
 
@@ -52,14 +61,16 @@ class _Comparison:
     expected: Structure
     actual: Structure
 
-    def differ(self, aspect: str, index: int, want: object, got: object, say: Any) -> Mismatch:
+    def differ(self, aspect: str, index: int, want: object, got: object, say: Any) -> _Difference:
         path = self.expected.node_paths[index]
         message = f"{aspect} mismatch for {path}: expected {say(want)} but got {say(got)}."
-        return Mismatch(path, want, got, message)
+        return index, Mismatch(path, want, got, message)
 
-    def nodes(self, i: int, j: int) -> Iterator[Mismatch]:
+    def nodes(self, i: int, j: int) -> Iterator[_Difference]:
         want, got = self.expected.nodes[i], self.actual.nodes[j]
-        if want.form.cls is not got.form.cls or want.kind is not got.kind:
+        if want.form.cls is got.form.cls and _is_link(want) and _is_link(got):
+            return  # Where it points is like which objects are shared: it only makes a variant.
+        if want.form.cls is not got.form.cls or want.kind.name != got.kind.name:
             if want.form.cls is got.form.cls:
                 yield self.differ("Registration", i, want.kind, got.kind, str)
             else:
@@ -77,7 +88,7 @@ class _Comparison:
                 entries = self.entries(self.expected, i), self.entries(self.actual, j)
                 yield from self.keyed(i, *entries)
 
-    def lengths(self, index: int, want: Node, got: Node) -> Mismatch:
+    def lengths(self, index: int, want: Node, got: Node) -> _Difference:
         if want.kind is not kinds.PARSED:
             return self.differ("Length", index, want.size, got.size, str)
         aspect = f"{type_name(type(got.meta))}.yieldTensors count"
@@ -91,7 +102,7 @@ class _Comparison:
         children = zip(labels, structure.children(index), strict=True)
         return {identity: (label, child) for (identity, label), child in children}
 
-    def keyed(self, index: int, want: _Entries, got: _Entries) -> Iterator[Mismatch]:
+    def keyed(self, index: int, want: _Entries, got: _Entries) -> Iterator[_Difference]:
         if want.keys() != got.keys():
             path = self.expected.node_paths[index]
             message = f"Keys mismatch for {path}:" if path else "Keys mismatch:"
@@ -99,10 +110,14 @@ class _Comparison:
                 if odd := [_label(key) for k, (key, _) in have.items() if k not in lack]:
                     message += f" {word} arguments: {', '.join(odd)}."
             labels = ([key for key, _ in entries.values()] for entries in (want, got))
-            yield Mismatch(path, next(labels), next(labels), message)
+            yield index, Mismatch(path, next(labels), next(labels), message)
         for key, (_, child) in want.items():
             if key in got:
                 yield from self.nodes(child, got[key][1])
+
+
+def _is_link(node: Node) -> bool:
+    return node.kind in (kinds.WEAK, kinds.SEALED) and node.form.cls in weak.MAKERS
 
 
 def _has_value(node: Node) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from structio.signature.binding import Call
 from structio.source import Source, tuple_text
 from structio.torch_private.tensors import tensor_guard
-from structio.tree import kinds
+from structio.tree import kinds, weak
 from structio.tree.constants import EXACT, same_constant
 from structio.tree.flatten import array_to_tensor, is_plain_array
 from structio.tree.forms import instance_dict, readable_fields
@@ -44,6 +44,8 @@ def emit_check(source: Source, call: Call, anchor: Any, distinct: bool) -> None:
             source.add(f"v{index} = {source.bind(call.flat.objects[index])}")
         if origin is not None or structure.nodes[index].kind is not kinds.CONSTANT:
             check.visit(index)
+    for condition in check.last:
+        check.reject(condition)
     # Unpacking checks the lengths.
     lines[start:] = ["try:", *(f"    {line}" for line in lines[start:])]
     lines += ["except ValueError:", "    return MISS"]
@@ -62,6 +64,8 @@ class _Check:
         self.source, self.structure = source, structure
         self.containers: list[str] = []
         self.arrays: list[str] = []
+        #: Conditions that can be tested only once every object has its name.
+        self.last: list[str] = []
 
     def reject(self, condition: str) -> None:
         self.source.add(f"if {condition}: return MISS")
@@ -94,6 +98,12 @@ class _Check:
             self.reject(f"{name}.dtype.kind not in 'biufc'")
             self.source.add(f"t{index} = {bind(array_to_tensor)}({name})")
             self.arrays.append(name)
+        elif node.kind is kinds.WEAK:
+            self.reject(f"type({name}) is not {bind(node.form.cls)}")
+            if (target := self.structure.target(index)) is None:
+                self.reject(f"{bind(weak.target_of)}({name}) is not None")
+            else:
+                self.last.append(f"{name} is not {bind(weak.MAKERS[node.form.cls])}(v{target})")
         elif node.kind is not kinds.TENSOR:
             self.reject(f"type({name}) is not {bind(node.form.cls)}")
             children = list(self.structure.children(index))
@@ -112,6 +122,13 @@ class _Check:
             return
         if form.mutable:
             self.containers.append(name)
+        if kind.split:
+            self.reject(f"{bind(kind.current)}() is not {bind(kind)}")
+            self.source.add(f"meta, keys, items = {bind(kind.split)}({name})")
+            self.reject(self.differs("meta", node.meta))
+            self.reject(self.differs("keys", node.keys))
+            self.unpack(items, "items")
+            return
         own_order = kind is kinds.TUPLE and getattr(form.cls, "__iter__", None) is tuple.__iter__
         plain = form.cls is kind.base or own_order
         if kind.meta is not kinds.OBJECT.meta:

@@ -8,14 +8,11 @@ import torch
 
 from structio.errors import TraceError
 from structio.trace.record.escapes import Escapes
-from structio.tree import kinds
+from structio.tree import kinds, weak
 from structio.tree.constants import same_constant, type_name
 from structio.tree.edits import Edit, difference, undo
 from structio.tree.flatten import Flat
 from structio.tree.forms import Contents
-
-#: What only other people's functions can build, and so cannot be changed in place.
-_REBUILT = (kinds.PARSED, kinds.OPTREE, kinds.PYTREE)
 
 
 def _any_within(ordered: list[int], start: int, end: int) -> bool:
@@ -72,16 +69,16 @@ class TracedArguments:
     def build(self) -> list[Any]:
         """Return a stand-in for each argument. Parsers run here, so their work is traced."""
         structure, given = self.structure, self._given
-        replaced = [0] * (len(structure.nodes) + 1)
         for index, node in enumerate(structure.nodes):
             if node.kind is kinds.SEALED:
                 given[index] = self._seal(index)
                 self.nodes[id(given[index])] = index
-            swapped = index in given or index in structure.same or node.kind in _REBUILT
-            replaced[index + 1] = replaced[index] + swapped
+        replaced = structure.holding(
+            lambda i: i in given or i in structure.same or structure.nodes[i].kind.foreign
+        )
         containers = list(self._containers())
         for index in containers:
-            if replaced[structure.ends[index]] == replaced[index]:
+            if not replaced[index]:
                 given[index] = self.flat.objects[index]
                 self.lent.add(index)
         self.objects = structure.rebuild(given.get)
@@ -113,6 +110,11 @@ class TracedArguments:
             f"uses {self.structure.node_paths[index]}, a {type_name(cls)}, which cannot be taken "
             "apart. Have a parser (see registerCustomArgParser) yield what the model needs of it"
         )
+        if cls in weak.MAKERS:
+            problem = (
+                f"follows {self.structure.node_paths[index]}, a weak reference to an object "
+                "outside the arguments. Pass that object as an argument too"
+            )
         return Sealed(cls, lambda: recorder.refuse(problem))
 
     def changes(self) -> Iterator[tuple[int, Edit, list[Any]]]:
@@ -121,7 +123,7 @@ class TracedArguments:
             form = self.structure.nodes[index].form
             after = form.open(self.objects[index])
             change = difference(form, before, after)
-            if (change and form.kind in _REBUILT) or not same_constant(before.meta, after.meta):
+            if (change and form.kind.foreign) or not same_constant(before.meta, after.meta):
                 raise TraceError(
                     f"The model changes {self.structure.node_paths[index]}, a "
                     f"{type_name(form.cls)} that can be rebuilt but not changed in place. "

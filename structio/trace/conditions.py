@@ -9,6 +9,7 @@ from structio.program.layout import real_strides
 from structio.signature.binding import Call, Spelling
 from structio.signature.compare import Signature
 from structio.torch_private.dispatch import autocast_enabled
+from structio.tree import weak
 from structio.tree.structure import Structure
 
 
@@ -88,6 +89,11 @@ def _structure_cause(old: Structure, new: Structure) -> Cause:
         return Cause(0, subject, "differs", "Pass separate objects.")
     index = _first_difference(old.node_keys, new.node_keys)
     path = old.node_paths[index] or "the keyword arguments"
+    kind = old.nodes[index].kind
+    if old.nodes[index].form.cls in weak.MAKERS:
+        return Cause(0, f"what {path} points at", "differs", "Build the objects in one way.")
+    if kind.split and kind is not new.nodes[index].kind:
+        return Cause(0, f"the registration of {path}", "is another", "Register it once.")
     if (
         old.nodes[index].meta is not new.nodes[index].meta
         and old.nodes[index].kind.name == "parsed"

@@ -73,7 +73,7 @@ class _Tracer:
         for hooks in dispatch.GLOBAL_HOOKS:
             add(hooks, "the table of hooks for all modules")
         for index, node in enumerate(structure.nodes):
-            if node.kind in (kinds.CONSTANT, kinds.PARSED):
+            if node.kind is kinds.CONSTANT or node.kind.foreign:
                 add(node.meta, structure.node_paths[index])
         for cls in {node.form.cls for node in structure.nodes}:
             add(cls, cls.__qualname__)
@@ -115,7 +115,7 @@ class _Tracer:
         tree.update((f"stored value {i}", tuple(change[2])) for i, change in enumerate(changes))
         try:
             # What the model stores may be anything, since it is only put back where it was.
-            return take_apart(tree, find, convert, lenient=bool)
+            return take_apart(tree, find, convert, lenient=bool, namespace=self.options.namespace)
         except SignatureError as error:
             raise TraceError(f"The model's {error}") from None
 
@@ -159,7 +159,8 @@ class _Tracer:
         """Refuse a closure, key or the like that would give every call this call's tensor."""
         memory, places = self.memory, self.snapshot.places
         for index, node in enumerate(result.nodes):
-            fixed = [node.meta] if node.kind in (kinds.CONSTANT, kinds.SEALED) else node.keys or ()
+            whole = node.kind in (kinds.CONSTANT, kinds.SEALED) or node.kind.split
+            fixed = [node.meta] if whole else node.keys or ()
             for holder in (value for value in fixed if type(value) not in EXACT):
                 for tensor in () if id(holder) in places else tensors_near(holder, places):
                     if memory.known(tensor) and id(tensor) not in places:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from structio.source import Source, tuple_text
-from structio.tree import kinds
+from structio.tree import kinds, weak
 from structio.tree.forms import instance_dict
 from structio.tree.structure import DATA, Node, Structure
 
@@ -14,18 +14,38 @@ def emit_build(source: Source, structure: Structure, leaf: Callable[[int], str])
     `leaf(index)` gives the expression for a tensor, an array or a reference.
     """
     names: dict[int, str] = {}
+    #: The containers that were created empty, so that a weak reference could point at them.
+    empty: set[int] = set()
+
+    def early(index: int) -> str:
+        node = structure.nodes[index]
+        if index in names or not node.fillable:
+            return visit(index)
+        if index not in empty:
+            empty.add(index)
+            source.add(f"r{index} = {source.bind(node)}.create_empty()")
+        return f"r{index}"
 
     def visit(index: int) -> str:
-        node = structure.nodes[index]
-        if index in structure.same:
-            return names[structure.same[index]]
+        index = structure.same.get(index, index)
+        node, name, bind = structure.nodes[index], f"r{index}", source.bind
+        if index in names:
+            return names[index]
         if node.kind in (kinds.CONSTANT, kinds.SEALED):
-            return source.bind(node.meta)
+            return bind(node.meta)
         if node.kind in (*DATA, kinds.REFERENCE):
             name = leaf(index)
+        elif node.kind is kinds.WEAK:
+            target = structure.target(index)
+            pointed = "None" if target is None else early(target)
+            source.add(f"{name} = {bind(weak.refer)}({bind(node.form.cls)}, {pointed})")
         else:
-            name = f"r{index}"
-            _emit_node(source, name, node, list(map(visit, structure.children(index))))
+            children = list(map(visit, structure.children(index)))
+            if index in empty:
+                layout = f"{bind(node.keys)}, {bind(node.names)}"
+                source.add(f"{bind(node.form)}.fill({name}, {layout}, {tuple_text(children)})")
+            else:
+                _emit_node(source, name, node, children)
         names[index] = name
         return name
 

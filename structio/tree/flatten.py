@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from structio.errors import SignatureError
+from structio.errors import Error, SignatureError
 from structio.torch_private.tensors import unsupported_tensor
-from structio.tree import kinds
+from structio.tree import kinds, weak
 from structio.tree.constants import type_name
 from structio.tree.forms import Form, form_of, own_form, readable_fields, registered_form
 from structio.tree.parsers import parser_for, tensors_of
@@ -30,9 +30,14 @@ class Flat(NamedTuple):
     tensors: list[torch.Tensor]
 
 
-def flatten(tree: Any) -> tuple[list[torch.Tensor], Structure]:
-    """Return a tree's tensors, and the `Structure` that puts it together again."""
-    flat = take_apart(tree)
+def flatten(tree: Any, *, namespace: str = "") -> tuple[list[torch.Tensor], Structure]:
+    """Return a tree's tensors, and the `Structure` that puts it together again.
+
+    The types registered in the optree namespace `namespace` are taken apart as registered.
+    """
+    if not isinstance(namespace, str):
+        raise Error(f"namespace takes the name of an optree namespace, not {namespace!r}.")
+    flat = take_apart(tree, namespace=namespace)
     return flat.tensors, flat.structure
 
 
@@ -63,6 +68,7 @@ def take_apart(
     convert: Callable[[Any], torch.Tensor] = array_to_tensor,
     lenient: Callable[[int], bool] = lambda position: False,
     whole: tuple[type, ...] = (),
+    namespace: str = "",
 ) -> Flat:
     """Flatten `tree`.
 
@@ -70,9 +76,12 @@ def take_apart(
     arrays into tensors. Below the root's children for which `lenient` holds, an object that cannot
     be taken apart is sealed instead of refused. Instances of `whole` are constants.
     """
-    walk = _Walk(find, convert, lenient, whole)
-    walk.visit(tree, False)
-    return Flat(Structure(tuple(walk.nodes), walk.same), walk.objects, walk.tensors)
+    return _Walk(find, convert, lenient, whole, namespace).run(tree)
+
+
+def own_fields(value: Any) -> Flat:
+    """Flatten an object that has a parser through its fields, as if it had none."""
+    return _Walk(None, array_to_tensor, lambda position: True, (), "").run(value, parse=False)
 
 
 class _Walk:
@@ -82,7 +91,9 @@ class _Walk:
         convert: Callable[[Any], torch.Tensor],
         lenient: Callable[[int], bool],
         whole: tuple[type, ...],
+        namespace: str,
     ) -> None:
+        self.namespace = namespace
         self.find, self.convert, self.lenient, self.whole = find, convert, lenient, whole
         self.nodes: list[Node] = []
         self.objects: list[Any] = []
@@ -93,16 +104,32 @@ class _Walk:
         #: The containers being visited, outermost first: their node, and the child reached.
         self.trail: dict[tuple[int, bool], list[int]] = {}
         self.promised = 1
+        #: The weak references whose targets have yet to be looked for, with their targets.
+        self.weak: dict[int, Any] = {}
+        #: A weak reference that cannot be made again, and why.
+        self.refused: tuple[int, str] | None = None
+
+    def run(self, tree: Any, parse: bool = True) -> Flat:
+        self.visit(tree, False, parse)
+        for index, target in self.weak.items():
+            self._point(index, self.first.get(id(target)), target)
+        structure = Structure(tuple(self.nodes), self.same)
+        if self.refused:
+            raise SignatureError(f"{structure.node_paths[self.refused[0]]} {self.refused[1]}")
+        return Flat(structure, self.objects, self.tensors)
 
     def visit(self, value: Any, lenient: bool, parse: bool = True) -> None:
         cls: Any = type(value)
         index = len(self.nodes)
         self.objects.append(value)
         parser = parser_for(cls) if parse else None
-        form = registered_form(cls, kinds.PARSED) if parser else form_of(cls)
+        form = registered_form(cls, kinds.PARSED) if parser else form_of(value, self.namespace)
         if form.kind is kinds.OBJECT and parse and issubclass(cls, self.whole):
             form = registered_form(cls, kinds.CONSTANT)
         kind = form.kind
+        if parse and not parser and issubclass(cls, weak.CLASSES):
+            self._add_weak(value, index)
+            return
         if kind is kinds.CONSTANT and parse:
             self.nodes.append(Node(form, value))
             return
@@ -153,6 +180,45 @@ class _Walk:
         if (first := self.first.setdefault(id(value), index)) != index:
             self.same[index] = first
 
+    def _add_weak(self, reference: Any, index: int) -> None:
+        target, form = weak.target_of(reference), registered_form(type(reference), kinds.WEAK)
+        plain = weak.is_plain(reference, target)
+        if plain and target is None:
+            self.nodes.append(Node(form))
+        elif plain and self.find and (found := self.find(target)) is not None:
+            self.nodes += [Node(form, 1, None, 1), Node(_REFERENCE, found)]
+            self.objects.append(target)
+        else:
+            self.nodes.append(Node(form))
+            owner = self.trail.get((id(target), False)) or self.trail.get((id(target), True))
+            if owner:
+                self._point(index, owner[0], target)
+            else:
+                self.weak[index] = target
+
+    def _point(self, index: int, to: int | None, target: Any) -> None:
+        """Aim the weak reference at node `index`. `to` is its target's node, if it has one."""
+        reference, form = self.objects[index], self.nodes[index].form
+        plain, problem = weak.is_plain(reference, target), None
+        if to is None:
+            fixed = issubclass(type(target), self.whole) or form_of(target).kind is kinds.CONSTANT
+            # An owner that is not passed is no part of the call, so long as nothing follows it.
+            kind = kinds.CONSTANT if fixed or not plain else kinds.SEALED
+            self.nodes[index] = Node(registered_form(form.cls, kind), reference)
+            if self.find and isinstance(target, torch.Tensor):
+                problem = "to a tensor that is not returned. Hold the tensor itself"
+        elif not plain:
+            problem = "with a callback, or of a subclass. Use a plain weakref.ref or weakref.proxy"
+        elif self.nodes[to].kind.foreign and (to > index or index not in self.weak):
+            problem = (
+                f"to a {type_name(type(target))}, whose registered functions cannot build it "
+                "before the reference. Leave the reference out of what they give"
+            )
+        else:
+            self.nodes[index] = Node(form, to - index)
+        if problem:
+            self.refused = index, f"is a weak reference {problem}."
+
     def _add_data(self, value: Any, form: Form) -> None:
         if form.kind is kinds.TENSOR:
             if problem := unsupported_tensor(value):
@@ -185,7 +251,7 @@ class _Walk:
 
     def _path(self, depth: int | None = None) -> str:
         trail = list(self.trail.values())[:depth]
-        return "".join(self.nodes[i].steps()[position] for i, position in trail) or "The value"
+        return "".join(str(self.nodes[i].turns()[position]) for i, position in trail) or "The value"
 
     def _refuse(self, problem: str, depth: int | None = None) -> NoReturn:
         cut = "..." if depth is not None and depth < len(self.trail) else ""

@@ -4,15 +4,15 @@ import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from structio.torch_private import pytree
-from structio.tree import kinds
+from structio.tree import kinds, weak
 from structio.tree.constants import is_constant_type
 from structio.tree.kinds import Keys, Kind
+from structio.tree.registered import detached, optree_kind, pytree_kind
 
 _HEAP_TYPE, _IMMUTABLE_TYPE, _NOT_INSTANTIABLE = 1 << 9, 1 << 8, 1 << 7
 _NO_ATTRIBUTES: Mapping[str, Any] = types.MappingProxyType({})
@@ -40,6 +40,9 @@ class Form:
 
     def open(self, value: Any) -> Contents:
         kind = self.kind
+        if kind.split:
+            meta, keys, items = kind.split(value)
+            return Contents(detached(meta), keys, tuple(items), _NO_ATTRIBUTES)
         keys = kind.keys and tuple(kind.keys(value))
         return Contents(kind.meta(value), keys, tuple(kind.items(value)), self.attributes(value))
 
@@ -62,12 +65,21 @@ class Form:
 
     def build(self, meta: Any, keys: Keys, names: Sequence[str], children: Sequence[Any]) -> Any:
         """Create an instance from its items, followed by the values of its attributes."""
-        kind, size = self.kind, len(children) - len(names)
-        value = kind.create(self.cls, meta, children[:size])
+        size = len(children) - len(names)
+        value = self.kind.create(self.cls, meta, children[:size])
+        if self.kind.split:
+            return value
+        return self.fill(value, keys, names, children if keys else children[size:])
+
+    def fill(self, value: Any, keys: Keys, names: Sequence[str], children: Sequence[Any]) -> Any:
+        """Add items, followed by the values of attributes, to an instance."""
+        base, size = self.kind.base, len(children) - len(names)
         if keys:
-            holder, put = kind.holder(value), kind.base.__setitem__
+            holder = self.kind.holder(value)
             for key, child in zip(keys, children, strict=False):
-                put(holder, key, child)
+                base.__setitem__(holder, key, child)
+        elif size:
+            (base.update if base is set else base.extend)(value, children[:size])
         for name, child in zip(names, children[size:], strict=True):
             self.set_attribute(value, name, child)
         return value
@@ -138,15 +150,37 @@ def registered_form(cls: type, kind: Kind) -> Form:
     return Form(cls, kind)
 
 
-def form_of(cls: type) -> Form:
-    """Return the form by which instances of `cls` are flattened, custom parsers aside."""
+def form_of(value: object, namespace: str = "") -> Form:
+    """Return the form by which `value` is flattened, custom parsers aside."""
+    cls = type(value)
     form = own_form(cls)
-    if form.kind in (kinds.OBJECT, kinds.SEALED) and not dataclasses.is_dataclass(cls):
-        if kinds.optree_registration(cls):
-            return registered_form(cls, kinds.OPTREE)
-        if pytree.registration(cls):
-            return registered_form(cls, kinds.PYTREE)
-    return form
+    if form.kind is kinds.TENSOR or form.kind is kinds.ARRAY:
+        return form
+    kind = optree_kind(cls, namespace) if namespace else None
+    if not kind and form.kind in (kinds.OBJECT, kinds.SEALED) and not dataclasses.is_dataclass(cls):
+        kind = optree_kind(cls, "") or pytree_kind(cls)
+        if kind and _is_open_mapping(form, value):
+            return form
+    return registered_form(cls, kind) if kind else form
+
+
+def _is_open_mapping(form: Form, value: object) -> bool:
+    """Models store into mappings, and only through its attributes can a call do that again."""
+    if form.kind is kinds.SEALED or not issubclass(form.cls, MutableMapping):
+        return False
+    parts = form.attributes(value).values()
+    return all(own_form(type(part)).kind is not kinds.SEALED for part in parts)
+
+
+def named_form(cls: type, name: str, namespace: str = "") -> Form | None:
+    """Return the form of `cls` whose kind has this name, if flattening could give it."""
+    own = own_form(cls)
+    if name == own.kind.name:
+        return own
+    possible = [optree_kind(cls, namespace), optree_kind(cls, ""), pytree_kind(cls), kinds.PARSED]
+    if cls in weak.MAKERS:
+        possible += [kinds.WEAK, kinds.SEALED]
+    return next((registered_form(cls, k) for k in possible if k and k.name == name), None)
 
 
 def readable_fields(value: object) -> dict[str, Any]:

@@ -1,12 +1,9 @@
 """How each kind of container is opened, created and refilled, without running its own code."""
 
 import collections
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from structio.torch_private import pytree
 
 Keys = tuple[Any, ...] | None
 
@@ -33,6 +30,17 @@ class Kind:
     #: Returns the object on which `base`'s methods act.
     holder: Callable[[Any], Any] = lambda value: value
     mutable: bool = True
+    #: For a registered class, returns the constant, the keys and the items at once.
+    split: Callable[[Any], tuple[Any, Keys, Any]] | None = None
+    #: For a registered class, returns its kind now. Each registration is a kind of its own.
+    current: Callable[[], "Kind | None"] | None = None
+    #: For a class registered with optree, returns optree's entry for a key.
+    entry: Callable[[Any], Any] | None = None
+
+    @property
+    def foreign(self) -> bool:
+        """Whether only other people's functions can build it, so that it cannot be refilled."""
+        return self.split is not None or self is PARSED
 
     def __repr__(self) -> str:
         return self.name
@@ -62,17 +70,6 @@ def _data(value: Any) -> Any:
     return vars(value)["data"]
 
 
-def _open_optree(value: Any) -> tuple[Any, Any]:
-    children, meta, *_ = optree_registration(type(value)).flatten_func(value)
-    return children, meta
-
-
-def optree_registration(cls: type) -> Any:
-    # Nothing is registered with optree before it is imported, so `import structio` need not.
-    optree = sys.modules.get("optree")
-    return optree and optree.register_pytree_node.get(cls)
-
-
 TENSOR = Kind("tensor", mutable=False)
 ARRAY = Kind("array", mutable=False)
 CONSTANT = Kind("constant", mutable=False)
@@ -80,6 +77,8 @@ CONSTANT = Kind("constant", mutable=False)
 SEALED = Kind("sealed", mutable=False)
 #: An object that exists outside the tree, and is found again instead of rebuilt.
 REFERENCE = Kind("reference", mutable=False)
+#: A weak reference. Its constant is how many nodes on its target lies, or None if that is gone.
+WEAK = Kind("weak reference", mutable=False)
 #: A custom parser's type. Its children are the tensors yielded, then the object's own fields.
 PARSED = Kind("parsed", mutable=False)
 #: The fields of a parsed object that cannot be copied.
@@ -114,18 +113,6 @@ USER_DICT = Kind(
     lambda value: _data(value).keys(),
     create=_create_user_dict,
     holder=_data,
-)
-OPTREE = Kind(
-    "optree node",
-    items=lambda value: _open_optree(value)[0],
-    meta=lambda value: _open_optree(value)[1],
-    create=lambda cls, meta, items: optree_registration(cls).unflatten_func(meta, tuple(items)),
-)
-PYTREE = Kind(
-    "pytree node",
-    items=lambda value: pytree.registration(type(value)).flatten_fn(value)[0],
-    meta=lambda value: pytree.registration(type(value)).flatten_fn(value)[1],
-    create=lambda cls, meta, items: pytree.registration(cls).unflatten_fn(list(items), meta),
 )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from structio.errors import Error, SignatureError
+from structio.errors import SignatureError
 from structio.tree.constants import type_name
 
 
@@ -22,27 +22,15 @@ class ICustomArgParser(abc.ABC):
         """Build an object like `original_structure`, taking one tensor for each that it yields."""
 
 
-_parsers: dict[type, ICustomArgParser] = {}
-
-
-def registerCustomArgParser(arg_data_type: type, arg_parser: ICustomArgParser | None) -> None:
-    """Use `arg_parser` for a class and its subclasses. `None` removes the class's parser."""
-    if not isinstance(arg_data_type, type):
-        raise Error(f"registerCustomArgParser takes a class first, not {arg_data_type!r}.")
-    if arg_parser is None:
-        _parsers.pop(arg_data_type, None)
-    elif isinstance(arg_parser, ICustomArgParser):
-        _parsers[arg_data_type] = arg_parser
-    else:
-        raise Error(f"The parser must be an instance of ICustomArgParser, not {arg_parser!r}.")
+PARSERS: dict[type, ICustomArgParser] = {}
 
 
 def parser_for(cls: type) -> ICustomArgParser | None:
     """Return the parser of the nearest registered base."""
-    if _parsers:
+    if PARSERS:
         for base in cls.__mro__:
-            if base in _parsers:
-                return _parsers[base]
+            if base in PARSERS:
+                return PARSERS[base]
     return None
 
 

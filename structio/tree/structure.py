@@ -3,16 +3,21 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from structio.errors import SignatureError
-from structio.tree import kinds
+from structio.tree import kinds, weak
 from structio.tree.constants import constant_key, show
 from structio.tree.forms import Form
 from structio.tree.kinds import Keys, Kind
 from structio.tree.parsers import reconstruct
+from structio.tree.paths import Access, Turn
+from structio.tree.paths import Arguments as Arguments
+
+if TYPE_CHECKING:
+    from optree import PyTreeAccessor
 
 
 class TensorType(NamedTuple):
@@ -39,6 +44,14 @@ class Node(NamedTuple):
     def arity(self) -> int:
         return self.size + len(self.names)
 
+    @property
+    def fillable(self) -> bool:
+        """Whether the object can exist before its children do."""
+        return self.kind.mutable and not self.kind.foreign
+
+    def create_empty(self) -> Any:
+        return self.kind.create(self.form.cls, self.meta, ())
+
     def build(self, children: Sequence[Any]) -> Any:
         if self.kind is kinds.PARSED:
             return reconstruct(self.meta, children[-1], children[:-1])
@@ -46,26 +59,17 @@ class Node(NamedTuple):
             return self.meta
         return self.form.build(self.meta, self.keys, self.names, children)
 
-    def steps(self) -> list[str]:
-        """Spell the way to each child, as Python would."""
-        fields = getattr(self.form.cls, "_fields", None) if self.kind is kinds.TUPLE else None
+    def turns(self) -> list[Turn]:
+        """Return the way to each child."""
+        form = self.form
         if self.kind is kinds.PARSED:
-            items = [*(f"<tensor {i}>" for i in range(self.size - 1)), ""]
-        elif self.form.cls is Arguments:
-            items = list(self.keys or ())
+            items = [Turn(form, Access.YIELDED, i) for i in range(self.size - 1)]
+            items.append(Turn(form, Access.SELF))
         elif self.keys is not None:
-            items = [f"[{show(key)}]" for key in self.keys]
-        elif fields and len(fields) == self.size:
-            items = [f".{field}" for field in fields]
+            items = [Turn(form, Access.KEY, key) for key in self.keys]
         else:
-            items = [f"[{i}]" for i in range(self.size)]
-        return [*items, *(f".{name}" for name in self.names)]
-
-
-class Arguments(dict[str, Any]):
-    """The root of a tree whose keys start each path as they are, with no brackets."""
-
-    __slots__ = ()
+            items = [Turn(form, Access.POSITION, i) for i in range(self.size)]
+        return [*items, *(Turn(form, Access.ATTRIBUTE, name) for name in self.names)]
 
 
 DATA = (kinds.TENSOR, kinds.ARRAY)
@@ -103,19 +107,65 @@ class Structure:
             yield child
             child = ends[child]
 
+    def target(self, index: int) -> int | None:
+        """Return the node that a weak reference points at, or None for a dead one."""
+        offset = self.nodes[index].meta
+        return None if offset is None else self.same.get(index + offset, index + offset)
+
+    def holding(self, marked: Callable[[int], bool]) -> list[bool]:
+        """Return whether each node is marked or leads to one that is, weakly or not."""
+        found = [marked(index) for index in range(len(self.nodes))]
+        links = [(i, self.target(i)) for i, n in enumerate(self.nodes) if n.kind is kinds.WEAK]
+        while True:
+            for index in reversed(range(len(found))):
+                if self.nodes[index].arity and not found[index]:
+                    found[index] = any(found[child] for child in self.children(index))
+            more = [i for i, to in links if to is not None and found[to] and not found[i]]
+            if not more:
+                return found
+            for index in more:
+                found[index] = True
+
+    @functools.cached_property
+    def _ways(self) -> dict[int, tuple[int, Turn]]:
+        """For each node but the root, its parent and the way from there, parents first."""
+        ways = {}
+        for index, node in enumerate(self.nodes):
+            if node.arity:
+                for child, turn in zip(self.children(index), node.turns(), strict=True):
+                    ways[child] = index, turn
+        # A tensor that a parser yields is best known by the field that holds it.
+        for later, first in self.same.items():
+            owner, turn = ways.get(first, (0, None))
+            if turn and turn.access is Access.YIELDED and later < self.ends[owner]:
+                del ways[first]
+                ways[first] = ways[later]
+        return ways
+
     @functools.cached_property
     def node_paths(self) -> list[str]:
         paths = [""] * len(self.nodes)
-        for index, node in enumerate(self.nodes):
-            if node.arity:
-                for child, step in zip(self.children(index), node.steps(), strict=True):
-                    paths[child] = paths[index] + step
-        # A tensor that a parser yields is best known by the field that holds it.
-        for later, first in self.same.items():
-            owner, marker, _ = paths[first].rpartition("<tensor ")
-            if marker and paths[later].startswith(owner):
-                paths[first] = paths[later]
+        for index, (parent, turn) in self._ways.items():
+            paths[index] = paths[parent] + str(turn)
         return paths
+
+    def node_accessor(self, index: int) -> "PyTreeAccessor":
+        from structio.tree.accessors import accessor
+
+        turns = []
+        while index:
+            index, turn = self._ways[index]
+            turns.append(turn)
+        return accessor(reversed(turns))
+
+    @property
+    def accessors(self) -> "list[PyTreeAccessor]":
+        """For each tensor, a function that takes it out of a tree of this structure."""
+        return list(self._accessors)
+
+    @functools.cached_property
+    def _accessors(self) -> "list[PyTreeAccessor]":
+        return [self.node_accessor(index) for index in self.leaves]
 
     @property
     def paths(self) -> list[str]:
@@ -155,19 +205,46 @@ class Structure:
 
     def rebuild(self, given: Callable[[int, Any], Any]) -> list[Any]:
         """Return the object of each node. `given(index, default)` supplies those not to build."""
-        objects: list[Any] = [None] * len(self.nodes)
-        self._build(0, given, objects)
-        return objects
+        rebuilding = _Rebuilding(self, given)
+        rebuilding.build(0)
+        return [rebuilding.built.get(index) for index in range(len(self.nodes))]
 
-    def _build(self, index: int, given: Callable[[int, Any], Any], objects: list[Any]) -> Any:
-        node = self.nodes[index]
-        value = objects[self.same[index]] if index in self.same else given(index, _BUILD)
-        if value is _BUILD and node.kind in (kinds.CONSTANT, kinds.SEALED):
-            value = node.meta
-        elif value is _BUILD:
-            value = node.build([self._build(c, given, objects) for c in self.children(index)])
-        objects[index] = value
-        return value
+
+class _Rebuilding:
+    def __init__(self, structure: Structure, given: Callable[[int, Any], Any]) -> None:
+        self.structure, self.given = structure, given
+        self.built: dict[int, Any] = {}
+        #: Containers that were created empty, so that a weak reference could point at them.
+        self.empty: dict[int, Any] = {}
+
+    def build(self, index: int) -> Any:
+        if index not in self.built:
+            first = self.structure.same.get(index)
+            value = self.given(index, _BUILD) if first is None else self.build(first)
+            self.built[index] = self._make(index) if value is _BUILD else value
+        return self.built[index]
+
+    def _make(self, index: int) -> Any:
+        node = self.structure.nodes[index]
+        if node.kind in (kinds.CONSTANT, kinds.SEALED):
+            return node.meta
+        if node.kind is kinds.WEAK:
+            target = self.structure.target(index)
+            return weak.refer(node.form.cls, None if target is None else self._early(target))
+        children = list(map(self.build, self.structure.children(index)))
+        if index in self.empty:
+            return node.form.fill(self.empty[index], node.keys, node.names, children)
+        return node.build(children)
+
+    def _early(self, index: int) -> Any:
+        node = self.structure.nodes[index]
+        if index in self.built or not node.fillable:
+            return self.build(index)
+        if (value := self.given(index, _BUILD)) is not _BUILD:
+            return value
+        if index not in self.empty:
+            self.empty[index] = node.create_empty()
+        return self.empty[index]
 
 
 def _node_key(node: Node) -> Hashable:

@@ -8,36 +8,7 @@ from torch import randn
 import structio
 from structio import ICustomArgParser, Options, SignatureError, inferenceModel
 from tests.helpers import assert_matches_eager
-
-
-class Box:
-    def __init__(self, a, b, scale=1):
-        self.a, self.b, self.scale = a, b, scale
-
-
-class Crate(Box):
-    pass
-
-
-class BoxParser(ICustomArgParser):
-    def __init__(self, takes=2):
-        self.takes = takes
-
-    def yieldTensors(self, struct):
-        yield struct.a
-        yield struct.b
-
-    def reconstruct(self, structure, tensor_iterator):
-        a, b, *_ = *(next(tensor_iterator) for _ in range(self.takes)), None
-        return type(structure)(a, b, structure.scale)
-
-
-@pytest.fixture
-def register():
-    classes = []
-    yield lambda cls, parser: (classes.append(cls), structio.registerCustomArgParser(cls, parser))
-    for cls in classes:
-        structio.registerCustomArgParser(cls, None)
+from tests.tree.trees import Box, BoxParser, Crate
 
 
 def swap(box):

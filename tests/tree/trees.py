@@ -11,6 +11,8 @@ import torch
 from hypothesis import strategies as st
 from torch.utils import _pytree
 
+from structio import ICustomArgParser
+
 Pair = collections.namedtuple("Pair", "low high")
 
 
@@ -71,6 +73,28 @@ class Slotted:
 
     def __init__(self, first, second):
         self.first, self.second = first, second
+
+
+class Box:
+    def __init__(self, a, b, scale=1):
+        self.a, self.b, self.scale = a, b, scale
+
+
+class Crate(Box):
+    pass
+
+
+class BoxParser(ICustomArgParser):
+    def __init__(self, takes=2):
+        self.takes = takes
+
+    def yieldTensors(self, struct):
+        yield struct.a
+        yield struct.b
+
+    def reconstruct(self, structure, tensor_iterator):
+        a, b, *_ = *(next(tensor_iterator) for _ in range(self.takes)), None
+        return type(structure)(a, b, structure.scale)
 
 
 class WithTorch(Plain):

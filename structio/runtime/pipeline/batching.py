@@ -32,6 +32,7 @@ class Batching:
         self.engine = engine
         options = engine.options
         self.iterations, self.replicas = options.device_iterations, options.replication_factor
+        self.namespace = options.namespace
         self.mode = options.output_mode
         self.period = self.iterations if self.mode is OutputMode.Final else 1
         if self.mode is OutputMode.EveryN:
@@ -109,7 +110,7 @@ class Batching:
         results = []
         with noting_variants() as variants:
             for args, kwargs in share:
-                flat = flatten_result(self.engine.call(*args, **kwargs))
+                flat = flatten_result(self.engine.call(*args, **kwargs), self.namespace)
                 if variants[-1].trace.changes_model:  # The next step may write to these.
                     flat = flat._replace(tensors=[tensor.clone() for tensor in flat.tensors])
                 results.append(flat)
@@ -119,7 +120,9 @@ class Batching:
 
     def _join(self, results: list[list[Any]]) -> Any:
         if tracing.active:
-            results = [[flatten_result(result) for result in share] for share in results]
+            results = [
+                [flatten_result(result, self.namespace) for result in share] for share in results
+            ]
         structure = results[0][0].structure
         if self.mode is OutputMode.Sum:
             kept = [result for share in results for result in share]

@@ -26,6 +26,7 @@ class Buckets:
     def __init__(self, engine: Engine, run: Callable[..., Any]) -> None:
         self.engine, self.run = engine, run
         self.buckets = engine.options.buckets
+        self.namespace = engine.options.namespace
         self.reset()
         engine.vetters.append(_vet)
 
@@ -55,7 +56,7 @@ class Buckets:
             return self.run(*padded_args, **padded_kwargs)
         try:
             with noting_variants() as variants:
-                flat = flatten_result(self.run(*padded_args, **padded_kwargs))
+                flat = flatten_result(self.run(*padded_args, **padded_kwargs), self.namespace)
         except Error:
             raise
         except Exception as error:
@@ -84,9 +85,9 @@ class Buckets:
         returned: list[Any] = []
         with self.engine.lock, as_if_tracing():
             if direct:
-                return flatten_result(subject.call(*args, **kwargs))
+                return flatten_result(subject.call(*args, **kwargs), self.namespace)
             subject.trace(subject.bind(args, kwargs), lambda: why, returned)
-        return flatten_result(returned[-1])
+        return flatten_result(returned[-1], self.namespace)
 
     def warm_up(self, args: Args, kwargs: Kwargs) -> None:
         """Compile every bucket, on calls made by repeating or cutting an example."""

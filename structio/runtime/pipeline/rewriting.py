@@ -16,20 +16,18 @@ def with_tensors(
 ) -> tuple[list[Any], dict[str, Any]]:
     """Write `call` again, with `tensors` at these nodes. What holds none of them is not copied."""
     structure, objects = call.flat.structure, call.flat.objects
-    changed = [0]
-    for index in range(len(objects)):
-        changed.append(changed[-1] + (structure.same.get(index, index) in tensors))
+    changed = structure.holding(lambda index: structure.same.get(index, index) in tensors)
 
     def given(index: int, build: Any) -> Any:
         kind = structure.nodes[index].kind
         if index in tensors:
             return tensors[index].numpy() if kind is kinds.ARRAY else tensors[index]
-        untouched = kind in DATA or changed[structure.ends[index]] == changed[index]
+        untouched = kind in DATA or not changed[index]
         return objects[index] if untouched and index else build
 
     return call.respell(list(structure.rebuild(given)[0].values()))
 
 
-def flatten_result(result: Any) -> Flat:
+def flatten_result(result: Any, namespace: str) -> Flat:
     """Flatten a result under the name "output", with which its paths then start."""
-    return take_apart(Arguments(output=result), lenient=lambda position: True)
+    return take_apart(Arguments(output=result), lenient=lambda position: True, namespace=namespace)
