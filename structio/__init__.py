@@ -13,7 +13,8 @@ from structio.options import Bucket, Int8, Options, OutputMode
 from structio.poptorch_names import OMITTED_GLOBALS, refuse_name
 from structio.program import CheckFailed, Program
 from structio.runtime.hooks import registerPostCompileHook, registerPreCompileHook
-from structio.runtime.wrapper import CacheInfo, CompiledModel, inferenceModel
+from structio.runtime.inference import inferenceModel
+from structio.runtime.wrapper import CacheInfo, CompiledModel
 from structio.state.weights import Weights
 from structio.tree.flatten import flatten
 from structio.tree.parser_nodes import registerCustomArgParser

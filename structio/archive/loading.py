@@ -23,7 +23,7 @@ from structio.archive.values import Decoder
 from structio.errors import ArchiveError, Error
 from structio.options import Bucket, Int8, Options, OutputMode
 from structio.program.layout import View
-from structio.runtime.engine import Engine
+from structio.runtime.pipeline.stages import Pipeline
 from structio.runtime.pipeline.trimming import Cut, Trim
 from structio.runtime.variant import neutral_modes
 from structio.runtime.wrapper import CompiledModel
@@ -61,9 +61,9 @@ def load(
         raise
     except Exception as error:
         raise ArchiveError(f"{path} is not a valid archive: {error!r}.") from error
-    engine = Engine(subject, _merged(saved, options))
-    wrapper: CompiledModel[..., Any] = CompiledModel(engine)
-    engine.stock(engine.cache)
+    pipeline = Pipeline(subject, _merged(saved, options))
+    wrapper: CompiledModel[..., Any] = CompiledModel(pipeline)
+    pipeline.engine.stock(pipeline.engine.cache)
     return wrapper
 
 

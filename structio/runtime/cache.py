@@ -39,11 +39,11 @@ class Family:
 
 
 class Cache:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, limit: int | None) -> None:
         self.context = context
         self.store = WeightStore()
         self.families: list[Family] = []
-        self.limit = context.options.max_signatures
+        self.limit = limit
         #: Most recently used first. Replaced whole, so that calls read it without a lock.
         self.fast: tuple[Entry, ...] = ()
         self.entries: dict[Variant, tuple[Entry, ...]] = {}

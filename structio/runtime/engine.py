@@ -32,6 +32,11 @@ logger = logging.getLogger("structio")
 
 #: How often a call looks again after another thread has changed the model under it.
 _ATTEMPTS = 200
+_REMEDY = (
+    "Call destroy() to compile for the new arguments, "
+    "or allow more with Options(max_signatures=...)."
+)
+_STORED_REMEDY = "It was loaded from a file. Compile the original for these too, and save."
 
 
 class _Search(NamedTuple):
@@ -43,21 +48,25 @@ class _Search(NamedTuple):
     cause: Cause | None
 
 
-class Engine:
-    remedy = (
-        "Call destroy() to compile for the new arguments, "
-        "or allow more with Options(max_signatures=...)."
-    )
+class Demands(NamedTuple):
+    """What the stages in front of an engine ask of it."""
 
-    def __init__(self, subject: Subject, options: Options) -> None:
-        self.subject, self.options = subject, options
+    #: Each sees a new trace and its arguments, and raises if its stage cannot serve that.
+    vetters: Sequence[Callable[[Trace, Structure], None]] = ()
+    #: How many of the engine's signatures one of the caller's can turn into.
+    signatures_each: int = 1
+    #: Added to the refusal of a signature.
+    note: str = ""
+
+
+class Engine:
+    def __init__(self, subject: Subject, options: Options, demands: Demands) -> None:
+        self.subject, self.options, self.demands = subject, options, demands
         self.executor = resolve_executor(options.executor)
-        self.counts = Counts()
-        self.cache = Cache(Context(options))
+        self.counts = Counts(noting=bool(demands.vetters))
         #: Held while tracing, and while running a variant that changes the model.
         self.lock = threading.RLock()
-        #: Each sees a new trace and its arguments, and raises if the options cannot serve it.
-        self.vetters: list[Callable[[Trace, Structure], None]] = []
+        self.destroy()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         failures: tuple[Rejected, ...] = ()
@@ -124,13 +133,13 @@ class Engine:
     def stock(self, cache: Cache) -> None:
         """Fill a new cache with the traces that came with a loaded model. It takes no others."""
         if self.subject.stored and not cache.families:
-            self.remedy = "It was loaded from a file. Compile the original for these too, and save."
             cache.fill([self._make_variant(cache, *saved, None) for saved in self.subject.stored])
 
     def _search(self, cache: Cache, call: Call, failures: Sequence[Rejected]) -> _Search:
         conditions = Conditions.of(call, self.subject.sees_spelling())
         self.stock(cache)
-        family = cache.family_for(self.subject.parameters.name, conditions.signature, self.remedy)
+        remedy = (_STORED_REMEDY if self.subject.stored else _REMEDY) + self.demands.note
+        family = cache.family_for(self.subject.parameters.name, conditions.signature, remedy)
         failed = {failure.variant for failure in failures}
         causes = []
         for variant in sorted(family.variants, key=lambda variant: -variant.used):
@@ -139,7 +148,7 @@ class Engine:
                 if cause is None:
                     return _Search(conditions, family, variant, None)
                 causes.append(cause)
-        return _Search(conditions, family, None, max(causes, key=lambda c: c.rank, default=None))
+        return _Search(conditions, family, None, max(causes, key=lambda c: c.hurdle, default=None))
 
     def _reason(self, cache: Cache, search: _Search, failures: Sequence[Rejected] = ()) -> str:
         if failures:
@@ -162,7 +171,7 @@ class Engine:
             # If a run failed because eager fails too, the model's own exception comes from here.
             trace = self.subject.trace(call, lambda: self._reason(cache, search, failures))
             self.counts.traces += 1
-            for vet in self.vetters:
+            for vet in self.demands.vetters:
                 vet(trace, conditions.structure)
             if failures:
                 found = diagnose(trace, failures)
@@ -234,7 +243,10 @@ class Engine:
 
     def destroy(self) -> None:
         """Start a new cache. Calls in flight finish with the old one."""
-        self.cache = Cache(Context(self.options))
+        limit = self.options.max_signatures
+        self.cache: Cache = Cache(
+            Context(self.options), limit and limit * self.demands.signatures_each
+        )
 
 
 def _bare(failure: Rejected) -> Rejected:

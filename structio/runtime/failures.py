@@ -9,7 +9,7 @@ from torch import fx
 from structio.errors import DeviceError
 from structio.program import CHECKS, CheckFailed, Origin, check_value, origin_of
 from structio.runtime.variant import Rejected
-from structio.trace.conditions import Cause
+from structio.trace.conditions import Cause, Hurdle
 from structio.trace.result import Trace
 
 _VALUE_REMEDY = (
@@ -58,8 +58,10 @@ def diagnose(trace: Trace, failures: Sequence[Rejected]) -> Cause | Rejected:
             origin, expected = max(old, new, key=len)[position]
     where = f"{origin.file}:{origin.line}"
     if isinstance(expected, torch.Tensor):
-        return Cause(8, f"the value that Python reads at {where}", "differs", _VALUE_REMEDY)
-    return Cause(8, f"the data-dependent shape at {where}", "differs", _SHAPE_REMEDY)
+        return Cause(
+            Hurdle.VALUES, f"the value that Python reads at {where}", "differs", _VALUE_REMEDY
+        )
+    return Cause(Hurdle.VALUES, f"the data-dependent shape at {where}", "differs", _SHAPE_REMEDY)
 
 
 def _lines(failure: Rejected) -> str:

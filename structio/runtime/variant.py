@@ -16,7 +16,7 @@ from structio.state.places import Place
 from structio.state.probes import never
 from structio.state.weights import Weights, WeightStore
 from structio.torch_private.dispatch import autocast_disabled
-from structio.trace.conditions import Cause, Conditions
+from structio.trace.conditions import Cause, Conditions, Hurdle
 from structio.trace.result import Trace
 
 _STATE_REMEDY = "Keep a value that changes in a tensor, or pass it as a tensor argument."
@@ -128,21 +128,25 @@ class Variant:
             return cause
         for setting, value in trace.settings.items():
             if setting() != value:
-                return Cause(4, f"{setting.__name__}()", f"is now {setting()}", "Set it once.")
+                return Cause(
+                    Hurdle.SETTINGS, f"{setting.__name__}()", f"is now {setting()}", "Set it once."
+                )
         for index, pinned in trace.pinned.items():
             if flat.objects[index] is not pinned:
                 path = flat.structure.node_paths[index]
-                return Cause(5, path, "is no longer a part of the model", "Pass a copy of it.")
+                return Cause(
+                    Hurdle.ARGUMENTS, path, "is no longer a part of the model", "Pass a copy of it."
+                )
         for index, tensor in zip(flat.structure.leaves, flat.tensors, strict=True):
             cls, gradient = trace.flavours.get(index, (type(tensor), None))
             if cls is not type(tensor) or gradient not in (None, tensor.requires_grad):
                 subject = f"the class or requires_grad of {flat.structure.node_paths[index]}"
-                return Cause(5, subject, "differs", "Pass it as .detach().")
+                return Cause(Hurdle.ARGUMENTS, subject, "differs", "Pass it as .detach().")
         if changed := self.state_change():
-            return Cause(6, changed.path, changed.detail, _STATE_REMEDY)
+            return Cause(Hurdle.STATE, changed.path, changed.detail, _STATE_REMEDY)
         if trace.program.writes and self.overlap(*inputs_of(trace, call)) != trace.overlap:
             subject = "the overlap of the tensors that the model writes"
-            return Cause(7, subject, "differs", "Pass tensors that share no memory.")
+            return Cause(Hurdle.OVERLAP, subject, "differs", "Pass tensors that share no memory.")
         return None
 
 

@@ -2,12 +2,10 @@
 
 import copy
 import datetime
-import inspect
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-import torch
 from typing_extensions import ParamSpec, Self
 
 from structio.errors import Error
@@ -16,7 +14,6 @@ from structio.poptorch_names import OMITTED_METHODS, refuse_name
 from structio.runtime.compiler import Traced, traced_program
 from structio.runtime.engine import Engine
 from structio.runtime.pipeline.stages import Pipeline
-from structio.runtime.subject import LiveModel
 from structio.state.readers import READERS, Reader
 
 if TYPE_CHECKING:
@@ -50,10 +47,9 @@ class CompiledModel(Generic[P, R]):
 
         def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
-    def __init__(self, engine: Engine) -> None:
-        pipeline = Pipeline(engine)
+    def __init__(self, pipeline: Pipeline) -> None:
         for name, value in (
-            ("_engine", engine),
+            ("_engine", pipeline.engine),
             ("_pipeline", pipeline),
             ("__call__", pipeline.call),
         ):
@@ -225,7 +221,7 @@ class CompiledModel(Generic[P, R]):
 
     def __setstate__(self, state: tuple[Any, Options]) -> None:
         subject, options = state
-        CompiledModel.__init__(self, Engine(subject, options.clone()))
+        CompiledModel.__init__(self, Pipeline(subject, options.clone()))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy the model. The copy compiles for itself, on the same executor."""
@@ -236,24 +232,3 @@ class CompiledModel(Generic[P, R]):
 
 
 READERS[CompiledModel] = Reader(lambda wrapper: {"model": wrapper.model}, changes=False)
-
-
-def inferenceModel(model: Callable[P, R], options: Options | None = None) -> CompiledModel[P, R]:
-    """Wrap a module, or any callable, so that its calls are traced once and then run compiled."""
-    from structio.runtime.modules import CompiledModule
-
-    if options is not None and not isinstance(options, Options):
-        raise Error(f"The second argument must be a structio.Options, not {options!r}.")
-    options = options.clone() if options else Options()
-    if isinstance(model, CompiledModel):
-        subject = model._engine.subject
-        if isinstance(subject, LiveModel):
-            subject = LiveModel(subject.model, options)
-    elif inspect.isclass(model) and issubclass(model, torch.nn.Module):
-        raise Error(f"inferenceModel takes an instance: write {model.__name__}(...).")
-    elif callable(model):
-        subject = LiveModel(model, options)
-    else:
-        raise Error(f"inferenceModel takes a module or a callable, not a {type(model).__name__}.")
-    cls = CompiledModule if isinstance(subject.model, torch.nn.Module) else CompiledModel
-    return cls(Engine(subject, options))

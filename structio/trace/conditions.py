@@ -1,5 +1,6 @@
 """What sets one variant of a signature apart from another, short of the model's state."""
 
+import enum
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,11 +14,26 @@ from structio.tree import weak
 from structio.tree.structure import Structure
 
 
+class Hurdle(enum.IntEnum):
+    """What a variant is compared with a call in, in the order of the comparison."""
+
+    STRUCTURE = enum.auto()
+    STRIDES = enum.auto()
+    SPELLING = enum.auto()
+    MODES = enum.auto()
+    SETTINGS = enum.auto()
+    ARGUMENTS = enum.auto()
+    STATE = enum.auto()
+    SIZES = enum.auto()
+    OVERLAP = enum.auto()
+    VALUES = enum.auto()
+
+
 class Cause(NamedTuple):
     """Why a variant does not serve a call."""
 
     #: How far the comparison got. The variant that gets furthest explains a new trace.
-    rank: int
+    hurdle: Hurdle
     #: What differs. Variants are counted by this.
     subject: str
     detail: str
@@ -68,13 +84,15 @@ class Conditions:
         if self.layouts != now.layouts:
             index = _first_difference(self.layouts, now.layouts)
             subject = f"the strides of {self.structure.paths[index]}"
-            return Cause(1, subject, "differ", "Pass it as .contiguous().")
+            return Cause(Hurdle.STRIDES, subject, "differ", "Pass it as .contiguous().")
         if self.spelling is not None and self.spelling != now.spelling:
-            return Cause(2, "the order and naming of the arguments", "differ", alike)
+            return Cause(Hurdle.SPELLING, "the order and naming of the arguments", "differ", alike)
         if self.autocast != now.autocast:
-            return Cause(3, "autocast", f"is now {dict(now.autocast) or 'off'}", alike)
+            return Cause(Hurdle.MODES, "autocast", f"is now {dict(now.autocast) or 'off'}", alike)
         if self.inference_mode not in (None, now.inference_mode):
-            return Cause(3, "inference mode", f"is {'on' if now.inference_mode else 'off'}", alike)
+            return Cause(
+                Hurdle.MODES, "inference mode", f"is {'on' if now.inference_mode else 'off'}", alike
+            )
         return None
 
 
@@ -86,17 +104,23 @@ def _structure_cause(old: Structure, new: Structure) -> Cause:
     if old.node_keys == new.node_keys:
         index = min(later for later, _ in old.same.items() ^ new.same.items())
         subject = f"which other argument is the same object as {old.node_paths[index]}"
-        return Cause(0, subject, "differs", "Pass separate objects.")
+        return Cause(Hurdle.STRUCTURE, subject, "differs", "Pass separate objects.")
     index = _first_difference(old.node_keys, new.node_keys)
     path = old.node_paths[index] or "the keyword arguments"
     kind = old.nodes[index].kind
     if old.nodes[index].form.cls in weak.MAKERS:
-        return Cause(0, f"what {path} points at", "differs", "Build the objects in one way.")
+        return Cause(
+            Hurdle.STRUCTURE, f"what {path} points at", "differs", "Build the objects in one way."
+        )
     if kind.split and kind is not new.nodes[index].kind:
-        return Cause(0, f"the registration of {path}", "is another", "Register it once.")
+        return Cause(
+            Hurdle.STRUCTURE, f"the registration of {path}", "is another", "Register it once."
+        )
     if (
         old.nodes[index].meta is not new.nodes[index].meta
         and old.nodes[index].kind.name == "parsed"
     ):
-        return Cause(0, f"the parser of {path}", "is another", "Register it once.")
-    return Cause(0, f"the order of the keys of {path}", "differs", "Build it in one order.")
+        return Cause(Hurdle.STRUCTURE, f"the parser of {path}", "is another", "Register it once.")
+    return Cause(
+        Hurdle.STRUCTURE, f"the order of the keys of {path}", "differs", "Build it in one order."
+    )

@@ -11,7 +11,7 @@ import torch
 
 from structio.errors import Error, SignatureError
 from structio.ops.hints import tracing
-from structio.options import OutputMode
+from structio.options import Options, OutputMode
 from structio.runtime.engine import Engine
 from structio.runtime.entry import noting_variants
 from structio.runtime.pipeline.rewriting import flatten_result, with_tensors
@@ -25,6 +25,33 @@ from structio.tree import kinds
 from structio.tree.structure import Structure
 
 _Step = tuple[Sequence[Any], Mapping[str, Any]]
+
+
+def _factors(options: Options) -> str:
+    iterations, replicas = options.device_iterations, options.replication_factor
+    return (
+        f"deviceIterations ({iterations}) x replicationFactor ({replicas}) "
+        f"= {iterations * replicas}"
+    )
+
+
+def shapes_note(options: Options) -> str:
+    return f"\nThese shapes are one step's: dimension 0 is divided by {_factors(options)}."
+
+
+def vet(options: Options, trace: Trace, arguments: Structure) -> None:
+    """Refuse effects that have no one meaning when a call is several steps."""
+    for target, _ in trace.edits:
+        if not isinstance(target, Place):
+            raise Error(
+                f"The model changes the container {arguments.node_paths[target]}, of which "
+                "each device iteration and replica gets a copy. Return the values instead."
+            )
+    if options.replication_factor > 1 and trace.changes_model:
+        raise Error(
+            f"The model changes {trace.changed(arguments)}, which replicas cannot share. "
+            "If that is a batch norm's, call eval(). Otherwise use replicationFactor(1)."
+        )
 
 
 class Batching:
@@ -45,30 +72,6 @@ class Batching:
         #: The variants that the first replica ran in the latest call.
         self.latest: list[weakref.ref[Variant]] = []
         self._pool = ThreadPoolExecutor(max(self.replicas - 1, 1), "structio-replica")
-        engine.vetters.append(self._vet)
-        engine.remedy += (
-            f"\nThese shapes are one step's: dimension 0 is divided by {self._factors()}."
-        )
-
-    def _factors(self) -> str:
-        return (
-            f"deviceIterations ({self.iterations}) x replicationFactor ({self.replicas}) "
-            f"= {self.iterations * self.replicas}"
-        )
-
-    def _vet(self, trace: Trace, arguments: Structure) -> None:
-        """Refuse effects that have no one meaning when a call is several steps."""
-        for target, _ in trace.edits:
-            if not isinstance(target, Place):
-                raise Error(
-                    f"The model changes the container {arguments.node_paths[target]}, of which "
-                    "each device iteration and replica gets a copy. Return the values instead."
-                )
-        if self.replicas > 1 and trace.changes_model:
-            raise Error(
-                f"The model changes {trace.changed(arguments)}, which replicas cannot share. "
-                "If that is a batch norm's, call eval(). Otherwise use replicationFactor(1)."
-            )
 
     def split(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[_Step]:
         """Return the steps: iteration by iteration, and within one, replica by replica."""
@@ -85,7 +88,8 @@ class Batching:
             else:
                 pieces[index] = tensor.tensor_split(count)
         if problems:
-            heading = f"Dimension 0 of every tensor must be a multiple of {self._factors()}."
+            factors = _factors(self.engine.options)
+            heading = f"Dimension 0 of every tensor must be a multiple of {factors}."
             raise SignatureError(heading + "".join(problems))
         return [with_tensors(call, {i: p[n] for i, p in pieces.items()}) for n in range(count)]
 

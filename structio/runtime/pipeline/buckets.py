@@ -28,7 +28,6 @@ class Buckets:
         self.buckets = engine.options.buckets
         self.namespace = engine.options.namespace
         self.reset()
-        engine.vetters.append(_vet)
 
     def reset(self) -> None:
         #: How outputs are trimmed, by the labels of the variants. Real calls checked these.
@@ -114,7 +113,7 @@ class Buckets:
         return [tuple(actual) for actual in (least, *grown)]
 
 
-def _vet(trace: Trace, arguments: Structure) -> None:
+def vet(trace: Trace, arguments: Structure) -> None:
     stores_tensors = max(trace.leaves, default=0) >= trace.result.ends[1]
     edits_arguments = any(not isinstance(target, Place) for target, _ in trace.edits)
     if trace.program.writes or edits_arguments or stores_tensors:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 import functools
 import math
 import operator
@@ -15,9 +14,10 @@ import torch
 from structio.errors import DeviceError, Error
 from structio.executors.protocol import extras_of
 from structio.ops.hints import tracing
-from structio.runtime.engine import Engine
-from structio.runtime.pipeline.batching import Batching
-from structio.runtime.pipeline.buckets import Buckets
+from structio.options import Options
+from structio.runtime.engine import Demands, Engine
+from structio.runtime.pipeline import batching, buckets
+from structio.runtime.subject import Subject
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -26,21 +26,24 @@ Kwargs = Mapping[str, Any]
 class Pipeline:
     """A call is padded to its bucket, split into steps, and each step given to the engine."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.options = options = copy.copy(engine.options)
+    def __init__(self, subject: Subject, options: Options) -> None:
+        self.options = options
+        splits = options.device_iterations * options.replication_factor > 1
+        vetters = [functools.partial(batching.vet, options)] if splits else []
+        demands = Demands(
+            [*vetters, buckets.vet] if options.buckets else vetters,
+            math.prod(len(bucket.sizes) for bucket in options.buckets),
+            batching.shapes_note(options) if splits else "",
+        )
+        self.engine = engine = Engine(subject, options, demands)
         self.call: Callable[..., Any] = engine.call
         self.batching = self.buckets = None
-        if options.device_iterations * options.replication_factor > 1:
-            self.batching = Batching(engine)
+        if splits:
+            self.batching = batching.Batching(engine)
             self.call = self.batching.call
         if options.buckets:
-            self.buckets = Buckets(engine, self.call)
+            self.buckets = buckets.Buckets(engine, self.call)
             self.call = self.buckets.call
-            if options.max_signatures is not None:
-                count = math.prod(len(bucket.sizes) for bucket in options.buckets)
-                engine.options.max_signatures = engine.cache.limit = options.max_signatures * count
-        engine.counts.noting = bool(self.batching or self.buckets)
         if options.random_seed is not None:
             self.call = _RandomStream(options.random_seed).around(self.call)
 
