@@ -23,7 +23,7 @@ from structio.tree.structure import Structure
 
 #: Names whose modules are imported on first use, to keep `import structio` quick.
 _DEFERRED = {
-    "load": "structio.archive.loading",
+    "load": "structio.runtime.loading",
     "OnnxRuntime": "structio.executors.onnx_runtime",
     "Profile": "structio.executors.simulator",
     "Ray": "structio.executors.ray_pool",
@@ -34,12 +34,12 @@ _DEFERRED = {
 
 if TYPE_CHECKING:
     from structio import testing
-    from structio.archive.loading import load
     from structio.executors.onnx_runtime import OnnxRuntime
     from structio.executors.ray_pool import Ray
     from structio.executors.simulator import Profile, Simulator
     from structio.executors.torch_compile import TorchCompile
     from structio.report.report import Report
+    from structio.runtime.loading import load
 else:
 
     def __getattr__(name: str) -> Any:

@@ -64,6 +64,8 @@ class Bucket:
         pads = self.pad.values() if isinstance(self.pad, Mapping) else [self.pad]
         if not all(isinstance(value, numbers.Real) for value in pads):
             raise Error(f"Bucket pad takes a number, or numbers by path, not {self.pad!r}.")
+        if any(isinstance(value, int) and not -(2**63) <= value < 2**63 for value in pads):
+            raise Error(f"Bucket pad takes integers of up to 64 bits, not {self.pad!r}.")
         sizes = sorted({_positive("A bucket size", size) for size in self.sizes})
         if not sizes:
             raise Error("A Bucket needs at least one size.")
@@ -117,8 +119,9 @@ class Options:
                 setattr(self, name, _positive(name, getattr(self, name)))
         if not isinstance(self.output_mode, OutputMode):
             raise Error(f"outputMode takes a structio.OutputMode, not {self.output_mode!r}.")
-        if not isinstance(self.random_seed, int | None):
-            raise Error(f"randomSeed takes an integer, not {self.random_seed!r}.")
+        seed = self.random_seed
+        if seed is not None and (type(seed) is not int or not -(2**63) <= seed < 2**64):
+            raise Error(f"randomSeed takes an integer of up to 64 bits, not {seed!r}.")
         if not isinstance(self.cache_dir, str | os.PathLike | None):
             raise Error(f"cache_dir takes the path of a folder, not {self.cache_dir!r}.")
         if self.precision not in (None, "bfloat16", "float16") and type(self.precision) is not Int8:
@@ -157,6 +160,10 @@ class Options:
         if output_mode is not OutputMode.EveryN:
             output_return_period = 1
         return self._set(output_mode=output_mode, output_return_period=output_return_period)
+
+    def defaultOutputMode(self) -> bool:
+        """Whether the output mode is still `OutputMode.Default`."""
+        return self.output_mode is OutputMode.Default
 
     def randomSeed(self, random_seed: int) -> Self:
         """Give the wrapper a random stream of its own, which starts from this seed."""

@@ -1,5 +1,6 @@
 """The bytes of an archive: a header, a JSON manifest, and the tensors' memory."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -24,9 +25,16 @@ _DIGEST_BYTES = 32
 _CHUNK = 16 << 20
 
 
-def resolve(filename: str | os.PathLike[str]) -> Path:
-    path = Path(filename).expanduser().resolve()
-    return path / "model.structio" if path.is_dir() else path
+def resolve(filename: str | os.PathLike[str], action: str) -> Path:
+    """Return the file that a name stands for, or say why one cannot read or write there."""
+    if not isinstance(filename, str | bytes | os.PathLike):
+        raise ArchiveError(f"Cannot {action} {filename!r}: an archive is named by its path.")
+    try:
+        path = Path(os.fsdecode(filename)).expanduser().resolve()
+        return path / "model.structio" if path.is_dir() else path
+    except (OSError, ValueError, RuntimeError) as error:
+        why = getattr(error, "strerror", error)
+        raise ArchiveError(f"Cannot {action} {os.fsdecode(filename)!r}: {why}.") from error
 
 
 def write(path: Path, manifest: dict[str, Any], tensors: Sequence[torch.Tensor]) -> None:
@@ -51,7 +59,7 @@ def write(path: Path, manifest: dict[str, Any], tensors: Sequence[torch.Tensor])
     except OSError as error:
         raise ArchiveError(f"Cannot write {path}: {error.strerror}.") from error
     finally:
-        if partial.exists():
+        with contextlib.suppress(OSError):
             partial.unlink()
 
 

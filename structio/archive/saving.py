@@ -1,4 +1,4 @@
-"""Describe a wrapper's variants, weights and options for a file."""
+"""Write an archive's contents as a manifest and a list of tensors."""
 
 import inspect
 import os
@@ -7,17 +7,14 @@ from typing import Any
 import torch
 
 from structio.archive import container
-from structio.archive.programs import encode_program, encode_spec
-from structio.archive.stored import SAVED_OPTIONS, SETTINGS, Rebinding
+from structio.archive.contents import SAVED_OPTIONS, SETTINGS, Contents, Rebinding
 from structio.archive.structures import encode_structure
 from structio.archive.values import Unsaveable, class_name, encode
 from structio.errors import ArchiveError, SignatureError
-from structio.options import Int8
 from structio.program import TensorSpec
-from structio.runtime.pipeline.stages import Pipeline
-from structio.runtime.variant import Variant, neutral_modes
+from structio.program.serial import UnencodableArgument, encode_program, encode_spec
 from structio.state.places import Place
-from structio.state.weights import Weights
+from structio.trace.conditions import Conditions
 from structio.trace.result import Outside, Trace
 from structio.tree import kinds
 from structio.tree.edits import Edit
@@ -25,18 +22,23 @@ from structio.tree.flatten import take_apart
 from structio.tree.structure import Arguments, Node
 
 
-def save(pipeline: Pipeline, filename: str | os.PathLike[str]) -> None:
-    with pipeline.engine.lock, neutral_modes():
-        writer = _Writer(pipeline)
-        container.write(container.resolve(filename), writer.manifest(), writer.tensors)
+def write(filename: str | os.PathLike[str], contents: Contents) -> None:
+    path, writer = container.resolve(filename, "write"), _Writer(contents)
+    try:
+        manifest = writer.manifest()
+    except UnencodableArgument as problem:
+        raise ArchiveError(f"Cannot save {problem}.") from None
+    except Unsaveable as value:
+        raise ArchiveError(
+            f"Cannot save {contents.parameters.name}: it depends on {value}."
+        ) from None
+    container.write(path, manifest, writer.tensors)
 
 
 class _Writer:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline, self.engine = pipeline, pipeline.engine
-        self.quantized = isinstance(pipeline.options.precision, Int8)
-        self.namespace = pipeline.options.namespace
-        self.parameters = self.engine.subject.parameters
+    def __init__(self, contents: Contents) -> None:
+        self.contents, self.parameters = contents, contents.parameters
+        self.namespace = contents.options.namespace
         self.tensors: list[torch.Tensor] = []
         self._numbers: dict[int, int] = {}
         self._names: dict[str, int] = {}
@@ -47,55 +49,28 @@ class _Writer:
         if id(tensor) not in self._numbers:
             self._numbers[id(tensor)] = len(self.tensors)
             self.tensors.append(tensor)
-        if name is not None:
+        if name:
             self._names.setdefault(name, self._numbers[id(tensor)])
         return self._numbers[id(tensor)]
 
     def manifest(self) -> dict[str, Any]:
-        options, buckets, model = (
-            self.pipeline.options,
-            self.pipeline.buckets,
-            self.engine.subject.model,
-        )
+        contents, options = self.contents, self.contents.options
         parameters = [self._parameter(p) for p in self.parameters.signature.parameters.values()]
-        if hasattr(model, "state_dict") and not self.quantized:
-            for name, value in model.state_dict(keep_vars=True).items():
-                if isinstance(value, torch.Tensor):
-                    self.tensor(value, name)
-        current = self._current_variants()
-        variants = [self._variant(variant) for variant in current]
-        unsteady = any(v.trace.generators or v.trace.changes_model for v in current)
-        trims: dict[str, list[Any]] = {}
-        for table in (buckets.checked, buckets.rehearsed) if buckets else ():
-            for key, found in table.items():
-                trims.setdefault(key, []).extend(found)
+        for name, place in contents.weights.items():
+            self.tensor(place.obj, name)
+        variants = [self._variant(*variant) for variant in contents.variants]
+        names = (*SAVED_OPTIONS, "precision", "namespace")
         return {
             "name": self.parameters.name,
             "parameters": parameters,
-            "options": {name: getattr(options, name) for name in SAVED_OPTIONS}
-            | {"precision": None if self.quantized else options.precision}
-            | {"namespace": self.namespace},
+            "options": {name: getattr(options, name) for name in names},
             "buckets": [[b.dims, b.sizes, encode(b.pad)] for b in options.buckets],
-            "trims": trims,
+            "trims": contents.trims,
             "variants": variants,
-            "in_training": unsteady and bool(getattr(model, "training", False)),
+            "in_training": contents.in_training,
             "names": self._names,
             "tensors": [encode_spec(TensorSpec.of(tensor)) for tensor in self.tensors],
         }
-
-    def _current_variants(self) -> list[Variant]:
-        """Return the variants that fit the model as it is now: a file has only one state."""
-        found = []
-        for family in self.engine.cache.families:
-            changes = {variant: variant.state_change() for variant in family.variants}
-            current = [variant for variant, change in changes.items() if change is None]
-            if changes and not current:
-                raise ArchiveError(
-                    f"Cannot save {self.parameters.name}: since it was traced, "
-                    f"{[*changes.values()][-1]}. Call it again with each signature, then save."
-                )
-            found += current
-        return found
 
     def _value(self, value: Any, name: str) -> dict[str, Any]:
         flat = take_apart(Arguments({name: value}), namespace=self.namespace)
@@ -128,12 +103,8 @@ class _Writer:
         except SignatureError as error:
             raise ArchiveError(f"Cannot save what the model returns: {error}") from None
 
-    def _variant(self, variant: Variant) -> dict[str, Any]:
-        trace, conditions = variant.trace, variant.conditions
+    def _variant(self, conditions: Conditions, trace: Trace) -> dict[str, Any]:
         program, weights = trace.program, trace.weights
-        if self.quantized:
-            executable: Any = variant.executable
-            program, weights = executable.lowered(Weights(variant.weight_tensors()))
         own = len(program.inputs)
         if any(
             i >= own or isinstance(trace.inputs[i], Place) for o in trace.overlap for i in o[:2]

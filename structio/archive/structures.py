@@ -1,16 +1,16 @@
 """Structures as JSON. Containers are rebuilt as ever, without running their classes' code."""
 
 import collections
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from structio.archive.programs import integers
-from structio.archive.values import Decoder, Unsaveable, class_name, encode, torch_symbol
+from structio.archive.consistency import require, stand_in
+from structio.archive.values import Decoder, Unsaveable, class_name, encode
 from structio.errors import ArchiveError
+from structio.program.serial import integers, symbol_name, torch_symbol, typed
 from structio.tree import kinds
 from structio.tree.constants import type_name
 from structio.tree.flatten import MAX_DEPTH, MAX_NODES
@@ -29,7 +29,7 @@ def encode_structure(structure: Structure, special: Callable[[Node], Any]) -> di
         kind, meta = node.kind, node.meta
         try:
             if kind in DATA:
-                dtype = str(meta.dtype).removeprefix("torch.")
+                dtype = symbol_name(meta.dtype)
                 nodes.append([kind.name, dtype, list(meta.shape), str(meta.device)])
             elif (found := special(node)) is not None:
                 nodes.append([kinds.REFERENCE.name, kind is kinds.CONSTANT, found])
@@ -97,9 +97,16 @@ def _container(
         raise ArchiveError(
             f"The archive's defaultdict calls {meta!r}. Allow that with load(path, classes=[...])."
         )
-    return Node(
-        form, meta, decoder.decode(keys), operator.index(size), tuple(map(sys.intern, names))
-    )
+    keys, names = decoder.decode(keys), tuple(map(sys.intern, typed(names, list)))
+    require(0 <= typed(size, int) <= MAX_NODES, "a container has an impossible size")
+    keyed = type(keys) is tuple and len(keys) == size
+    if kind.keys:
+        require(keyed and len({*keys}) == size, "a mapping's keys do not fit it")
+    require(keys is None or keyed, "a container's keys do not fit it")
+    require(kind is not kinds.OBJECT or not size, "an object has items")
+    require(kind is not kinds.PARSED or (size and not names), "a parsed object has no fields")
+    stand_in(node := Node(form, meta, keys, size, names))
+    return node
 
 
 def _check_shape(structure: Structure) -> None:
@@ -107,13 +114,20 @@ def _check_shape(structure: Structure) -> None:
     nodes = structure.nodes
     if len(nodes) > MAX_NODES or structure.ends[0] != len(nodes):
         raise ValueError("a structure is not one tree")
+    keys = structure.node_keys
+    for later, first in structure.same.items():
+        apart = first >= 0 and structure.ends[first] <= later
+        alike = keys[first : structure.ends[first]] == keys[later : structure.ends[later]]
+        require(
+            apart and alike and nodes[first].kind is not kinds.CONSTANT, "a repeat is of nothing"
+        )
     open_until: list[int] = []
     for index, node in enumerate(nodes):
         open_until = [end for end in open_until if end > index] if node.arity else open_until
         if node.arity:
             open_until.append(structure.ends[index])
-        if len(open_until) > MAX_DEPTH + 2 or not 0 <= structure.same.get(index, 0) <= index:
-            raise ValueError("a structure is too deep, or refers ahead")
+        if len(open_until) > MAX_DEPTH + 2:
+            raise ValueError("a structure is too deep")
         if node.kind is kinds.WEAK and not 0 <= (structure.target(index) or 0) < len(nodes):
             raise ValueError("a weak reference points outside its structure")
         # Adding to a set would run the `__hash__` of a class that the file chose.

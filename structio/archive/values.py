@@ -13,15 +13,12 @@ from typing import Any
 import torch
 
 from structio.errors import ArchiveError
+from structio.program.serial import SCALAR_TAGS, decode_scalar, encode_scalar, is_scalar
 from structio.tree.constants import show, type_name
 
-_TORCH_SYMBOLS = (torch.dtype, torch.layout, torch.memory_format)
 _COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, list, frozenset, torch.Size)}
 #: Values that their text stands for, and how to read each back.
 _BY_TEXT: dict[type, Callable[[str], Any]] = {
-    float: float,
-    complex: complex,
-    torch.device: torch.device,
     decimal.Decimal: decimal.Decimal,
     fractions.Fraction: lambda text: fractions.Fraction(*map(int, text.split("/"))),
     datetime.date: datetime.date.fromisoformat,
@@ -37,12 +34,10 @@ class Unsaveable(Exception):
 
 def encode(value: Any) -> Any:
     cls = type(value)
-    if value is None or cls in (bool, int, str):
-        return value
+    if is_scalar(value):
+        return encode_scalar(value)
     if cls in _BY_TEXT:
         return {cls.__name__: str(value)}
-    if isinstance(value, _TORCH_SYMBOLS):
-        return {"torch": str(value).removeprefix("torch.")}
     if cls in _COLLECTIONS.values():
         return {cls.__name__: [encode(item) for item in value]}
     if cls is dict:
@@ -106,21 +101,14 @@ class Decoder:
         return found
 
     def decode(self, data: Any) -> Any:
-        if data is None or type(data) in (bool, int, str):
-            return data
+        if not isinstance(data, dict) or data.keys() <= SCALAR_TAGS:
+            return decode_scalar(data)
         ((tag, body),) = data.items()
         if tag in _READERS:
             return _READERS[tag](str(body))
         if tag in _COLLECTIONS:
             return _COLLECTIONS[tag]([self.decode(item) for item in body])
         return _SPECIAL[tag](self, body)
-
-
-def torch_symbol(name: str, cls: Any = _TORCH_SYMBOLS) -> Any:
-    symbol = vars(torch).get(name)
-    if not isinstance(symbol, cls):
-        raise ValueError(f"torch has no {name!r}")
-    return symbol
 
 
 def _numpy_scalar(decoder: Decoder, body: Any) -> Any:
@@ -131,7 +119,6 @@ def _numpy_scalar(decoder: Decoder, body: Any) -> Any:
 
 
 _SPECIAL: dict[str, Callable[[Decoder, Any], Any]] = {
-    "torch": lambda _, name: torch_symbol(name),
     "dict": lambda d, pairs: {d.decode(key): d.decode(item) for key, item in pairs},
     "slice": lambda d, parts: slice(*map(d.decode, parts)),
     "range": lambda d, parts: range(*map(d.decode, parts)),

@@ -17,7 +17,7 @@ from structio.runtime.pipeline.stages import Pipeline
 from structio.state.readers import READERS, Reader
 
 if TYPE_CHECKING:
-    from structio.executors.simulator import Report
+    from structio.report.report import Report
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -108,14 +108,17 @@ class CompiledModel(Generic[P, R]):
 
         The two flags are PopTorch's, and make no difference.
         """
-        from structio.archive.saving import save
+        from structio.runtime.saving import save
 
         self._require_compiled("save")
         save(self._pipeline, filename)
 
     def compileAndExport(
-        self, filename: str | os.PathLike[str], /, *args: P.args, **kwargs: P.kwargs
+        self, filename: str | os.PathLike[str] | None = None, /, *args: Any, **kwargs: Any
     ) -> None:
+        """`compile`, then `save`. If no path comes first, the keyword `filename` gives it."""
+        if filename is None and (filename := kwargs.pop("filename", None)) is None:
+            raise Error("compileAndExport() needs the path to save to, as its first argument.")
         kwargs.pop("export_model", None)
         self.compile(*args, **kwargs)
         self.save(filename)

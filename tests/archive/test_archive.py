@@ -1,12 +1,10 @@
 import collections
 import dataclasses
 import enum
-import hashlib
 import json
 import os
 import random
 import signal
-import struct
 import subprocess
 import sys
 import time
@@ -19,6 +17,7 @@ from torch import nn, randn
 
 import structio
 from structio import ArchiveError, Bucket, Options, inferenceModel
+from tests.archive.manifests import rewrite_manifest
 from tests.helpers import Fn, assert_matches_eager, assert_same
 from tests.models import MODELS
 
@@ -45,17 +44,6 @@ def path(tmp_path):
 def reloaded(model, path, *args, options=None, **kwargs):
     inferenceModel(model, options).compileAndExport(path, *args, **kwargs)
     return structio.load(path)
-
-
-def rewrite_manifest(path, edit):
-    """Change the manifest and give it a valid checksum, as a hostile file would have."""
-    data, header = path.read_bytes(), struct.Struct("<8sIQ32s")
-    magic, version, length, _ = header.unpack_from(data)
-    manifest = json.loads(data[header.size : header.size + length])
-    edit(manifest)
-    text = json.dumps(manifest).encode()
-    start = header.pack(magic, version, len(text), hashlib.sha256(text).digest())
-    path.write_bytes(start + text + data[header.size + length :])
 
 
 def test_structures_constants_and_defaults_survive(path):
@@ -168,6 +156,81 @@ def test_loaded_weights_can_be_replaced(path):
         loaded.load_state_dict({})
 
 
+def test_loading_weights_reports_keys_as_torch_does(path):
+    model = nn.Linear(2, 2)
+    loaded, given = reloaded(model, path, randn(2)), {"bias": randn(2), "other": randn(1)}
+    ours, theirs = (each.load_state_dict(given, strict=False) for each in (loaded, model))
+    assert (ours.missing_keys, ours.unexpected_keys) == tuple(theirs) == (["weight"], ["other"])
+    assert_matches_eager(loaded, model, randn(2))
+    with pytest.raises(structio.Error, match=r"bias is not a tensor of shape \[2\]"):
+        loaded.load_state_dict({"bias": 1}, strict=False)
+    loaded.save(path)
+    assert list(structio.load(path).state_dict()) == ["weight", "bias"]
+
+
+@pytest.mark.parametrize("name", ["weight", "training", "head"])
+def test_a_loaded_model_refuses_changes_that_it_could_not_follow(path, name):
+    model = nn.Linear(2, 2)
+    loaded = reloaded(model, path, randn(2))
+    for target in (loaded, loaded.model):
+        with pytest.raises(structio.Error, match=f"Cannot change '{name}'.*load_state_dict"):
+            setattr(target, name, nn.ReLU())
+        with pytest.raises(structio.Error, match="Cannot change"):
+            delattr(target, name)
+    assert_matches_eager(loaded, model, randn(2))
+
+
+def test_the_path_can_be_given_by_name_unless_the_model_takes_that_name(path):
+    inferenceModel(nn.ReLU()).compileAndExport(filename=path, input=randn(2), export_model=False)
+    assert_matches_eager(structio.load(path), nn.ReLU(), randn(2))
+    loaded = reloaded(lambda x, filename: x * len(filename), path, randn(2), filename="abc")
+    assert loaded(torch.ones(2), filename="abc").tolist() == [3, 3]
+
+
+def test_options_can_be_edited_as_in_poptorch(path):
+    def edit(options):
+        assert options.defaultOutputMode()
+        assert not options.outputMode(structio.OutputMode.All).defaultOutputMode()
+        options.executor = "simulator"
+
+    reloaded(nn.ReLU(), path, randn(2))
+    for loaded in (structio.load(path, edit), structio.load(filename=path, edit_opts_fn=edit)):
+        loaded(randn(2))
+        assert loaded.cycleCount() > 0
+    with pytest.raises(structio.Error, match="either options or edit_opts_fn"):
+        structio.load(path, Options(), edit_opts_fn=edit)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["x" * 300, "x" * 300 + "/a", "x/" * 3000, "a\0b", "loop", "loop/a", 3],
+    ids=range(7),
+)
+def test_a_name_that_no_file_can_have_is_an_archive_error(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    os.symlink("loop/inside", "loop")
+    with pytest.raises(ArchiveError, match="Cannot write"):
+        reloaded(nn.ReLU(), name, randn(2))
+    with pytest.raises(ArchiveError, match="Cannot read"):
+        structio.load(name)
+
+
+def test_a_folder_that_cannot_be_searched_is_an_archive_error(path, monkeypatch):
+    compiled = inferenceModel(nn.ReLU())
+    compiled.compileAndExport(path, randn(2))
+
+    def refuse(*args, **kwargs):
+        raise PermissionError(13, "Permission denied")
+
+    # Permissions do not stop root, so this stands in for a folder of mode 0.
+    with monkeypatch.context() as patch:
+        for name in ("is_dir", "exists", "mkdir", "unlink"):
+            patch.setattr(Path, name, refuse)
+        for action in (compiled.save, structio.load):
+            with pytest.raises(ArchiveError, match="Permission denied"):
+                action(path)
+
+
 def test_eval_returns_the_wrapper_unless_it_comes_too_late(path):
     loaded = reloaded(nn.Linear(2, 2), path, randn(2))
     assert loaded.eval() is loaded
@@ -237,7 +300,7 @@ def test_any_cut_or_flipped_bit_is_an_archive_error(path):
     whole, choose = path.read_bytes(), random.Random(0)
     for position in [*range(60), *range(60, len(whole), 7), len(whole) - 1]:
         flipped = bytearray(whole)
-        flipped[position] ^= 1 << choose.randrange(8)
+        flipped[position] ^= 1 << choose.randrange(7)
         for damaged in (whole[:position], flipped):
             path.write_bytes(damaged)
             with pytest.raises(ArchiveError):

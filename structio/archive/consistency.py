@@ -1,0 +1,160 @@
+"""Check that the parts of a manifest fit one another. A checksum cannot vouch for that."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from structio.archive.contents import Contents, Rebinding
+from structio.archive.operations import Rehearsal, alike
+from structio.options import OutputMode
+from structio.program import TensorSpec, spec_of
+from structio.program.layout import span
+from structio.program.serial import item
+from structio.state.places import Place
+from structio.trace.conditions import Conditions
+from structio.trace.result import Leaf, Trace
+from structio.tree import kinds
+from structio.tree.structure import DATA, Arguments, Node, Structure
+
+
+def require(holds: object, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)
+
+
+def check_contents(contents: Contents) -> None:
+    """Raise an exception that names the first misfit, which a call would otherwise meet."""
+    require(contents.variants, "it holds no program")
+    rehearsal = Rehearsal()
+    for conditions, trace in contents.variants:
+        _check_arguments(conditions)
+        _check_program(trace, conditions.structure)
+        rehearsal.check(trace.program, [_described(weight) for weight in trace.weights])
+        _check_result(trace, conditions.structure)
+        _check_edits(trace, conditions.structure)
+    traces = {trace.label: trace for _, trace in contents.variants}
+    for labels, trims in contents.trims.items():
+        for cuts, actual in trims:
+            require(len(actual) == len(contents.options.buckets), "a trim has other buckets")
+            for label in traces.keys() & labels.split():
+                _check_cuts(contents, traces[label].result, cuts, actual)
+
+
+def _argument(arguments: Structure, index: Any) -> Node:
+    require(index and index not in arguments.same, "it refers to an argument that is not there")
+    return item(arguments.nodes, index)
+
+
+def _described(outside: Any, arguments: Structure | None = None) -> Any:
+    """Return the tensor, or the type of the argument, that something outside a program is."""
+    if isinstance(outside, int) and arguments is not None:
+        node = _argument(arguments, outside)
+        require(node.kind in DATA, "an input is no tensor")
+        return node.meta
+    tensor = outside.obj if isinstance(outside, Place) else outside
+    require(isinstance(tensor, torch.Tensor), "a weight is no tensor")
+    return tensor
+
+
+def _check_arguments(conditions: Conditions) -> None:
+    structure = conditions.structure
+    root = structure.nodes[0]
+    require(root.form.cls is Arguments, "the arguments are not by name")
+    require(all(type(key) is str for key in root.keys or ()), "an argument's name is no text")
+    require(0 <= conditions.signature.positional <= root.size, "arguments are miscounted")
+    ranks = [len(structure.nodes[index].meta.shape) for index in structure.leaves]
+    require(ranks == [len(each[0]) for each in conditions.layouts], "strides do not fit shapes")
+
+
+def _check_program(trace: Trace, arguments: Structure) -> None:
+    program = trace.program
+    require(len(trace.weights) == program.weight_count, "the weights are miscounted")
+    require(not any(isinstance(each, torch.Tensor) for each in trace.inputs), "an input is fixed")
+    given = [*map(_described, trace.weights), *(_described(i, arguments) for i in trace.inputs)]
+    taken = [spec_of(node) for node in (*program.weights, *program.inputs)]
+    require(len(given) == len(taken) and all(map(alike, given, taken)), "an input does not fit")
+    outputs, inputs = [spec_of(node) for node in program.outputs], program.inputs
+    require(all(isinstance(spec, TensorSpec) for spec in outputs), "an output is no tensor")
+    for output, index in program.writes.items():
+        fits = alike(item(outputs, output), spec_of(item(inputs, index)))
+        require(fits, "a write does not fit its tensor")
+    require(all(len(pair) == 3 for pair in trace.overlap), "an overlap is not of two tensors")
+    require(all(trace.generators), "a device has no random generator")
+
+
+def _check_result(trace: Trace, arguments: Structure) -> None:
+    result, outputs = trace.result, [spec_of(node) for node in trace.program.outputs]
+    root = result.nodes[0]
+    require(root.arity == root.size == 1 + len(trace.edits), "the edits are miscounted")
+    require(trace.leaves.keys() <= {*result.leaves}, "a leaf is no tensor")
+    for index, node in enumerate(result.nodes):
+        if node.kind is kinds.REFERENCE and not isinstance(node.meta, Place):
+            _argument(arguments, node.meta)
+        elif node.kind in DATA and index not in result.same:
+            _check_leaf(trace.leaves[index], node, outputs, arguments)
+
+
+def _check_leaf(
+    leaf: Leaf, node: Node, outputs: Sequence[TensorSpec], arguments: Structure
+) -> None:
+    output, outside, view, parameter = leaf
+    require(not isinstance(outside, torch.Tensor), "a result is a program's constant")
+    require(not parameter or node.kind is kinds.TENSOR, "an array is a parameter")
+    if isinstance(outside, Place) and not outside.is_tensor and view is None:
+        return
+    base = item(outputs, output) if outside is None else _described(outside, arguments)
+    if view is None:
+        require(alike(base, node.meta), "a result does not fit what the program gives")
+        return
+    require(view.shape == tuple(node.meta.shape), "a view has another shape than its result")
+    require(base.dtype == node.meta.dtype, "a view has another dtype than its result")
+    require(len(view.stride) == len(view.shape), "a view's strides do not fit its shape")
+    require(min((*view.stride, view.offset)) >= 0, "a view runs backwards")
+    if not isinstance(outside, int):
+        size = base.numel if outside is None else span(base.shape, base.stride())
+        reach = span(view.shape, view.stride)
+        require(not reach or view.offset + reach <= size, "a view leaves its tensor")
+
+
+def _check_edits(trace: Trace, arguments: Structure) -> None:
+    result = trace.result
+    for (target, edit), at in zip(trace.edits, list(result.children(0))[1:], strict=True):
+        stored = result.nodes[at]
+        require(stored.kind in (kinds.TUPLE, kinds.LIST), "an edit's values are no sequence")
+        if isinstance(edit, Rebinding):
+            new = [node.meta for node in result.nodes[at : result.ends[at]] if node.kind in DATA]
+            old = [*map(_described, edit.places)]
+            fits = len(old) == len(new) and all(map(alike, old, new))
+            require(fits or not old, "the model's new tensors do not fit its old ones")
+            continue
+        node = _argument(arguments, target)
+        require(node.form.cls is edit.form.cls, "an edit is of another class than its target")
+        require(node.form.mutable or node.kind is kinds.PARSED, "an edit's target cannot change")
+        if node.kind is edit.form.kind and (blank := stand_in(node)) is not None:
+            edit.apply(blank, range(stored.size))
+
+
+def stand_in(node: Node) -> Any:
+    """Build a container around numbers. None if that would run a parser or other code."""
+    if node.kind.base is None and node.kind is not kinds.OBJECT:
+        return None
+    return node.build(range(node.arity))
+
+
+def _check_cuts(contents: Contents, result: Structure, cuts: Any, actual: Sequence[int]) -> None:
+    options, nodes = contents.options, result.nodes[1 : result.ends[1]]
+    if any(node.kind is kinds.REFERENCE for node in nodes):
+        return  # An object from outside brings tensors that the file does not describe.
+    shapes = [node.meta.shape or (1,) for node in nodes if node.kind in DATA]
+    steps = options.device_iterations // options.output_return_period
+    if options.output_mode in (OutputMode.Final, OutputMode.Sum):
+        steps = 1
+    for output, dim, bucket, length in cuts:
+        size = item(item(shapes, output), dim)
+        size *= steps * options.replication_factor if dim == 0 else 1
+        if bucket is None:
+            require(0 <= length <= size, "a trim is longer than its tensor")
+        else:
+            padded = min(n for n in item(options.buckets, bucket).sizes if n >= actual[bucket])
+            require(size == padded, "a trim is of a dimension that is not padded")

@@ -1,0 +1,180 @@
+"""A program as plain data, which JSON can hold. Archives store this form, and Ray sends it.
+
+Decoding trusts nothing. Data that is not in this form raises a built-in exception.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+
+from structio.program.graph import Origin, Program, TensorSpec, origin_of
+from structio.torch_private.operators import Operator, schema_of
+
+T = TypeVar("T")
+
+_SYMBOLS = (torch.dtype, torch.layout, torch.memory_format)
+#: Scalars that their text stands for.
+_BY_TEXT: dict[str, Any] = {cls.__name__: cls for cls in (float, complex, torch.device)}
+SCALAR_TAGS = frozenset({"torch", *_BY_TEXT})
+
+
+class UnencodableArgument(Exception):
+    """An operation takes something that is neither a tensor, a scalar nor a list of those."""
+
+    def __init__(self, node: fx.Node, value: object) -> None:
+        super().__init__(f"{node.target} at {origin_of(node)}: it takes a {type(value).__name__}")
+
+
+class UnknownOperation(Exception):
+    """No library in this process has registered an operation."""
+
+    def __init__(self, name: str, origin: Origin) -> None:
+        super().__init__(f"{name}, used at {origin}")
+
+
+def encode_program(program: Program) -> dict[str, Any]:
+    numbers = {node: number for number, node in enumerate([*program.weights, *program.inputs])}
+    placeholders = [[n.meta.get("name", n.name), encode_spec(n.meta["spec"])] for n in numbers]
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            return {"node": numbers[value]}
+        if isinstance(value, list | tuple):
+            return [*map(argument, value)]
+        if not is_scalar(value):
+            raise UnencodableArgument(node, value)
+        return encode_scalar(value)
+
+    operations = []
+    for node in program.operations:
+        name = "getitem" if node.target is operator.getitem else str(node.target)
+        args, kwargs = argument(node.args), {k: argument(v) for k, v in node.kwargs.items()}
+        spec = encode_spec(node.meta.get("spec"))
+        operations.append([name, args, kwargs, spec, [*origin_of(node)]])
+        numbers[node] = len(numbers)
+    return {
+        "placeholders": placeholders,
+        "weight_count": program.weight_count,
+        "operations": operations,
+        "outputs": [numbers[node] for node in program.outputs],
+        "writes": [[*pair] for pair in program.writes.items()],
+        "exact": program.exact,
+    }
+
+
+def decode_program(data: Any, vet: Callable[[Operator], None] = lambda op: None) -> Program:
+    """`vet` sees each operation, and raises if the program may not have it."""
+    graph = fx.Graph()
+    nodes = []
+    for number, (name, spec) in enumerate(typed(data["placeholders"], list)):
+        nodes.append(graph.placeholder(f"value_{number}"))
+        nodes[-1].meta.update(name=typed(name, str), spec=decode_spec(spec))
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(argument, value)]
+        if isinstance(value, dict) and "node" in value:
+            return item(nodes, value["node"])
+        return decode_scalar(value)
+
+    for name, args, kwargs, spec, (module, file, line) in typed(data["operations"], list):
+        origin = Origin(typed(module, str), typed(file, str), typed(line, int))
+        given = tuple(argument(typed(args, list)))
+        named = {key: argument(value) for key, value in kwargs.items()}
+        target: Any = operator.getitem
+        if name != "getitem":
+            vet(target := _operator(name, origin))
+            if not named.keys() <= {each.name for each in schema_of(target).arguments}:
+                raise ValueError(f"{name} does not take {list(named)}")
+        elif named or [type(each) for each in given] != [fx.Node, int]:
+            raise ValueError("getitem takes a node and a position")
+        nodes.append(graph.call_function(target, given, named))
+        nodes[-1].meta.update(spec=decode_spec(spec), origin=origin)
+    graph.output(tuple(item(nodes, number) for number in typed(data["outputs"], list)))
+    writes = {typed(output, int): typed(index, int) for output, index in data["writes"]}
+    return Program(graph, typed(data["weight_count"], int), writes, typed(data["exact"], bool))
+
+
+def _operator(name: str, origin: Origin) -> Operator:
+    namespace, packet, overload = name.split(".")
+    try:
+        op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    except AttributeError:
+        raise UnknownOperation(name, origin) from None
+    if not isinstance(op, Operator):
+        raise ValueError(f"{name} is no operation")
+    return op
+
+
+def encode_spec(spec: Any) -> Any:
+    """Encode a node's `meta["spec"]`: a `TensorSpec`, a tuple of specs, or None."""
+    if isinstance(spec, TensorSpec):
+        return {
+            "dtype": symbol_name(spec.dtype),
+            "shape": [*spec.shape],
+            "stride": [*spec.stride],
+            "device": str(spec.device),
+        }
+    return [encode_spec(part) for part in spec] if isinstance(spec, tuple | list) else None
+
+
+def decode_spec(data: Any) -> Any:
+    if data is None:
+        return None
+    if isinstance(data, list):
+        return tuple(map(decode_spec, data))
+    shape, stride = integers(data["shape"]), integers(data["stride"])
+    if len(shape) != len(stride) or min((*shape, *stride), default=0) < 0:
+        raise ValueError(f"no tensor has the shape {shape} and the strides {stride}")
+    device = torch.device(typed(data["device"], str))
+    return TensorSpec(torch_symbol(data["dtype"], torch.dtype), shape, stride, device)
+
+
+def is_scalar(value: object) -> bool:
+    """Whether a value is of a type that operators take, other than tensors and lists."""
+    return value is None or type(value) in (bool, int, str, *_BY_TEXT.values(), *_SYMBOLS)
+
+
+def encode_scalar(value: Any) -> Any:
+    """What JSON lacks becomes an object whose one key names its type: `{"float": "nan"}`."""
+    if isinstance(value, _SYMBOLS):
+        return {"torch": symbol_name(value)}
+    return {type(value).__name__: str(value)} if type(value) in _BY_TEXT.values() else value
+
+
+def decode_scalar(data: Any) -> Any:
+    if data is None or type(data) in (bool, int, str):
+        return data
+    ((tag, text),) = data.items()
+    return torch_symbol(text) if tag == "torch" else _BY_TEXT[tag](typed(text, str))
+
+
+def symbol_name(symbol: object) -> str:
+    return str(symbol).removeprefix("torch.")
+
+
+def torch_symbol(name: str, cls: Any = _SYMBOLS) -> Any:
+    symbol = vars(torch).get(name)
+    if not isinstance(symbol, cls):
+        raise ValueError(f"torch has no {name!r}")
+    return symbol
+
+
+def typed(value: Any, cls: type[T]) -> T:
+    if type(value) is not cls:
+        raise TypeError(f"{value!r:.40} stands where a {cls.__name__} should")
+    return value
+
+
+def integers(data: Any) -> tuple[int, ...]:
+    return tuple(typed(number, int) for number in typed(data, list))
+
+
+def item(items: Sequence[T], number: Any) -> T:
+    """Index a list by a number from the data, which may not count from the end."""
+    if not 0 <= typed(number, int) < len(items):
+        raise IndexError(f"number {number} of {len(items)} is asked for")
+    return items[number]

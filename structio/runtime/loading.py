@@ -1,0 +1,175 @@
+"""Make a wrapper from an archive, with a stand-in for the model that is not there."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from typing_extensions import Self
+
+from structio.archive.contents import SAVED_OPTIONS
+from structio.archive.loading import read
+from structio.errors import Error, TraceError
+from structio.options import Int8, Options
+from structio.runtime.pipeline.stages import Pipeline
+from structio.runtime.pipeline.trimming import Cut, Trim
+from structio.runtime.variant import neutral_modes
+from structio.runtime.wrapper import CompiledModel
+from structio.signature.binding import Call, Parameters
+from structio.state.places import Place
+from structio.trace.conditions import Conditions
+from structio.trace.result import Trace
+
+EditOptions = Callable[[Options], object]
+#: The options that a file's programs were traced for.
+_FIXED = ("device_iterations", "replication_factor", "buckets", "namespace")
+
+
+def load(
+    filename: str | os.PathLike[str],
+    options: Options | EditOptions | None = None,
+    *,
+    edit_opts_fn: EditOptions | None = None,
+    classes: Iterable[Any] = (),
+) -> CompiledModel[..., Any]:
+    """Return the wrapper that `save` wrote. The model's source is not needed, and no code is run.
+
+    `options` chooses the executor. PopTorch's `edit_opts_fn`, which may also stand in its place,
+    is a function that edits the saved options. `classes` supplies containers' classes that are
+    not loaded under the names that they had.
+    """
+    if isinstance(classes, type) or not isinstance(classes, Iterable):
+        raise Error(f"load takes a list of classes, as classes=[...], not {classes!r}.")
+    if options is not None and edit_opts_fn is not None:
+        raise Error("load takes either options or edit_opts_fn, but was given both.")
+    with neutral_modes():
+        contents = read(filename, classes)
+    trims = {
+        key: [Trim(tuple(Cut(*cut) for cut in cuts), sizes) for cuts, sizes in found]
+        for key, found in contents.trims.items()
+    }
+    weights = StoredWeights(contents.weights, contents.in_training)
+    subject = StoredModel(
+        weights, contents.parameters, contents.variants, trims, contents.options.namespace
+    )
+    pipeline = Pipeline(subject, _merged(contents.options, edit_opts_fn or options))
+    pipeline.engine.stock(pipeline.engine.cache)
+    return CompiledModel(pipeline)
+
+
+def _merged(saved: Options, given: Options | EditOptions | None) -> Options:
+    if given is None:
+        return saved
+    if isinstance(given, Options):
+        options = given.clone()
+    elif callable(given):
+        given(options := saved.clone())
+        options = options.clone()
+    else:
+        raise Error(f"load's second argument must be a structio.Options, not {given!r}.")
+    if isinstance(options.precision, Int8):
+        raise Error("Int8 needs the model to calibrate. Quantize before saving, not when loading.")
+    default = Options()
+    for name in (*SAVED_OPTIONS, "buckets", "precision", "namespace"):
+        ours, theirs = getattr(saved, name), getattr(options, name)
+        if theirs == getattr(default, name):
+            setattr(options, name, ours)
+        elif theirs != ours and name in _FIXED:
+            raise Error(f"The file was compiled with {name}={ours!r}, which load() cannot change.")
+    return options
+
+
+class LoadedKeys(NamedTuple):
+    """What `load_state_dict` returns, with the fields of torch's own result."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class StoredWeights:
+    """The `model` of a loaded wrapper: its tensors, under their names in the original."""
+
+    _places: Mapping[str, Place]
+    training: bool
+
+    def __init__(self, places: Mapping[str, Place], training: bool) -> None:
+        """`training` is whether it was saved in training mode, where that may have mattered."""
+        vars(self).update(_places=places, training=training)
+
+    def eval(self) -> Self:
+        if self.training:
+            raise Error("This model was saved in training mode. Call eval() before saving it.")
+        return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"A loaded model has no {name!r}: of the original it keeps only eval(), state_dict() "
+            "and load_state_dict()."
+        )
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise Error(
+            f"Cannot change {name!r} on a loaded model, whose programs are fixed. Replace weights "
+            "with load_state_dict(), or change the original model and save it again."
+        )
+
+    def __delattr__(self, name: str) -> NoReturn:
+        self.__setattr__(name, None)
+
+    def state_dict(self, keep_vars: bool = False) -> dict[str, torch.Tensor]:
+        return {name: place.obj for name, place in self._places.items()}
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, torch.Tensor], strict: bool = True
+    ) -> LoadedKeys:
+        own = self.state_dict()
+        if state_dict and not own:
+            raise Error("This file has no weights by name. If it is quantized, quantize again.")
+        shared = [name for name in state_dict if name in own]
+        keys = LoadedKeys(
+            [name for name in own if name not in state_dict],
+            [name for name in state_dict if name not in own],
+        )
+        problems = [
+            f"{name} is not a tensor of shape {list(own[name].shape)}"
+            for name in shared
+            if not torch.is_tensor(state_dict[name]) or state_dict[name].shape != own[name].shape
+        ]
+        if strict:
+            problems += [f"{name} is unexpected" for name in keys.unexpected_keys]
+            problems += [f"{name} is missing" for name in keys.missing_keys]
+        if problems:
+            raise Error(f"Cannot load these weights: {'; '.join(problems)}.")
+        for name in shared:
+            own[name].copy_(state_dict[name].detach())
+        return keys
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredModel:
+    model: StoredWeights
+    parameters: Parameters
+    stored: Sequence[tuple[Conditions, Trace]]
+    trims: Mapping[str, list[Trim]]
+    namespace: str
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        return self.parameters.bind(args, kwargs, self.sees_spelling(), self.namespace)
+
+    def sees_spelling(self) -> bool:
+        return any(conditions.spelling for conditions, _ in self.stored)
+
+    def trace(self, call: Call, why: Callable[[], str], keep: list[Any] | None = None) -> NoReturn:
+        raise TraceError(
+            f"{self.parameters.name} was loaded from a file and cannot be traced, but this call "
+            f"needs that, because {why()}.\nMake such a call on the original model, and save again."
+        )
+
+    def call(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TraceError(
+            "was loaded from a file, and cannot be called inside another wrapped model"
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("A loaded model cannot be copied or pickled. Load its file again.")

@@ -1,0 +1,148 @@
+"""Change each field of a manifest in turn, under a valid checksum."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import operator
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import structio
+from structio import Bucket, Options
+from tests.archive.manifests import manifest_of, rewrite_manifest, with_manifest
+from tests.helpers import Fn, assert_same
+
+Pair = collections.namedtuple("Pair", "low high")
+GONE, TWICE = object(), object()
+
+
+@dataclasses.dataclass
+class Batch:
+    data: torch.Tensor
+    scale: float
+
+
+def structures():
+    def body(m, batch, log, bias=torch.ones(2)):  # noqa: B008
+        y = m.layer(batch.data) * batch.scale + bias
+        if y.sum() < 1000:
+            m.last = m.last + y[0]
+        log["seen"] = log.pop("old").add_(1)
+        return Pair(y, y[1]), {"top": y.max(0).values, "again": y}, batch
+
+    def arguments():
+        return Batch(torch.arange(6.0).view(2, 3), 0.5), {"old": torch.ones(2)}
+
+    return Fn(body, layer=nn.Linear(3, 2), last=torch.zeros(2)), Options(), arguments
+
+
+def buckets():
+    options = Options(buckets=[Bucket({"input": 0}, [4])], device_iterations=2, random_seed=1)
+    return nn.Linear(5, 3), options, lambda: (torch.arange(15.0).view(3, 5),)
+
+
+def fields(value, path=()):
+    if path:
+        yield path, value
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from fields(value[key], (*path, key))
+
+
+def replacements(value):
+    found = [
+        GONE,
+        TWICE,
+        None,
+        True,
+        -1,
+        0,
+        1,
+        2,
+        99,
+        2**70,
+        0.5,
+        "",
+        "x",
+        [],
+        [[]],
+        {},
+        {"node": 0},
+    ]
+    if type(value) is int:
+        found += [value - 1, value + 1] * 4
+    if value == "float32":
+        found += ["int32", "float64"] * 4
+    return [other for other in found if type(other) is not type(value) or other != value]
+
+
+def mutated(manifest, path, value):
+    manifest = copy.deepcopy(manifest)
+    parent, key = functools.reduce(operator.getitem, path[:-1], manifest), path[-1]
+    if value is TWICE and isinstance(parent, list):
+        parent.insert(key, parent[key])
+    elif value in (GONE, TWICE):
+        del parent[key]
+    else:
+        parent[key] = value
+    return manifest
+
+
+def only_describes(path):
+    """Whether a field restates what others imply. The rest can make another, valid model."""
+    return bool({"shape", "dtype", "device", "weight_count", "blocks", "layouts"} & {*path})
+
+
+@pytest.mark.parametrize("case", [structures, buckets])
+@pytest.mark.parametrize("tries", [1, pytest.param(99, marks=pytest.mark.slow)])
+def test_no_field_gives_a_raw_error_or_misleads_an_executor(case, tries, tmp_path):
+    torch.manual_seed(0)
+    model, options, arguments = case()
+    path, choose = tmp_path / "model.structio", random.Random(0)
+    structio.inferenceModel(model, options).compileAndExport(path, *arguments())
+    expected, whole = model(*arguments()), path.read_bytes()
+    manifest, faults, outcomes = manifest_of(whole), [], collections.Counter()
+    for field, old in fields(manifest):
+        others = replacements(old)
+        for new in choose.sample(others, min(tries, len(others))):
+            path.write_bytes(with_manifest(whole, mutated(manifest, field, new)))
+            allowed = structio.ArchiveError
+            try:
+                loaded = structio.load(path)
+                # It may now be compiled for other arguments, or for another path.
+                allowed = structio.SignatureError, structio.TraceError
+                results = [loaded(*arguments()) for _ in range(2)]
+                if only_describes(field):
+                    assert_same(results, [expected] * 2)
+                outcomes["ran"] += 1
+            except allowed:
+                outcomes["refused"] += 1
+            except Exception as error:
+                faults.append(f"{field}: {old!r:.30} to {new!r:.30}: {error!r:.150}")
+    assert not faults, "\n".join(faults)
+    assert outcomes["refused"] > 4 * outcomes["ran"] > 0
+
+
+def test_a_false_shape_in_mid_program_is_named(tmp_path):
+    path = tmp_path / "model.structio"
+    structio.inferenceModel(lambda x: x.t().sum(0)).compileAndExport(path, torch.ones(2, 3))
+    rewrite_manifest(
+        path, lambda m: m["variants"][0]["program"]["operations"][0][3]["shape"].reverse()
+    )
+    with pytest.raises(structio.ArchiveError, match=r"test_consistency.py:\d+ does not give what"):
+        structio.load(path)
+
+
+def test_operations_that_made_up_values_do_not_suit_still_load(tmp_path):
+    def model(x, n):
+        chosen = x[x > 0], x.nonzero(), n.unique(), x.flatten().repeat_interleave(n[0]), x[n - 1]
+        packed = nn.utils.rnn.pack_padded_sequence(x[..., None], [2, 1]).data
+        return torch.linalg.inv(x), torch.linalg.cholesky(x), 6 // n, n / n, chosen, packed
+
+    arguments, path = (torch.tensor([[2.0, -1], [-1, 2]]), torch.tensor([2, 1])), tmp_path / "a"
+    structio.inferenceModel(model).compileAndExport(path, *arguments)
+    assert_same(structio.load(path)(*arguments), model(*arguments))
