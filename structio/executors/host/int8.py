@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from structio.executors.host.kernels import allocates
+from structio.executors.host.windows import reads_only_padding
 from structio.ops import quantized
 from structio.ops.quantized import HIGH, MULTIPLIER_UNIT
 from structio.program import Program, spec_of
@@ -107,7 +108,7 @@ def int8_linear(x: Tensor, layer: Callable[[Tensor], Tensor]) -> Tensor:
 
 def _conv2d(edit: Editor, known: set[fx.Node], x: fx.Node, *rest: Any) -> fx.Node | None:
     tensors, window, zeros = rest[:3], rest[3:7], _shifted(rest[7:])
-    if not known.issuperset(tensors):
+    if not known.issuperset(tensors) or reads_only_padding(edit.node):
         return None
     layer = _once(edit, pack_layer, *tensors, window, shape_of(x), zeros)
     return _signed(edit, int8_conv2d, _unsigned(edit, x), layer)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, fx
 
 from structio.executors.host.kernels import KNOWN
-from structio.executors.host.windows import CONVOLUTIONS, has_blind_window
+from structio.executors.host.windows import reads_only_padding
 from structio.program import CHECKS, Program, TensorSpec, is_random, spec_of
+from structio.program.operators import CONVOLUTIONS
 from structio.program.passes.editing import (
     Editor,
     aten,
@@ -33,7 +34,7 @@ def pin_layouts(program: Program) -> None:
         op = node.target
         if not isinstance(op, Operator) or op in CHECKS or op.namespace == "structio":
             continue
-        fragile = is_random(node) or (op in CONVOLUTIONS and has_blind_window(node))
+        fragile = is_random(node) or (op in CONVOLUTIONS and reads_only_padding(node))
         if (op in KNOWN or is_pointwise(node)) and not fragile:
             continue
         for x in node.all_input_nodes:

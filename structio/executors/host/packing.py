@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from structio.executors.host.bounds import bound_layers
 from structio.executors.host.epilogue import Epilogue, convolve_and_clamp, epilogue_of
 from structio.executors.host.layouts import lone_convolutions
-from structio.executors.host.windows import CONVOLUTIONS, has_blind_window, per_side
+from structio.executors.host.windows import per_side, reads_only_padding
 from structio.program import Program, origin_of, spec_of
 from structio.program.operators import CONVOLUTIONS
 from structio.program.passes.editing import Editor, arguments_of, aten, calls, shape_of
@@ -82,7 +82,7 @@ def _suits(node: fx.Node, known: set[fx.Node]) -> bool:
     return (
         node.args[0] not in known
         and all(s.dtype == torch.float32 and s.device.type == "cpu" and s.numel for s in specs)
-        and (not has_blind_window(node) if node.target in CONVOLUTIONS else is_plain_linear(node))
+        and (not reads_only_padding(node) if node.target in CONVOLUTIONS else is_plain_linear(node))
     )
 
 

@@ -4,13 +4,7 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from structio.program.passes.editing import arguments_of, aten, shape_of
-
-CONVOLUTIONS = {
-    overload
-    for op in (aten.conv1d, aten.conv2d, aten.conv3d)
-    for overload in (op.default, op.padding)
-}
+from structio.program.passes.editing import arguments_of, shape_of
 
 
 def per_side(sizes: int | Sequence[int], sides: int) -> tuple[int, ...]:
@@ -19,8 +13,8 @@ def per_side(sizes: int | Sequence[int], sides: int) -> tuple[int, ...]:
     return given * (sides // len(given))
 
 
-def has_blind_window(node: fx.Node) -> bool:
-    """Whether some position of a convolution's kernel has all of its taps in the padding.
+def reads_only_padding(node: fx.Node) -> bool:
+    """Whether all taps of a convolution land in the padding, wherever its kernel stands.
 
     oneDNN reads out of bounds on some of these, which ends the process.
     """
@@ -37,9 +31,5 @@ def has_blind_window(node: fx.Node) -> bool:
 
 
 def _is_blind(size: int, results: int, taps: int, stride: int, padding: int, dilation: int) -> bool:
-    # Of the windows that start past the padding, the last is the first to miss.
     starts = range(-padding, results * stride - padding, stride)
-    return any(
-        not any(0 <= start + tap * dilation < size for tap in range(taps))
-        for start in (*starts[:padding], *starts[-1:])
-    )
+    return not any(0 <= start + tap * dilation < size for start in starts for tap in range(taps))

@@ -197,7 +197,8 @@ def test_packed_layers_take_any_strides(seed, monkeypatch):
     model = Fn(forward, weight=weight, bias=scrambled(draw, outputs * groups))
     x = scrambled(draw, batch, inputs * groups, *(k + draw.choice([0, 4]) for k in kernel))
     found = check(model, x)
-    assert found["_convolution_pointwise"] + found["_linear_pointwise"] == 1
+    only_padding = geometry[:2] == (2, 1) and 1 in x.shape[2:]
+    assert found["_convolution_pointwise"] + found["_linear_pointwise"] == (not only_padding)
 
 
 ACTIVATIONS = [

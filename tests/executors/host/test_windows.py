@@ -86,14 +86,14 @@ def test_taps_that_all_land_in_padding(batch):
     assert count(spy.executable.program)["conv1d"] >= 1
 
 
-def test_blind_windows_are_those_that_a_convolution_of_ones_leaves_at_zero():
+def test_a_side_is_blind_if_a_convolution_of_ones_gives_only_zeros():
     for size, taps, stride, padding, dilation in itertools.product(
         (1, 2, 5), (1, 2, 3), (1, 2, 4), range(6), (1, 3, 6)
     ):
         if size + 2 * padding > dilation * (taps - 1):
             x, weight = (torch.ones(1, 1, n, dtype=torch.float64) for n in (size, taps))
             sums = torch.conv1d(x, weight, None, stride, padding, dilation)
-            assert _is_blind(size, sums.numel(), taps, stride, padding, dilation) != sums.all()
+            assert _is_blind(size, sums.numel(), taps, stride, padding, dilation) != sums.any()
 
 
 @pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan, 0.0, 3e38])
