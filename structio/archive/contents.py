@@ -9,7 +9,7 @@ from structio.signature.binding import Parameters
 from structio.state.places import Place
 from structio.torch_private.dispatch import default_device
 from structio.trace.conditions import Conditions
-from structio.trace.python.observer import SETTINGS as _ASKED
+from structio.trace.python.settings import SETTINGS as _ASKED
 from structio.trace.result import Trace
 from structio.tree import kinds
 from structio.tree.flatten import flatten

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from structio.state.libraries import is_library
+from structio.state.libraries import is_library, is_library_function
 from structio.state.readers import CACHED_FUNCTION, READERS, read_bytes
 from structio.torch_private.dispatch import MODULE_BOOKKEEPING, MODULE_MEMBERS, SCRIPT_MODULE
 from structio.torch_private.versions import class_dict, dict_version, watchable
@@ -72,7 +72,7 @@ class Cell:
         del self.cell.cell_contents
 
 
-_CLASS = ReaderForm(type, kinds.OBJECT)
+CLASS_FORM = ReaderForm(type, kinds.OBJECT)
 _FUNCTION_SLOTS = {
     name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")
 }
@@ -90,7 +90,7 @@ def state_form(value: Any) -> Form | None:
     if cls is tuple or cls is torch.Size:
         return own_form(cls) if any(map(state_form, value)) else None
     if cls is types.FunctionType:
-        if not value.__closure__ and is_library(value.__module__):
+        if not value.__closure__ and is_library_function(value):
             return None
         cells = zip(value.__code__.co_freevars, map(Cell, value.__closure__ or ()), strict=True)
         return Form(cls, kinds.OBJECT, True, {**_FUNCTION_SLOTS, **dict(cells)})
@@ -100,7 +100,7 @@ def state_form(value: Any) -> Form | None:
         return None
     if issubclass(cls, type):
         patchable = value.__module__.startswith(_PATCHED) and value is not torch.nn.Module
-        return _CLASS if patchable or not is_library(value.__module__) else None
+        return CLASS_FORM if patchable or not is_library(value.__module__) else None
     if cls is CACHED_FUNCTION and is_library(value.__module__):
         return None
     if issubclass(cls, enum.Enum) and state_form(value.value) is None:
@@ -185,12 +185,13 @@ class Place:
     def versions_of(self, obj: Any) -> Versions:
         """Return the dicts that hold the items and attributes of `obj`, with their versions."""
         form = self.form
-        if form is _CLASS:
+        if form is CLASS_FORM:
             return [(holder := class_dict(obj), dict_version(holder))]
         found = [form.kind.holder(obj)] if form.kind.keys else []
         if form.has_dict and (form.cls not in _BARE or vars(obj)):
             found.append(watchable(instance_dict(obj)))
-        return [(holder, dict_version(holder)) for holder in found]
+        # From Python 3.12, filling an empty dict with `update` leaves its version as it is.
+        return [(holder, dict_version(holder) if holder else 0) for holder in found]
 
     def untouched(self) -> bool:
         """Whether dict versions alone prove that the place is as it was found."""
@@ -199,7 +200,10 @@ class Place:
             return False
         if form.kind is kinds.ORDERED_DICT and len(self.before.items) > 1:
             return False  # Reordering one leaves its version as it is.
-        return all(dict_version(holder) == version for holder, version in self.versions)
+        now = self.versions_of(self.obj)
+        return len(now) == len(self.versions) and all(
+            a is b and old == new for (a, old), (b, new) in zip(self.versions, now, strict=True)
+        )
 
     @property
     def ignored(self) -> frozenset[str]:

@@ -5,6 +5,7 @@ import contextvars
 import enum
 import functools
 import gc
+import inspect
 import operator
 import re
 import threading
@@ -50,7 +51,9 @@ def _cached(function: Any) -> Mapping[str, Any]:
 def may_evict(function: Any) -> bool:
     """Whether an `lru_cache` is so small that losing an entry says nothing of its being cleared."""
     size = function.cache_parameters()["maxsize"]
-    return size is not None and size < 128
+    code = getattr(function.__wrapped__, "__code__", None)
+    has_one_entry = code is not None and not inspect.signature(function.__wrapped__).parameters
+    return size is not None and size < 128 and not has_one_entry
 
 
 _VIEW = Reader(lambda view: {"mapping": gc.get_referents(view)[0]}, changes=False)

@@ -1,6 +1,7 @@
 """One trace, from start to end."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from structio.state.readers import CACHED_FUNCTION, tensors_near
 from structio.torch_private import dispatch
 from structio.trace.arguments import TracedArguments
 from structio.trace.python import reliance
-from structio.trace.python.observer import Observer
+from structio.trace.python.observer import Observer, observably
 from structio.trace.python.snapshot import Snapshot
 from structio.trace.record.assembly import assemble
 from structio.trace.record.escapes import Escapes
@@ -38,6 +39,12 @@ def trace(
     roots: Sequence[Any], flat: Flat, call: Callable[[list[Any]], Any], options: Options
 ) -> Trace:
     """Trace `call(arguments)`, which runs the model in `roots`. Neither it nor they change."""
+    return observably(functools.partial(_trace, roots, flat, call, options))
+
+
+def _trace(
+    roots: Sequence[Any], flat: Flat, call: Callable[[list[Any]], Any], options: Options
+) -> Trace:
     with as_if_tracing():
         # A change that no call would repeat, by another thread or to a cache, spoils a trace.
         for attempt in range(1, _ATTEMPTS + 1):
@@ -54,7 +61,8 @@ class _Tracer:
     def __init__(self, flat: Flat, options: Options) -> None:
         self.flat, self.options = flat, options
         self.snapshot = Snapshot()
-        self.observer = Observer(self.snapshot)
+        self.observer = Observer(self.snapshot, options.assume_constant)
+        self.roots: Sequence[Any] = ()
         self.memory = Memory(Tape(), self.snapshot.locate)
         self.recorder = Recorder(self.memory, self.observer.origin)
         self.escapes = Escapes(self.recorder, self.observer)
@@ -68,6 +76,7 @@ class _Tracer:
 
     def add_roots(self, roots: Sequence[Any]) -> None:
         add, structure = self.snapshot.add_root, self.flat.structure
+        self.roots = roots
         for root in roots:
             add(root, "model")
         for hooks in dispatch.GLOBAL_HOOKS:
@@ -78,7 +87,9 @@ class _Tracer:
         for cls in {node.form.cls for node in structure.nodes}:
             add(cls, cls.__qualname__)
 
-    def run(self, call: Callable[[list[Any]], Any]) -> tuple[Flat, list[_Change]]:
+    def run(
+        self, call: Callable[[list[Any]], Any], again: bool = False
+    ) -> tuple[Flat, list[_Change]]:
         """Run the model, flatten what it returned and stored, and undo what it changed."""
         self.arguments.add_tensors()
         try:
@@ -88,19 +99,31 @@ class _Tracer:
                 with dispatch.function_modes_off():
                     changes: list[_Change] = [*self.arguments.changes(), *self._model_changes()]
                     result = self._flatten(returned, changes)
+            if self.recorder.refusal is None:
+                self.observer.world.judge(None if again else functools.partial(self._rerun, call))
         except Exception:
             if self.recorder.refusal is None:
                 raise
         finally:
+            self.observer.world.roll_back()
             self.snapshot.roll_back()
             self.arguments.roll_back()
         if refusal := self.recorder.refusal:
             raise refusal from None
         return result, changes
 
+    def _rerun(self, call: Callable[[list[Any]], Any]) -> None:
+        """Run the model as its next call would: on what the first run has left in it."""
+        self.arguments.roll_back()
+        with contextlib.closing(_Tracer(self.flat, self.options)) as second:
+            second.add_roots(self.roots)
+            second.run(call, again=True)
+
     def _model_changes(self) -> list[tuple[Place, Edit, list[Any]]]:
         with dispatch.unobserved():
-            return [c for c in self.snapshot.changes() if id(c[0].obj) not in self.arguments.nodes]
+            found = [c for c in self.snapshot.changes() if id(c[0].obj) not in self.arguments.nodes]
+            # What a model reads once and stores must be read again if it is ever dropped.
+            return [*found, self.snapshot.expiry()] if found and self.observer.world.use else found
 
     def _flatten(self, returned: Any, changes: Sequence[_Change]) -> Flat:
         def find(value: Any) -> Outside | None:
@@ -122,9 +145,7 @@ class _Tracer:
     def finish(self, result: Flat, changes: Sequence[_Change]) -> Trace:
         snapshot, structure = self.snapshot, result.structure
         self._refuse_hidden_tensors(structure)
-        self.escapes.check_unfollowed(
-            [node.meta for node in structure.nodes if type(node.meta) is str]
-        )
+        self.escapes.check_unfollowed()
         own: dict[int, Leaf] = {}
         computed = {}
         for index, tensor in zip(structure.leaves, result.tensors, strict=True):

@@ -1,11 +1,11 @@
 """Whether the code that a trace ran could have made a change, or another thread must have."""
 
-import dis
 import functools
 from collections.abc import Collection
 from types import CodeType
 from typing import NamedTuple
 
+from structio.trace.python.stack import body_of
 from structio.tree.edits import Edit
 
 _STORES_BY_NAME = ("ATTR", "GLOBAL", "DEREF", "NAME")
@@ -28,7 +28,7 @@ class _Powers(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _powers(code: CodeType) -> _Powers:
-    steps = list(dis.get_instructions(code))
+    steps = body_of(code).instructions
     writes = [step for step in steps if step.opname.startswith(("STORE_", "DELETE_"))]
     in_place = any(
         step.opname.startswith("INPLACE_") or (step.opname == "BINARY_OP" and "=" in step.argrepr)

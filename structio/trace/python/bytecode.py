@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from types import CodeType
 
 from structio.state.libraries import is_library
+from structio.trace.python.stack import body_of
 
 #: Built-in functions that reach attributes without naming them in the code.
 REFLECTION = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "globals"})
 _REFLECTIVE_NAMES = frozenset({"__dict__", "attrgetter", "methodcaller", "__reduce_ex__"})
 #: These get their attribute's name from a caller whose code spells it.
 _FORWARDERS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
+_PLUMBING = ("torch._", "torch.overrides", "torch.utils", "torch.autograd")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
@@ -33,6 +35,8 @@ class Usage:
     reads_environment: bool = False
     #: False for the code that only calls a module, dispatches an operation or waits.
     acts: bool = True
+    #: Whether it is one of torch's public functions, whose globals people patch and switch.
+    in_torch: bool = False
 
 
 def _strings(constants: object) -> list[str]:
@@ -53,9 +57,10 @@ def usage_of(code: CodeType, module: str) -> Usage:
         by_call = reflects and not REFLECTION.isdisjoint(names)
         calls_module = code.co_name in ("_call_impl", "inner", "__getattr__") and "torch" in module
         acts = not calls_module and not module.startswith(("threading", "contextlib", "torch._"))
-        return Usage(names, by_call, anywhere, reads=names, acts=acts)
+        in_torch = f"{module}.".startswith("torch.") and not module.startswith(_PLUMBING)
+        return Usage(names, by_call, anywhere, reads=names, acts=acts, in_torch=in_torch)
 
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = [step for step in body_of(code).instructions if step.opname != "EXTENDED_ARG"]
     reads, by_call, identity = set(strings), False, "id" in code.co_names
     for position, (step, following) in enumerate(itertools.pairwise(steps)):
         if step.opname.startswith("LOAD_") and isinstance(step.argval, str):

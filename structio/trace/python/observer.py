@@ -1,30 +1,27 @@
 """Watch the Python that runs during a trace: which functions, and what they ask of torch."""
 
-import builtins
 import contextlib
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from structio.program import Origin
 from structio.state.libraries import is_library, is_ours
 from structio.torch_private import dispatch
+from structio.trace.python import printing
 from structio.trace.python.bytecode import REFLECTION, Usage, usage_of
 from structio.trace.python.collector import collector, following_the_collector
+from structio.trace.python.flow import Flow
+from structio.trace.python.settings import KEEPERS, Setting, asks_torch, settings_behind
 from structio.trace.python.snapshot import Snapshot
+from structio.trace.python.sources import Source, native_source, python_source
 from structio.trace.python.texts import Texts
+from structio.trace.python.world import World
 
-#: Settings of the thread or process that matter only to a model that asks for them.
-SETTINGS: tuple[Callable[[], Any], ...] = (
-    torch.is_grad_enabled,
-    torch.get_default_dtype,
-    torch.is_inference_mode_enabled,
-)
-#: These save and restore settings without depending on them.
-_SETTING_KEEPERS = ("torch.autograd", "torch.utils", "torch.amp")
+_T = TypeVar("_T")
 _RESEEDS = "reseeds a random generator, which a program cannot do. Seed it before the call"
 _REFUSED_CALLS = {
     "Generator.manual_seed": _RESEEDS,
@@ -32,22 +29,31 @@ _REFUSED_CALLS = {
     "Generator.seed": _RESEEDS,
     "_to_dlpack": "exports a tensor through DLPack, where its values cannot be followed",
 }
-_PRINTING = ("print", "warn", "write")
-_ASIDE = ("importlib._bootstrap", "_frozen_importlib", "logging.", "pprint.")
+_PRINTING = frozenset({"print", "warn", "write", "writelines", "flush"})
 _ENCODER = torch.nn.TransformerEncoder.forward.__code__
 
 
+#: Stands for code that has not run yet.
+_NEW = Usage(frozenset())
+
+
 class Observer:
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, assume_constant: bool = False) -> None:
         self.snapshot = snapshot
-        self.settings: set[Callable[[], Any]] = set()
+        self.settings: set[Setting] = set()
         #: Told of something that the model must not do.
         self.refuse: Callable[[str], object] = lambda problem: None
         #: Told of each function of an extension that the model calls.
         self.on_extension: Callable[[types.FrameType, Any], None] | None = None
-        self.texts = Texts()
+        self._flow = Flow()
+        self.texts = Texts(self._flow)
+        self.world = World(snapshot, self._flow, self.origin, assume_constant)
         self._exits = contextlib.ExitStack()
-        self._usages: dict[types.CodeType, Usage | None] = {}
+        #: By the identity of each code that has run, since its hash is slow. None is for our own.
+        self._usages: dict[int, Usage | None] = {}
+        self._codes: list[types.CodeType] = []
+        #: What a function reaches outside: by its code's identity, or by its owner and name.
+        self._sources: dict[object, Source | None] = {}
         #: The frame of a call that goes unobserved, and the event that began that call.
         self._aside: types.FrameType | None = None
         self._aside_event = ""
@@ -58,83 +64,117 @@ class Observer:
     @contextlib.contextmanager
     def active(self, top: types.FrameType) -> Iterator[None]:
         """Observe this thread. Frames from `top` outwards are not the model's."""
-        previous: Any = sys.getprofile()
         gradients = torch.is_grad_enabled()
         self._top = top
-        self._exits.enter_context(following_the_collector())
-        sys.setprofile(self._event)
         try:
-            yield
-            if sys.getprofile() != self._event:
-                self.refuse("stops the profiler by which a trace finds the state that it reads")
+            with following_the_collector(), self._exits, _profiling(self._event):
+                yield
+                if sys.getprofile() != self._event and self.world.refusal is None:
+                    self.refuse("stops the profiler by which a trace finds the state that it reads")
             if torch.is_grad_enabled() != gradients:
                 self.refuse("leaves grad mode changed. Use `with torch.no_grad():` instead")
+        except Exception:
+            if self.world.refusal is None:
+                raise
         finally:
             torch.set_grad_enabled(gradients)
-            sys.setprofile(previous if callable(previous) else None)
-            if previous is not None and not callable(previous):
-                previous.enable()  # cProfile installs itself from C.
-            self._exits.close()
             self._top = None
+        self._flow.finish()
+        self.world.finish()
 
     def _event(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if collector.running:
-            return
         if self._aside is not None:
-            if frame is self._aside and event in ("return", "c_return", "c_exception"):
-                self._step_back(frame, event)
+            if frame is self._aside and event != "c_call":
+                self._step_back(frame, event, argument)
             return
-        if (event == "c_call" and argument.__name__ in _PRINTING) or (
-            event == "call" and frame.f_code not in self._usages and _is_no_part_of_the_model(frame)
-        ):
-            self._aside, self._aside_event = frame, event
+        usage = self._usages.get(id(frame.f_code), _NEW)
+        if event == "c_return":
+            if self._hidden is not None and not collector.running:
+                dispatch.push_function_mode(self._hidden)
+                self._hidden = None
+        elif (usage is None and not self._flow.sites) or collector.running:
             return
-        code = frame.f_code
-        if code not in self._usages:
+        elif event == "call":
+            self._python_call(frame, usage)
+        elif usage is _NEW:
             self._enter(frame)
         elif event == "c_call":
-            self._native_call(frame, argument)
-            return
-        elif event == "c_return" and self._hidden is not None:
-            dispatch.push_function_mode(self._hidden)
-            self._hidden = None
-        usage = self._usages[code]
-        if usage is not None and usage.reflects_anywhere and event in ("call", "return"):
-            with dispatch.unobserved():
-                self.snapshot.reflect(frame, usage)
+            self._native_call(frame, argument, usage)
+        elif event == "return" and usage is not None and usage.reflects_anywhere:
+            self._reflect(frame, usage)
 
-    def _step_back(self, frame: types.FrameType, event: str) -> None:
+    def _step_aside(self, frame: types.FrameType, event: str) -> None:
+        self._aside, self._aside_event = frame, event
+        self.texts.printing = [*self._flow.given(frame.f_back if event == "call" else frame)]
+
+    def _step_back(self, frame: types.FrameType, event: str, result: Any) -> None:
         """Take up observing again, if `event` ends the call that was left aside."""
         if (event == "return") == (self._aside_event == "call"):
-            self._aside = None
-            if self.texts.unprinted and "importlib" not in str(frame.f_globals.get("__name__")):
-                self.texts.printing(frame)
+            values, self.texts.printing, self._aside = self.texts.printing, None, None
+            if values and event == "return" and result is not None:  # As `pformat` returns a text.
+                for value in values:
+                    self._flow.returned(value, frame)
 
-    def _enter(self, frame: types.FrameType) -> None:
+    def _python_call(self, frame: types.FrameType, usage: Usage | None) -> None:
+        if usage is _NEW:
+            if printing.code_prints(frame.f_code, str(frame.f_globals.get("__name__"))):
+                self._step_aside(frame, "call")
+                return
+            usage = self._enter(frame)
+        if self._flow.sites:
+            self._flow.python_call(frame)
+        if source := self._sources.get(id(frame.f_code)):
+            self.world.python_call(frame, source)
+        if usage is not None and usage.reflects_anywhere:
+            self._reflect(frame, usage)
+
+    def _enter(self, frame: types.FrameType) -> Usage | None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        library = is_library(module)
         if (module, code.co_name) == dispatch.COMPILE_WRAPPER:
             self._exits.enter_context(torch.compiler.set_stance("force_eager"))
-        if "set_grad_enabled" in code.co_names and not is_library(module):
+        if "set_grad_enabled" in code.co_names and not library:
             self.settings.add(torch.is_grad_enabled)  # What it sets may be a change next time.
-        usage = self._usages[code] = None if is_ours(module) else usage_of(code, module)
+        self._codes.append(code)
+        usage = self._usages[id(code)] = None if is_ours(module) else usage_of(code, module)
         if usage is not None:
             with dispatch.unobserved():
                 self.snapshot.enter(code, frame.f_globals, usage)
+                self.world.take_in()
+                if library:
+                    self._sources[id(code)] = python_source(module, code.co_name)
+                else:
+                    self.world.enter(frame, usage)
+        return usage
 
-    def _native_call(self, frame: types.FrameType, function: Any) -> None:
-        usage = self._usages[frame.f_code]
+    def _reflect(self, frame: types.FrameType, usage: Usage) -> None:
+        with dispatch.unobserved():
+            self.snapshot.reflect(frame, usage)
+            self.world.take_in()
+
+    def _native_call(self, frame: types.FrameType, function: Any, usage: Usage | None) -> None:
+        if function.__name__ in _PRINTING and printing.prints(function):
+            self._step_aside(frame, "c_call")
+            return
+        if self._flow.sites:
+            self._flow.native_call(frame, function)
         if usage is None:
             return
         name = function.__qualname__
-        if name in REFLECTION or name.endswith("__reduce_ex__"):
+        key = function.__module__ or type(function.__self__), name
+        if key not in self._sources:
+            self._sources[key] = native_source(function)
+        if source := self._sources[key]:
+            self.world.native_call(frame, function, source)
+        elif name in REFLECTION or name.endswith("__reduce_ex__"):
             if usage.reflects_by_call or usage.reflects_anywhere:
-                with dispatch.unobserved():
-                    self.snapshot.reflect(frame, usage)
+                self._reflect(frame, usage)
         elif name in _REFUSED_CALLS:
             self.refuse(_REFUSED_CALLS[name])
-        elif function in SETTINGS:
-            if not frame.f_globals.get("__name__", "").startswith(_SETTING_KEEPERS):
-                self.settings.add(function)
+        elif asks_torch(function):
+            if not frame.f_globals.get("__name__", "").startswith(KEEPERS):
+                with dispatch.unobserved():
+                    self.settings.update(settings_behind(function))
         elif frame.f_code is _ENCODER and function is torch.overrides.has_torch_function:
             # It would see the trace's mode and leave eager's path, which zeroes padded rows.
             self._hidden = dispatch.pop_function_mode()
@@ -150,7 +190,7 @@ class Observer:
             code = frame.f_code
             if code is dispatch.MODULE_CALL:
                 module = self._name(frame.f_locals["self"]) if module is None else module
-            elif found is None and self._usages.get(code) is not None:
+            elif found is None and self._usages.get(id(code)) is not None:
                 if not is_library(frame.f_globals.get("__name__")):
                     found = code.co_filename, frame.f_lineno
                 elif fallback is None and code.co_name == "forward":
@@ -165,9 +205,33 @@ class Observer:
         return self._module_names[id(module)]
 
 
-def _is_no_part_of_the_model(frame: types.FrameType) -> bool:
-    """Whether a function imports, logs, or is someone's replacement for `print`."""
-    module = str(frame.f_globals.get("__name__"))
-    return f"{module}.".startswith(_ASIDE) or frame.f_code is getattr(
-        builtins.print, "__code__", None
-    )
+def observably(function: Callable[[], _T]) -> _T:
+    """Call a function with no profiler of the user's, and where profile events fire.
+
+    At a debugger's prompt, which runs inside a trace function, none would.
+    """
+    events: list[str] = []
+    with _profiling(lambda frame, event, argument: events.append(event)):
+        sys.setprofile(None)
+        return function() if events else sys.call_tracing(_undebugged, (function,))
+
+
+def _undebugged(function: Callable[[], _T]) -> _T:
+    debugger = sys.gettrace()
+    try:
+        sys.settrace(None)
+        return function()
+    finally:
+        sys.settrace(debugger)
+
+
+@contextlib.contextmanager
+def _profiling(hook: Callable[[types.FrameType, str, Any], object]) -> Iterator[None]:
+    previous: Any = sys.getprofile()
+    try:
+        sys.setprofile(hook)
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+        if not callable(previous) and hasattr(previous, "enable"):
+            previous.enable()  # cProfile installs itself from C.

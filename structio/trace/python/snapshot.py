@@ -1,5 +1,6 @@
 """Find the state that a model's code can reach, before that code runs."""
 
+import functools
 import os
 import sys
 import threading
@@ -11,8 +12,8 @@ from typing import Any
 import torch
 
 from structio.errors import TraceError
-from structio.state.libraries import is_library
-from structio.state.places import Namespace, Place, ReaderForm, state_form
+from structio.state.libraries import is_library, is_ours, is_patch
+from structio.state.places import CLASS_FORM, Namespace, Place, ReaderForm, state_form
 from structio.state.readers import CACHED_FUNCTION, may_evict, tensors_near
 from structio.torch_private.tensors import storage_id
 from structio.trace.python.authorship import could_make
@@ -29,7 +30,14 @@ _IMPLICIT = frozenset(
     enter exit get set init new post_init eq hash missing wrapped""".split()
 )
 _BY_NAME = (threading.Event, CACHED_FUNCTION)
+_ATOMS = frozenset({type(None), bool, int, float})
+#: Objects in C that call a function which they hold.
+_CALLERS = frozenset(
+    {functools.partial, staticmethod, types.MethodType, types.BuiltinMethodType, defaultdict}
+)
 _NAMESPACE = attribute_form(Namespace, kinds.OBJECT)
+#: The classes of torch that every model stands on.
+_FOUNDATIONS = (torch.Tensor, torch.nn.Module)
 
 
 class Snapshot:
@@ -50,7 +58,20 @@ class Snapshot:
         self._namespaces: dict[int, Place] = {}
         self._modules: set[Place] = set()
         self._pending: list[tuple[Place, int | str]] = []
+        #: Values that code can reach and that have no contents to compare. Each comes with
+        #: the name that leads to it, and whether it lies inside what that name holds.
+        self.met: list[tuple[str, Any, bool]] = []
+        #: The code of the functions whose results an `lru_cache` keeps.
+        self.cached: set[types.CodeType | None] = set()
+        #: The modules and classes of libraries. Of these only functions and switches matter.
+        self._libraries: set[Place] = set()
+        #: Modules of libraries that no code has spelled yet, by the names that hold them.
+        self._unopened: dict[str, list[types.ModuleType]] = defaultdict(list)
         self.names.update(_IMPLICIT)
+        for cls in _FOUNDATIONS:
+            place = self.places[id(cls)] = Place(cls, CLASS_FORM, None, f"torch's {cls.__name__}")
+            self._libraries.add(place)
+            self._pending += ((place, n) for n, v in vars(cls).items() if is_patch(v))
 
     def add_root(self, value: Any, name: str) -> None:
         self._place(value, None, name)
@@ -73,7 +94,13 @@ class Snapshot:
         for name in usage.imports:
             if name in sys.modules:
                 self._place(sys.modules[name], None, name)
+        if usage.in_torch:
+            self._open_library(variables)
         self._settle()
+        while spelled := usage.names.intersection(self._unopened):
+            for module in [module for name in spelled for module in self._unopened.pop(name)]:
+                self._open_library(vars(module))
+            self._settle()
 
     def reflect(self, frame: types.FrameType, usage: Usage) -> None:
         """Take in every attribute of the objects that a frame has in hand."""
@@ -119,6 +146,13 @@ class Snapshot:
                     found.append((place, *change))
         return found
 
+    def expiry(self) -> tuple[Place, Edit, list[Any]]:
+        """Return a change after which the trace's state is never met again."""
+        ticket = types.SimpleNamespace(used=False)
+        place = Place(ticket, attribute_form(type(ticket), kinds.OBJECT), None, "what it read once")
+        self.places[id(ticket)] = place
+        return place, Edit(place.form, (), (), (), ("used",), False), [True]
+
     def roll_back(self) -> None:
         for place in self.every_place():
             change = place.form.cls is not CACHED_FUNCTION and self._difference(place, undo=True)
@@ -127,6 +161,8 @@ class Snapshot:
 
     def _is_foreign(self, place: Place, edit: Edit) -> bool:
         """Whether a change is another thread's, or one that threads signal each other with."""
+        if place in self._libraries:
+            return True  # An import may have made it, so it must stay.
         if isinstance(place.form, ReaderForm) and place.form.cls not in (type, threading.local):
             return issubclass(place.form.cls, threading.Event)
         return threading.active_count() > 1 and not could_make(self._authors, edit)
@@ -144,7 +180,7 @@ class Snapshot:
             place.wanted.update(fresh)
 
     def every_place(self) -> list[Place]:
-        return [*self.places.values(), *self._namespaces.values()]
+        return [*self.places.values(), *(p for p in self._namespaces.values() if p.wanted != set())]
 
     @staticmethod
     def _difference(place: Place, undo: bool) -> tuple[Edit, list[Any]] | None:
@@ -165,18 +201,47 @@ class Snapshot:
                     self._want(place, (name,))
 
     def _want(self, place: Place, names: Iterable[str]) -> None:
+        if place in self._libraries:
+            for name in names:
+                self._want_of_library(place, name)
+            return
         for name in names:
             if place.wanted is not None and not place.named:
                 place.wanted.add(name)
             if name in place.before.attributes:
                 self._pending.append((place, name))
 
+    def _want_of_library(self, place: Place, name: str) -> None:
+        assert place.wanted is not None
+        value = place.before.attributes.get(name)
+        is_module = issubclass(type(value), types.ModuleType)
+        is_switch = type(value) in (bool, str, float) and place.step.startswith("torch")
+        if is_module or is_switch or callable(value):
+            place.wanted.add(name)
+        if is_module or is_patch(value):
+            self._pending.append((place, name))
+        else:
+            self._meet(value, place, name)
+
+    def _meet(self, value: Any, parent: Place | None, step: Any) -> None:
+        inside = False
+        while parent is not None and (type(step) is not str or parent.form.cls in _CALLERS):
+            parent, step, inside = parent.parent, parent.step, True
+        self.met.append((step, value, inside))
+
+    def _open_library(self, variables: dict[str, Any]) -> None:
+        place = self._namespace(variables)
+        if place not in self._libraries:
+            self._libraries.add(place)
+            self._watch_names(place)
+
     def _want_closure(self, place: Place) -> None:
         place.wanted, place.named = None, False
         self._want(place, place.before.attributes)
 
     def _open(self, place: Place) -> None:
-        if place.wanted is not None and not place.is_function and place.form.cls not in _BY_NAME:
+        by_name = place.is_function or place.form.cls in _BY_NAME or place in self._libraries
+        if place.wanted is not None and not by_name:
             self._want_closure(place)
             if (cls := self.places.get(id(type(place.obj)))) is not None:
                 self._open(cls)
@@ -213,20 +278,33 @@ class Snapshot:
                 child.via.add(step if isinstance(step, str) else None)
 
     def _place(self, value: Any, parent: Place | None, step: Any) -> Place | None:
+        if type(value) in _ATOMS:
+            return None
         if type(value) is str:
             # A name may come from data, as in `getattr(self, self.choice)`.
             self._learn((value,))
             return None
         if (place := self.places.get(id(value))) is not None:
+            if place.form.kind is kinds.SEALED or place.form.cls in _CALLERS:
+                self._meet(value, parent, step)
             return place
         if issubclass(type(value), types.ModuleType):
-            if not is_library(vars(value).get("__name__")):
+            name = str(vars(value).get("__name__"))
+            if not is_library(name):
                 place = self._namespace(vars(value))
                 if place not in self._modules:
                     self._modules.add(place)
                     self._watch_names(place)
+            elif not is_ours(name):
+                self._meet(value, parent, step)
+                if isinstance(step, str) and parent is not None:
+                    self._unopened[step].append(value)
+                else:
+                    self._open_library(vars(value))
             return None
         form: Form | None = state_form(value)
+        if form is None or form.kind is kinds.SEALED or form.cls in _CALLERS:
+            self._meet(value, parent, step)
         if form is None:
             return None
         place = self.places[id(value)] = Place(value, form, parent, step)
@@ -236,6 +314,7 @@ class Snapshot:
             place.wanted, place.named = self.names, True
             self._watch_names(place)
         elif form.cls is CACHED_FUNCTION:
+            self.cached.add(getattr(value.__wrapped__, "__code__", None))
             place.wanted = set()  # Later entries are none of this trace's business.
             for name, entry in place.before.attributes.items():
                 if may_evict(value) and name != "__wrapped__":

@@ -1,8 +1,9 @@
 """The ways in which Python gets at a tensor without running an operation."""
 
 import inspect
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from structio.errors import TraceError
 from structio.torch_private import dispatch
 from structio.trace.python.observer import Observer
+from structio.trace.python.patches import unpatched
 from structio.trace.record import indexing
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import tensors_in
@@ -44,6 +46,7 @@ class Escapes(TorchFunctionMode):
         return self._arrays
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = unpatched(func, sys._getframe(1))
         self.seen.update(map(id, args))
         if kwargs:
             self.seen.update(map(id, kwargs.values()))
@@ -51,9 +54,9 @@ class Escapes(TorchFunctionMode):
             return handler(self, func, *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
-    def check_unfollowed(self, returned: Sequence[str]) -> None:
+    def check_unfollowed(self) -> None:
         """Check the tensors whose values left as text, or into NumPy never to come back."""
-        for _, tensor, origin in self.observer.texts.used(returned):
+        for tensor, origin in self.observer.texts.used():
             self.recorder.tape.origin = origin
             self.recorder.check_value(tensor)
         if self._arrays is not None:
@@ -71,7 +74,7 @@ def _read(escapes: Escapes, func: Any, tensor: Tensor) -> Any:
 def _text(escapes: Escapes, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     current = escapes.recorder.memory.current
     text = escapes.privately(lambda: func(current(tensor), *args, **kwargs))
-    escapes.observer.texts.add(text, tensor.clone(), escapes.observer.origin())
+    escapes.observer.texts.add(tensor.clone(), escapes.observer.origin())
     return text
 
 

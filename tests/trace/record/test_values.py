@@ -213,7 +213,7 @@ def in_another_thread(x):
         (lambda x: x.as_strided((1,), (1,), 0), "may reach outside"),
         (swallowing, "with NumPy"),
         (lambda x: ctypes.c_float.from_address(x.data_ptr()).value, "raw memory"),
-        (in_another_thread, "this thread did not compute"),
+        (in_another_thread, "another thread"),
         (lambda x: torch.autograd.grad(x.requires_grad_().sum(), x), "inference only"),
     ],
 )

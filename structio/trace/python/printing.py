@@ -1,0 +1,46 @@
+"""Which functions print, log, warn or import. They run when tracing, and are no part of a model."""
+
+import builtins
+import inspect
+import sys
+from types import CodeType
+from typing import Any
+
+from structio.state.libraries import is_library
+
+_STANDARD = (
+    *("importlib._bootstrap", "_frozen_importlib", "zipimport.", "logging.", "pprint."),
+    *("warnings.", "_py_warnings.", "traceback.", "pdb.", "bdb."),
+)
+_OTHERS = ("loguru.", "structlog.", "rich.")
+#: The rest of a progress bar is observed, since it runs the iterator that it is given.
+_PROGRESS = ("write", "set_description", "set_postfix")
+
+
+def is_console(stream: object) -> bool:
+    consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    return any(stream is c or stream is getattr(c, "buffer", c) for c in consoles)
+
+
+def code_prints(code: CodeType, module: str) -> bool:
+    """Whether a function written in Python is such, or is someone's replacement for one."""
+    dotted = f"{module}."
+    if dotted.startswith(_STANDARD):
+        return module.startswith("_frozen") or is_library(module)
+    if dotted.startswith("tqdm."):
+        return code.co_name.startswith(_PROGRESS)
+    if code.co_name in ("write", "flush"):
+        methods = (getattr(stream, code.co_name, None) for stream in (sys.stdout, sys.stderr))
+        return any(code is getattr(method, "__code__", None) for method in methods)
+    return dotted.startswith(_OTHERS) or code is getattr(builtins.print, "__code__", None)
+
+
+def prints(function: Any) -> bool:
+    if inspect.isfunction(function):
+        return code_prints(function.__code__, str(function.__globals__.get("__name__")))
+    if not inspect.isbuiltin(function):
+        return False
+    name, owner = function.__name__, function.__self__
+    if function.__module__ in ("builtins", "_warnings"):
+        return name in ("print", "warn")
+    return name in ("write", "writelines", "flush") and is_console(owner)

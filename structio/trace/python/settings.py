@@ -1,0 +1,59 @@
+"""Settings of the thread or process, which matter only to a model that asks for them."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from structio.torch_private.settings import arguments_for
+
+Setting = Callable[[], Any]
+#: Those that an archive can name.
+SETTINGS: tuple[Setting, ...] = (
+    torch.is_grad_enabled,
+    torch.get_default_dtype,
+    torch.is_inference_mode_enabled,
+)
+#: These save and restore settings, or steer a call, without depending on them.
+KEEPERS = (
+    *("torch.autograd", "torch.utils", "torch.amp", "torch.overrides", "torch._"),
+    "torch.nn.modules.module",
+)
+#: Autocast is a condition of every variant.
+_GETTER = re.compile(r"(?!.*autocast)_?(get|is|are)_.*")
+
+
+def asks_torch(function: Any) -> bool:
+    """Whether a built-in function has the name of one of torch's getters."""
+    return _names_a_getter(function.__module__, function.__name__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_a_getter(module: str | None, name: str) -> bool:
+    in_torch = f"{module}.".startswith("torch.")
+    return name == "initial_seed" or (in_torch and bool(_GETTER.fullmatch(name)))
+
+
+@functools.lru_cache(maxsize=256)
+def settings_behind(getter: Any) -> tuple[Setting, ...]:
+    """A getter that needs no argument, and gives the same answer twice, reads a setting."""
+    if getter in SETTINGS:
+        return (getter,)
+    candidates = (_Reading(getter, *given) for given in arguments_for(getter))
+    return tuple(c for c in candidates if c() is not TypeError and (c() == c()) is True)
+
+
+class _Reading:
+    """A setting whose getter may raise, as torch's do when its old and new switches disagree."""
+
+    def __init__(self, getter: Any, *arguments: Any) -> None:
+        self._getter, self._arguments = getter, arguments
+        self.__name__ = getter.__name__
+
+    def __call__(self) -> Any:
+        try:
+            return self._getter(*self._arguments)
+        except Exception as error:
+            return type(error)

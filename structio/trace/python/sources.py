@@ -1,0 +1,154 @@
+"""Which functions reach outside the program: to the clock, random numbers, files and the like."""
+
+import inspect
+import io
+import pickle
+import random
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Source(NamedTuple):
+    action: str
+    remedy: str
+    #: Whether a trace may let it happen, because it harms nothing or can be undone.
+    harmless: bool = False
+
+
+_BEFORE = "Do that before the call, and pass the result as a tensor"
+_OUTSIDE = "Do that before or after the call"
+CLOCK = Source("reads the clock", _BEFORE, harmless=True)
+RANDOM = Source(
+    "draws random numbers that are not torch's",
+    "Draw them with torch.rand and its kin, or before the call",
+    harmless=True,
+)
+READ = Source("reads a file", "Read it before the call, or once and keep the result", harmless=True)
+WRITE = Source("writes or changes a file", _OUTSIDE)
+INPUT = Source("reads from standard input, a pipe or a database", _BEFORE)
+QUEUE = Source("uses a queue", _OUTSIDE)
+SOCKET = Source("uses a socket", _OUTSIDE)
+PROCESS = Source("starts or talks to another process", _OUTSIDE)
+THREAD = Source("hands work to another thread, or waits for one", "Do the work in this thread")
+
+
+def _table(*rows: tuple[str, str, Source | None]) -> dict[tuple[str, str], Source | None]:
+    return {
+        (module, name): source
+        for modules, names, source in rows
+        for module in modules.split()
+        for name in names.split()
+    }
+
+
+#: By module and name, where * stands for every other name. A method counts under its classes.
+_NATIVE = _table(
+    ("time resource", "*", CLOCK),
+    ("time", "sleep mktime strptime get_clock_info", None),
+    ("datetime", "now utcnow today", CLOCK),
+    ("_random _uuid", "*", RANDOM),
+    ("posix nt _io io mmap", "*", READ),
+    ("posix nt", "urandom getrandom", RANDOM),
+    ("posix nt", "times", CLOCK),
+    ("posix nt", "read readv", INPUT),
+    ("posix nt", "open writev pwrite remove unlink rename replace rmdir ftruncate", WRITE),
+    ("posix nt _io io mmap", "write writelines truncate", WRITE),
+    ("posix nt", "system fork posix_spawn posix_spawnp execv execve kill waitpid", PROCESS),
+    (
+        "posix nt _io io",
+        """fspath getpid cpu_count sched_getaffinity putenv unsetenv get_terminal_size isatty uname
+        strerror _path_normpath _path_splitroot_ex text_encoding fileno flush close readable
+        writable seekable __enter__ __exit__""",
+        None,
+    ),
+    ("numpy torch", "fromfile from_file", READ),
+    ("numpy", "tofile", WRITE),
+    ("builtins", "input", INPUT),
+    ("sqlite3 _sqlite3", "*", INPUT),
+    ("_queue", "*", QUEUE),
+    ("_socket _ssl select", "*", SOCKET),
+    ("_socket", "gethostname", None),
+    ("_posixsubprocess", "*", PROCESS),
+    ("_thread", "start_new_thread start_new start_joinable_thread", THREAD),
+)
+_QUEUEING = "put get put_nowait get_nowait qsize empty full join task_done"
+_PYTHON = _table(
+    ("queue asyncio.queues multiprocessing.queues", _QUEUEING, QUEUE),
+    ("threading", "start join is_alive", THREAD),
+    (
+        "concurrent.futures._base concurrent.futures.thread concurrent.futures.process",
+        "submit map result exception done wait as_completed set_result",
+        THREAD,
+    ),
+    ("subprocess", "__init__ communicate poll wait", PROCESS),
+    ("multiprocessing.process", "start join is_alive", PROCESS),
+    (
+        "multiprocessing.connection multiprocessing.pool multiprocessing.managers "
+        "multiprocessing.sharedctypes",
+        "*",
+        PROCESS,
+    ),
+    ("random", "seed", RANDOM),
+)
+
+
+def _look_up(table: dict[tuple[str, str], Source | None], module: str, name: str) -> Source | None:
+    return table.get((module, name), table.get((module, "*")))
+
+
+def python_source(module: str, name: str) -> Source | None:
+    return _look_up(_PYTHON, module, name)
+
+
+def native_source(function: Any) -> Source | None:
+    """Say what a built-in function or method reaches, if anything."""
+    if inspect.ismethoddescriptor(function) and hasattr(function, "__objclass__"):
+        owner = function.__objclass__
+    elif inspect.isbuiltin(function):
+        owner = function.__self__
+    else:
+        return READ if function is io.FileIO else None
+    if owner is None or inspect.ismodule(owner):
+        modules = [str(function.__module__)]
+    else:
+        modules = [c.__module__ for c in (owner if inspect.isclass(owner) else type(owner)).__mro__]
+    found = (_look_up(_NATIVE, m.partition(".")[0], function.__name__) for m in modules)
+    return next(filter(None, found), None)
+
+
+class Position(NamedTuple):
+    """Where a generator or a stream stands. Much of what moves one shows no event."""
+
+    source: Source
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+
+    def differs_from(self, earlier: Any) -> bool:
+        try:
+            return pickle.dumps(self.get()) != pickle.dumps(earlier)
+        except (OSError, ValueError):  # A file that has been iterated over or closed cannot tell.
+            return True
+
+
+def holder_of(value: Any) -> Any:
+    """Return the object on which a method, or a module of random numbers, works."""
+    if inspect.ismodule(value) and value.__name__ in ("random", "numpy.random"):
+        value = vars(value).get("random")
+    return value.__self__ if inspect.isbuiltin(value) or inspect.ismethod(value) else value
+
+
+def position_of(holder: Any) -> Position | None:
+    cls, numpy = type(holder), sys.modules.get("numpy.random")
+    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
+        return Position(RANDOM, holder.getstate, holder.setstate)
+    if issubclass(cls, io.IOBase):
+        return Position(READ, holder.tell, holder.seek)
+    if numpy is None or not hasattr(numpy, "RandomState"):
+        return None
+    if issubclass(cls, numpy.RandomState):
+        return Position(RANDOM, lambda: holder.get_state(legacy=False), holder.set_state)
+    if issubclass(cls, numpy.Generator | numpy.BitGenerator):
+        bits = getattr(holder, "bit_generator", holder)
+        return Position(RANDOM, lambda: bits.state, lambda state: setattr(bits, "state", state))
+    return None

@@ -1,0 +1,214 @@
+"""What a model takes from outside, or does there, which no program could do again on each call."""
+
+import collections
+import contextlib
+import functools
+import io
+import re
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from structio.errors import TraceError
+from structio.program import Origin
+from structio.state.libraries import is_library
+from structio.trace.python import sources
+from structio.trace.python.bytecode import Usage
+from structio.trace.python.flow import Flow, Value
+from structio.trace.python.printing import is_console
+from structio.trace.python.snapshot import Snapshot
+from structio.trace.python.sources import Position, Source, holder_of, native_source
+from structio.trace.python.stack import body_of
+
+#: Libraries whose own use of the clock, files and threads is no part of a result.
+_HOUSEKEEPING = (
+    *("tqdm.", "torch._", "torch.profiler.", "structio.", "inspect.", "linecache."),
+    *("importlib.metadata.", "importlib.util."),
+)
+_WRITING_MODE = re.compile(r"[rbt]*[wax][bt+]*")
+_IN_MEMORY = (io.StringIO, io.BytesIO)
+
+
+class Use(NamedTuple):
+    source: Source
+    origin: Origin
+
+    def refusal(self) -> TraceError:
+        action, remedy, harmless = self.source
+        place = f"At {self.origin} the" if self.origin.line else "The"
+        text = f"{place} model {action}, which a program cannot do on each call. {remedy}."
+        if not harmless:
+            text += " If only the model's first call does it, call the model once before wrapping."
+        if self.source is not sources.THREAD:
+            text += " To have it happen only when tracing, use Options(assume_constant=True)."
+        return TraceError(text)
+
+
+class World:
+    """Stops what would do harm before it happens. Notes the rest in `use`, to be judged later."""
+
+    def __init__(
+        self, snapshot: Snapshot, flow: Flow, origin: Callable[[], Origin], assume_constant: bool
+    ) -> None:
+        #: The first use that was let happen.
+        self.use: Use | None = None
+        #: The first that was stopped. It stands even if the model catches the exception.
+        self.refusal: TraceError | None = None
+        self._snapshot, self._flow, self._origin = snapshot, flow, origin
+        self._assume_constant = assume_constant
+        self._times: list[tuple[Value, Origin]] = []
+        #: By identity, the generators and streams in the model's reach, and where each stood.
+        self._held: dict[int, tuple[Position, Any]] = {}
+        #: The names that lead to a source, each with the sources inside what it holds.
+        self._behind: dict[str, list[Any]] = {"open": [], "input": []}
+        #: By identity, where the model's code first spells an object.
+        self._mentions: dict[int, Origin] = {}
+        self._had_numpy = "numpy.random" in sys.modules
+
+    def take_in(self) -> None:
+        """Look at the values that the snapshot has come upon, before the model can use them."""
+        met = self._snapshot.met
+        while met and not self._assume_constant:
+            name, value, inside = met.pop()
+            holder = holder_of(_function_of(value))
+            position = sources.position_of(holder)
+            if position or native_source(_function_of(value)):
+                self._behind.setdefault(name, []).extend([value] * inside)
+            if position and id(holder) not in self._held and _has_content(holder):
+                with contextlib.suppress(OSError, ValueError):
+                    self._held[id(holder)] = position, position.get()
+
+    def enter(self, frame: FrameType, usage: Usage) -> None:
+        """Look for what a function of the model could use with no event to show it."""
+        if self._assume_constant or usage.names.isdisjoint(self._behind):
+            return
+        body, module = body_of(frame.f_code), self._origin().module
+        for chain in body.chains:
+            values, last = body.values(frame, chain), body.steps[chain.last]
+            inside = self._behind.get(last.value, ()) if last.op != "LOAD_CONST" else ()
+            origin = Origin(module, frame.f_code.co_filename, body.line(chain.last))
+            for value in (*values, *inside):
+                self._mentions.setdefault(id(holder_of(_function_of(value))), origin)
+            for value in (values[-1], *inside):
+                source = self._silent_source(value)
+                # Code in C, such as `map` or a partial, calls a built-in function with no event.
+                if source and (_function_of(value) is not value or body.is_passed(chain)):
+                    self._note(frame, source, origin)
+
+    def _silent_source(self, value: Any) -> Source | None:
+        """Say what a value reaches, unless the position of a generator will tell of its use."""
+        holder = holder_of(function := _function_of(value))
+        if issubclass(type(value), io.IOBase) and _has_content(value):
+            return sources.READ if id(value) in self._held else sources.INPUT
+        source = None if is_console(holder) else native_source(function)
+        return None if source is sources.RANDOM and id(holder) in self._held else source
+
+    def native_call(self, frame: FrameType, function: Any, source: Source) -> None:
+        owner = function.__self__
+        if issubclass(type(owner), _IN_MEMORY) and source is sources.READ:
+            self._flow.read_all()
+        if self._is_scratch(owner) or _is_housekeeping(frame, source):
+            return
+        if source is sources.CLOCK:
+            self._times.append((value := self._flow.new(), self._origin()))
+            self._flow.result(value, frame)
+            return
+        if function.__name__ == "open" and _opens_to_write(frame):
+            source = sources.WRITE
+        elif source is sources.READ and issubclass(type(owner), io.IOBase):
+            source = source if owner.closed or owner.seekable() else sources.INPUT
+        self._note(frame, source, self._origin())
+
+    def python_call(self, frame: FrameType, source: Source) -> None:
+        variables = frame.f_locals
+        if source is sources.RANDOM:
+            applies = variables.get("a") is None  # `Random.seed()` asks the operating system.
+        else:
+            applies = source is not sources.QUEUE or id(variables["self"]) in self._snapshot.places
+        if applies and not _is_housekeeping(frame, source):
+            self._note(frame, source, self._origin())
+
+    def _is_scratch(self, owner: Any) -> bool:
+        """Whether an object lives in memory alone, and was made during the call."""
+        bases = {cls.__module__ for cls in type(owner).__mro__}
+        in_memory = issubclass(type(owner), _IN_MEMORY) or bases & {"_random", "_queue"}
+        return bool(in_memory) and id(owner) not in self._held.keys() | self._snapshot.places.keys()
+
+    def _note(self, frame: FrameType, source: Source, origin: Origin) -> None:
+        if self._assume_constant and source is not sources.THREAD:
+            return
+        if not source.harmless and not self._fills_a_cache(frame):
+            self.refusal = Use(source, origin).refusal()
+            raise self.refusal
+        self.use = self.use or Use(source, origin)
+
+    def _fills_a_cache(self, frame: FrameType | None) -> bool:
+        while frame is not None and frame.f_code not in self._snapshot.cached:
+            frame = frame.f_back
+        return frame is not None
+
+    def finish(self) -> None:
+        """Note what has shown no event. Call it after `Flow.finish`."""
+        if self.refusal is not None:
+            raise self.refusal from None
+        if self._assume_constant:
+            return
+        uses = [Use(sources.CLOCK, origin) for value, origin in self._times if value.read]
+        for identity, (position, before) in self._held.items():
+            if position.differs_from(before):
+                uses.append(Use(position.source, self._mentions.get(identity, Origin())))
+        if not self._had_numpy and "numpy.random" in sys.modules:
+            uses.append(Use(sources.RANDOM, Origin()))  # Only a second run can tell.
+        self.use = self.use or next(iter(uses), None)
+
+    def judge(self, run_again: Callable[[], object] | None) -> None:
+        """Refuse a use of the world, unless a second run shows that the model made it only once.
+
+        With no `run_again`, this is the second run.
+        """
+        if self.use is not None:
+            if run_again is None:
+                raise self.use.refusal()
+            try:
+                run_again()
+            except Exception as error:
+                elsewhere = isinstance(error, TraceError) and str(self.use.origin) not in str(error)
+                raise (error if elsewhere else self.use.refusal()) from None
+        self._held.clear()  # Generators and streams stay where eager would leave them.
+
+    def roll_back(self) -> None:
+        for position, before in self._held.values():
+            if position.differs_from(before):
+                with contextlib.suppress(OSError, ValueError):
+                    position.put(before)
+
+
+def _function_of(value: Any) -> Any:
+    """Look through the objects in C that call a function for the model."""
+    while type(value) in (functools.partial, staticmethod):
+        value = value.func if type(value) is functools.partial else value.__func__
+    return value.default_factory if type(value) is collections.defaultdict else value
+
+
+def _has_content(holder: Any) -> bool:
+    """Whether a generator or a stream has anything to give."""
+    if not issubclass(type(holder), io.IOBase):
+        return True
+    return not is_console(holder) and not holder.closed and holder.readable()
+
+
+def _opens_to_write(frame: FrameType) -> bool:
+    body = body_of(frame.f_code)
+    operands = body.operands(frame, body.position(frame))
+    return any(type(mode) is str and _WRITING_MODE.fullmatch(mode) for mode in operands)
+
+
+def _is_housekeeping(frame: FrameType | None, source: Source) -> bool:
+    """Whether a library does this for its own ends, and not for the code that called it."""
+    while frame is not None and is_library(module := str(frame.f_globals.get("__name__"))):
+        waits = module in ("threading", "queue") and source is sources.CLOCK
+        if waits or f"{module}.".startswith(_HOUSEKEEPING):
+            return True
+        frame = frame.f_back
+    return False
