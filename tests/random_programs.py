@@ -111,6 +111,8 @@ TEMPLATES = [
     # Few operands suit a layer, so layers are drawn more often.
     for _ in range(4 if re.search("conv|pool|interp|_norm|linear|@", template) else 1)
 ]
+#: Runtimes may refuse these in other dtypes.
+_FLOAT32_ONLY = re.compile("conv|pool|gelu|linear'")
 _SLOT = re.compile(r"\$(w\([\d, ]*\)|[a-z])")
 
 
@@ -222,6 +224,8 @@ class _Builder:
                 return False
             if last.numel() > 50_000 or last.dim() > 5:
                 return False
+            if last.dtype is not torch.float32 and _FLOAT32_ONLY.search(template):
+                return False
         every = torch.cat([value.flatten() for value in values]).double()
         exact = kind is not SMOOTH and operands <= self.exact and not (every * 64).frac().any()
         if not values[0].numel() or not every.abs().max() <= (2000 if exact else 100):
@@ -259,10 +263,8 @@ def random_program(seed, length=8):
 
 def random_sizes(seed, count):
     """Return `count` triples of sizes, in which 0, 1 and equal sizes are common."""
-    choose = random.Random(seed).choice
-    return [
-        tuple(choose((0, 1, 1, 2, 2, 3, 4, 5, 6, 7, 9, 14)) for _ in "abc") for _ in range(count)
-    ]
+    choose, sizes = random.Random(seed).choice, (0, 1, 1, 2, 2, 3, 4, 5, 6, 7, 9, 14)
+    return [tuple(choose(sizes) for _ in "abc") for _ in range(count)]
 
 
 def assert_agrees(program, compiled, inputs):

@@ -192,6 +192,11 @@ def integer_arithmetic(twins: Any) -> None:
     model(a, tensor([2, 2, -2, -2, 3, 5]))
     model.both_raise(a, tensor([2, 2, 0, -2, 3, 5]))
     model(a, tensor([1, -1, 7, 8, -9, 2]))
+    for dtype in (torch.int32, torch.int64):
+        # The processor traps on the one quotient that overflows.
+        overflow = twins(lambda a, b: (a // b, a % b, a.fmod(b), a // -1, a % -1))
+        for first in (5, torch.iinfo(dtype).min):
+            overflow(tensor([first, 7], dtype=dtype), tensor([-1, -1], dtype=dtype))
 
 
 @case

@@ -1,5 +1,6 @@
 """Compile each stage of a program to an ONNX Runtime session."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from torch import fx
 from structio import ops
 from structio.errors import DeviceError, Error, import_extra
 from structio.executors.disk_cache import DiskCache
+from structio.executors.onnx_runtime.binding import generate_run
 from structio.executors.onnx_runtime.form import (
     INT8_KERNELS,
     INT8_WEIGHT_LIMIT,
@@ -21,7 +23,13 @@ from structio.executors.onnx_runtime.form import (
     Translation,
     cannot_run,
 )
-from structio.executors.onnx_runtime.session import Session, load_runtime, open_session
+from structio.executors.onnx_runtime.optimizers import disabled_optimizers
+from structio.executors.onnx_runtime.session import (
+    Settings,
+    load_runtime,
+    open_session,
+    provider_names,
+)
 from structio.executors.protocol import Context, Executable, Run
 from structio.executors.staging import Stage, Staged, add_guards, needs_host
 from structio.executors.staging.split import single_operations
@@ -63,7 +71,7 @@ class OnnxRuntime:
 
     @property
     def provider_names(self) -> list[str]:
-        return [choice if isinstance(choice, str) else choice[0] for choice in self.providers]
+        return provider_names(self.providers)
 
     def compile(self, program: Program, context: Context) -> Executable:
         available = load_runtime().get_available_providers()
@@ -114,7 +122,8 @@ class _CompiledStage:
             for i, tensor in enumerate(tensors)
             if tensor.dtype is torch.int8 and i not in live and _is_narrow(tensor)
         )
-        form = Form(live, narrow, native_half=self._executor.provider_names != [_CPU])
+        native_half = self._executor.provider_names != [_CPU]
+        form = Form(live, narrow, native_half, careful=self._stage.program.exact)
         careful = functools.cache(lambda: self._open(form._replace(careful=True), tensors, None))
         return self._open(form, tensors, careful)
 
@@ -126,20 +135,32 @@ class _CompiledStage:
             self._models[form] = Translation.from_bytes(data)
         names, model = self._models[form]
         baked = {name: weights[int(name[1:])] for name in names}
-        threads = 1 if _is_tiny(program) else executor.threads or torch.get_num_threads()
+        settings = Settings(
+            executor.providers,
+            1 if _is_tiny(program) else executor.threads or torch.get_num_threads(),
+            executor.config,
+            dynamic=program.dynamic,
+        )
+        session = None
+        if not program.exact:
+            disabled = disabled_optimizers(program, list(baked.values()))
+            # An optimizer may make a graph that the runtime then refuses.
+            with contextlib.suppress(Exception):
+                session = open_session(model, baked, settings._replace(disabled=disabled))
         try:
-            session = open_session(model, baked, executor.providers, threads, executor.config)
+            session = session or open_session(model, baked, settings)
+        except DeviceError:
+            raise
         except Exception as error:
             raise self._blame(form, error) from error
-        return Session(session, program, {i: weights[i] for i in form.live}, careful).run
+        return generate_run(session, program, {i: weights[i] for i in form.live}, careful)
 
     def _blame(self, form: Form, error: Exception) -> DeviceError:
         """Find the operation that the runtime refuses, by offering it each one alone."""
-        executor = self._executor
         for node, alone in single_operations(self._stage.program):
             model = _translate(alone, form._replace(live=tuple(range(alone.weight_count)))).model
             try:
-                open_session(model, {}, executor.providers, 1, {})
+                open_session(model, {}, Settings(self._executor.providers))
             except Exception as refusal:
                 return cannot_run(node, refusal)
         return DeviceError(f"ONNX Runtime cannot load the program: {error}")

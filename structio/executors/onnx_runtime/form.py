@@ -40,6 +40,8 @@ INT8_KERNELS = (
 INT8_WEIGHT_LIMIT = 64
 #: The name of the output that asks for the careful form.
 SUSPECT = "suspect"
+#: The name of the output that says that eager refuses the sizes of this run.
+INVALID = "invalid"
 
 
 class Form(NamedTuple):

@@ -1,18 +1,16 @@
-"""Open a session, and run it on torch's own memory."""
+"""Open a session, which reads its weights where they lie."""
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from structio.errors import import_extra
-from structio.executors.onnx_runtime.form import ELEMENT_TYPES, SUSPECT
-from structio.executors.protocol import Run
-from structio.program import Program, TensorSpec, spec_of
-from structio.torch_private.storage import address, borrowed
+from structio.errors import DeviceError, import_extra
+from structio.executors.onnx_runtime.form import ELEMENT_TYPES
+from structio.torch_private.storage import borrowed
 
 _CONFIG = {
     # Threads spin within a run and sleep between runs, when torch's need the cores.
@@ -24,8 +22,6 @@ _CONFIG = {
     "session.prepack.enable_parallel": "1",
 }
 _FATAL_ONLY = 4
-#: Stands for the address of a tensor with no elements, since the runtime refuses a null one.
-_NOWHERE = 64
 
 
 @functools.cache
@@ -35,34 +31,62 @@ def load_runtime() -> ModuleType:
     return import_extra("onnxruntime", "onnxruntime")
 
 
-def open_session(
-    model: bytes,
-    weights: Mapping[str, torch.Tensor],
-    providers: Sequence[Any],
-    threads: int,
-    config: Mapping[str, str],
-) -> Any:
+class Settings(NamedTuple):
+    """How to open a session."""
+
+    providers: Sequence[Any]
+    threads: int = 1
+    config: Mapping[str, str] = {}
+    #: The graph optimizers that must not run, or None if none of them may.
+    disabled: frozenset[str] | None = None
+    #: Whether sizes vary between runs.
+    dynamic: bool = False
+
+
+def open_session(model: bytes, weights: Mapping[str, torch.Tensor], settings: Settings) -> Any:
     runtime = load_runtime()
     options = runtime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = settings.threads
     # Whatever it would log is also in the exception.
     options.log_severity_level = _FATAL_ONLY
-    for key, value in {**_CONFIG, **config}.items():
+    # It would keep a plan of memory for every shape that it has seen.
+    options.enable_mem_pattern = not settings.dynamic
+    if settings.disabled is None:
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    for key, value in {**_CONFIG, **settings.config}.items():
         options.add_session_config_entry(key, value)
-    tensors = {name: _plain(w.cpu()) for name, w in weights.items()}
+    tensors = {name: w.cpu().resolve_neg().contiguous() for name, w in weights.items()}
     lent = _lend(options, tensors) if tensors else None
     # With the fallback, a provider that fails is quietly replaced by the CPU's.
-    session = runtime.InferenceSession(model, options, providers, enable_fallback=False)
+    session = runtime.InferenceSession(
+        model,
+        options,
+        settings.providers,
+        enable_fallback=False,
+        disabled_optimizers=set(settings.disabled or ()),
+    )
     session.disable_fallback()
     session.borrowed_weights = tensors, lent
+    # One whose library cannot be loaded is left out all the same, with only a line in the log.
+    for name in provider_names(settings.providers):
+        if name not in session.get_providers():
+            raise DeviceError(
+                f"ONNX Runtime could not load {name}, and would run without it. Install the "
+                "libraries that it needs, or take it out of OnnxRuntime(providers=...)."
+            )
     return session
+
+
+def provider_names(providers: Sequence[Any]) -> list[str]:
+    return [choice if isinstance(choice, str) else choice[0] for choice in providers]
 
 
 def _lend(options: Any, tensors: Mapping[str, torch.Tensor]) -> object:
     """Give a session its weights, and return what has to live as long as it does."""
     if hasattr(options, "add_external_initializers_from_files_in_memory"):
         # Each stands in for a file of its own name, which the runtime reads in place.
-        files = [borrowed(w).view(-1).view(torch.uint8).numpy() for w in tensors.values()]
+        flat = (borrowed(w).as_strided((w.numel(),), (1,)) for w in tensors.values())
+        files = [w.view(torch.uint8).numpy() for w in flat]
         options.add_external_initializers_from_files_in_memory(
             [*tensors], files, [*map(len, files)]
         )
@@ -76,61 +100,3 @@ def _lend(options: Any, tensors: Mapping[str, torch.Tensor]) -> object:
     ]
     options.add_external_initializers([*tensors], values)
     return arrays, values
-
-
-def _plain(weight: torch.Tensor) -> torch.Tensor:
-    return weight.resolve_neg().contiguous()
-
-
-def _slot(name: str, spec: TensorSpec) -> tuple[Any, ...]:
-    """Return all of a binding's arguments but the address."""
-    return name, spec.device.type, spec.device.index or 0, ELEMENT_TYPES[spec.dtype], [*spec.shape]
-
-
-class Session:
-    """A session whose inputs and outputs are bound by address, so that nothing is copied."""
-
-    def __init__(
-        self,
-        session: Any,
-        program: Program,
-        live: Mapping[int, torch.Tensor],
-        careful: Callable[[], Run] | None,
-    ) -> None:
-        self._session, self._careful = session, careful
-        taken = {value.name for value in session.get_inputs()}
-        slots = [_slot(f"x{i}", spec_of(node)) for i, node in enumerate(program.inputs)]
-        slots += [_slot(f"w{i}", spec_of(program.weights[i])) for i in live]
-        self._inputs = [(i, slot) for i, slot in enumerate(slots) if slot[0] in taken]
-        self._live = list(live.values())
-        outputs = {f"y{i}": spec_of(node) for i, node in enumerate(program.outputs)}
-        self._may_suspect = any(value.name == SUSPECT for value in session.get_outputs())
-        if self._may_suspect:
-            outputs[SUSPECT] = TensorSpec(torch.bool, (), (), torch.device("cpu"))
-        self._outputs = [
-            (
-                _slot(name, s),
-                functools.partial(torch.empty, s.shape, dtype=s.dtype, device=s.device),
-            )
-            for name, s in outputs.items()
-        ]
-        specs = map(spec_of, (*program.weights, *program.inputs, *program.outputs))
-        self._gpus = {spec.device for spec in specs if spec.device.type == "cuda"}
-
-    def run(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        tensors = [*inputs, *map(_plain, self._live)]
-        # A binding of its own for each run, so that threads can share the session.
-        binding = self._session.io_binding()
-        for position, slot in self._inputs:
-            binding.bind_input(*slot, address(tensors[position]))
-        outputs = []
-        for slot, allocate in self._outputs:
-            outputs.append(allocate())
-            binding.bind_output(*slot, outputs[-1].data_ptr() or _NOWHERE)
-        for device in self._gpus:
-            # The session has a stream of its own, which it waits for before it returns.
-            torch.cuda.current_stream(device).synchronize()
-        self._session.run_with_iobinding(binding)
-        if self._may_suspect and outputs.pop() and self._careful:
-            return self._careful()(*inputs)
-        return outputs

@@ -14,7 +14,8 @@ from torch import fx
 from structio.executors.staging.split import needs_host
 from structio.program import Program, origin_of, spec_of
 from structio.program.operators import DIVISIONS
-from structio.program.passes.editing import packet_of
+from structio.program.passes.editing import Editor, packet_of
+from structio.program.sizes import is_number
 from structio.torch_private.decompositions import EMBEDDING_BAGS
 from structio.torch_private.operators import named_arguments
 
@@ -86,6 +87,13 @@ _RANGES: dict[object, Callable[[dict[str, Any]], Iterator[_Range]]] = {
     aten.index: _advanced,
     aten.index_put: _advanced,
 }
+#: For each kind of integer division, the overload whose operands are both tensors.
+_OF_TENSORS: dict[object, Any] = {
+    aten.div: aten.div.Tensor_mode,
+    aten.floor_divide: aten.floor_divide.default,
+    aten.fmod: aten.fmod.Tensor,
+    aten.remainder: aten.remainder.Tensor,
+}
 
 
 def add_guards(program: Program, on_host: Callable[[fx.Node], bool] = needs_host) -> Program:
@@ -105,7 +113,7 @@ def add_guards(program: Program, on_host: Callable[[fx.Node], bool] = needs_host
         arguments = {**named_arguments(target, node.args, node.kwargs), "result": node}
         with program.graph.inserting_before(node):
             if target in DIVISIONS:
-                _guard_divisor(node, arguments["other"])
+                _guard_divisor(node)
             else:
                 _guard_indices(node, list(_RANGES[family](arguments)))
     return program
@@ -133,13 +141,32 @@ def _guard_indices(node: fx.Node, ranges: list[_Range]) -> None:
     node.args = (*node.args[:fixed], *fx.node.map_arg(node.args[fixed:], replace))
 
 
-def _guard_divisor(node: fx.Node, divisor: object) -> None:
-    dtype = spec_of(node).dtype
-    if not isinstance(divisor, fx.Node) or dtype.is_floating_point or dtype.is_complex:
+def _guard_divisor(node: fx.Node) -> None:
+    """Divide by 1 in place of 0, and in place of -1 where the processor would trap on overflow."""
+    spec, (dividend, divisor) = spec_of(node), node.args[:2]
+    if spec.dtype.is_floating_point or spec.dtype.is_complex:
         return
-    zero = _add(node, divisor, aten.eq.Scalar, divisor, 0, dtype=torch.bool)
-    _alarm(node, zero, ZeroDivisionError, "an integer is divided by zero")
-    node.update_arg(1, _add(node, divisor, aten.masked_fill.Scalar, divisor, zero, 1))
+    if not isinstance(divisor, fx.Node) and divisor != -1:
+        return
+
+    def operand(value: Any) -> fx.Node:
+        if isinstance(value, fx.Node) and not is_number(value):
+            return Editor(node).cast(value, spec.dtype)
+        place = {"dtype": spec.dtype, "device": spec.device}
+        return Editor(node).call(aten.scalar_tensor.default, value, like=spec.dense(()), **place)
+
+    dividend, divisor = operand(dividend), operand(divisor)
+    unsafe = _add(node, divisor, aten.eq.Scalar, divisor, 0, dtype=torch.bool)
+    _alarm(node, unsafe, ZeroDivisionError, "an integer is divided by zero")
+    safe = _add(node, divisor, aten.masked_fill.Scalar, divisor, unsafe, 1)
+    if spec.dtype in (torch.int32, torch.int64):
+        lowest = torch.iinfo(spec.dtype).min
+        smallest = _add(node, dividend, aten.eq.Scalar, dividend, lowest, dtype=torch.bool)
+        negating = _add(node, divisor, aten.eq.Scalar, divisor, -1, dtype=torch.bool)
+        unsafe = _add(node, node, aten.logical_and.default, smallest, negating, dtype=torch.bool)
+        safe = _add(node, node, aten.where.self, unsafe, operand(1), safe)
+    node.target = _OF_TENSORS[packet_of(node)]
+    node.args = (dividend, safe, *node.args[2:])
 
 
 def _alarm(node: fx.Node, wrong: fx.Node, kind: type[Exception], problem: str) -> None:

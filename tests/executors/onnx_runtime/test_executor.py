@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import os
 import subprocess
 import sys
@@ -97,6 +98,45 @@ def test_bad_settings_are_named():
         OnnxRuntime([])
     with pytest.raises(structio.Error, match="threads must be a positive integer, not 0"):
         OnnxRuntime(threads=0)
+
+
+def test_a_provider_that_fails_to_load_is_an_error(monkeypatch):
+    runtime = load_runtime()
+    session, available = runtime.InferenceSession, runtime.get_available_providers()
+    monkeypatch.setattr(runtime, "get_available_providers", lambda: [*available, "BrokenProvider"])
+    # As the runtime does when a provider's library is missing.
+    monkeypatch.setattr(runtime, "InferenceSession", lambda m, o, p, **k: session(m, o, p[1:], **k))
+    with pytest.raises(structio.DeviceError, match="could not load BrokenProvider"):
+        wrap(torch.neg, OnnxRuntime(["BrokenProvider", "CPUExecutionProvider"]))(randn(1))
+
+
+def test_a_graph_that_an_optimizer_breaks_is_opened_without_any(monkeypatch):
+    monkeypatch.setattr(executor_module, "disabled_optimizers", lambda *_: frozenset())
+    x = randn(4, dtype=torch.float64)
+    assert torch.equal(wrap(lambda x: x.relu().clamp(-2, 1))(x), x.relu().clamp(-2, 1))
+
+
+def test_an_exact_program_is_not_optimized(kernels):
+    class Exact(OnnxRuntime):
+        def compile(self, program, context):
+            return super().compile(dataclasses.replace(program, exact=True), context)
+
+    model, x = Residual().eval(), randn(1, 3, 16, 16)
+    torch.testing.assert_close(wrap(model, Exact())(x), model(x))
+    assert {"Conv", "BatchNormalization", "Relu"} <= kernels().keys()
+
+
+def test_an_infinite_scale_is_not_folded_into_a_convolution():
+    conv, scale, x = nn.Conv2d(3, 2, 3), torch.ones(2, 1, 1), randn(1, 3, 6, 6)
+    compiled = wrap(lambda x: conv(x) * scale)
+    for value in (2.0, torch.inf):
+        scale[0] = value
+        torch.testing.assert_close(compiled(x), conv(x) * scale)
+
+
+def test_a_weight_of_one_element_may_have_any_stride():
+    weight = randn(8)[::8]
+    assert torch.equal(wrap(lambda x: x * weight)(torch.ones(2)), weight.expand(2))
 
 
 def test_a_provider_takes_options():

@@ -154,6 +154,75 @@ CASES = {
     "gru without bias": (nn.GRU(5, 3, bias=False, batch_first=True).eval(), CUBE),
     "rnn": (nn.RNN(5, 3, nonlinearity="relu").eval(), CUBE),
     "transformer": (nn.TransformerEncoderLayer(6, 2, 8, batch_first=True).eval(), IMAGE[0]),
+    "a transposed matrix beside a vector": (
+        lambda m, v: (m.T @ v, v @ m.T, torch.mv(m.T, v), F.linear(v, m.T), F.linear(m.T, v)),
+        randn(4, 4),
+        randn(4),
+    ),
+    "an integer reciprocal": (
+        lambda y, x: torch.div(1, y, rounding_mode="trunc") * x,
+        tensor([2, 3, 1]),
+        tensor([10, 9, 4]),
+    ),
+    "float64 beside fusions": (
+        lambda x: (
+            x.relu().clamp(-2, 1),
+            x * (x * 1.702).sigmoid(),
+            F.silu(x),
+            F.gelu(x, approximate="tanh"),
+            (x @ x.mT * 0.1 - (x @ x.mT) / 10) * 1e9,
+            (x * (1 + 1e-12) - x) * 1e12,
+            F.linear(x[0], x[1]).tanh(),
+        ),
+        CUBE.double(),
+    ),
+    "long sums": (
+        lambda x: (
+            x.sum(0),
+            x.mean(0),
+            x.mean(),
+            x.cumsum(0)[-1],
+            (x + torch.arange(len(x))[:, None] % 2).var(0),
+            F.adaptive_avg_pool2d(x.view(1, 2, 1024, -1), 1),
+            x.softmax(0)[0] * len(x),
+            x.view(-1).log_softmax(0)[0],
+        ),
+        torch.full((1 << 20, 2), 0.1),
+    ),
+    "norms of values that are far from zero": (
+        lambda x, w: (F.layer_norm(x + x, [32], w, w), F.group_norm(x, 1), F.instance_norm(x)),
+        torch.randint(-4, 5, (2, 4, 32)) + 256.0,
+        randn(32),
+    ),
+    "patterns that only look like a norm": (
+        lambda x, w: (
+            x / ((x.abs() ** 3).mean(-1, True) + 1).sqrt() * w,
+            x / ((x**2).mean(1, True) + 1).sqrt() * w,
+        ),
+        CUBE,
+        randn(5),
+    ),
+    "zero padding before a pool": (
+        lambda x: [f(F.pad(x - 9, (1, 1, 1, 1)), 3) for f in (F.max_pool2d, F.avg_pool2d)],
+        IMAGE,
+    ),
+    "nearest neighbours of a side that hardly grows": (
+        lambda x: [
+            F.interpolate(y, scale_factor=(1.2, 2.1), mode=mode)
+            for y in (x, x.double(), x.repeat(1, 1, 1, 20))
+            for mode in ("nearest", "nearest-exact")
+        ],
+        randn(1, 1, 4, 4),
+    ),
+    "distributions": (
+        lambda x: (
+            torch.distributions.Normal(x, x.exp()).log_prob(x * 2),
+            torch.distributions.Categorical(logits=x).entropy(),
+            torch.distributions.Bernoulli(x.sigmoid()).log_prob((x > 0).float()),
+            torch.distributions.Laplace(x, 2.0).cdf(x * 2),
+        ),
+        CUBE,
+    ),
     "nms": (
         lambda corners, s: torchvision.ops.nms(torch.cat([corners, corners + 1], 1), s, 0.3) + 1,
         torch.rand(9, 2),

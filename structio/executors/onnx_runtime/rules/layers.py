@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from structio.executors.onnx_runtime.rules import library
+from structio.executors.onnx_runtime.rules.layout import permuted
 from structio.executors.onnx_runtime.values import (
     Call,
     Unsupported,
@@ -28,7 +29,11 @@ Ints = Sequence[int]
 
 @rule("matmul mm bmm mv dot")
 def _matmul(call: Call, a: Value, b: Value) -> Value:
-    return op.MatMul(a, b)
+    # The runtime's fusions ignore a transposition beside a vector, so vectors become matrices.
+    added = [axis for axis, x in ((-2, a), (-1, b)) if len(shape_of(x)) == 1]
+    a = op.Unsqueeze(a, ints([0])) if -2 in added else a
+    b = op.Unsqueeze(b, ints([1])) if -1 in added else b
+    return op.Squeeze(op.MatMul(a, b), ints(added)) if added else op.MatMul(a, b)
 
 
 @rule("linear")
@@ -38,7 +43,7 @@ def _linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
         rows = reshape(x, [math.prod(call.shape[:-1]), shape_of(x)[-1]])
         if bias is None or shape_of(bias) == call.shape[-1:]:
             return reshape(op.Gemm(rows, weight, bias, transB=1), call.shape)
-    product = op.MatMul(x, op.Transpose(weight) if len(shape_of(weight)) == 2 else weight)
+    product = _matmul(call, x, permuted(weight, range(len(shape_of(weight)))[::-1]))
     return product if bias is None else op.Add(product, bias)
 
 

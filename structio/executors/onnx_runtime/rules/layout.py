@@ -64,8 +64,14 @@ def _copy(call: Call, _: Value, source: Value, *__: Any) -> Value:
 
 @rule("permute permute_copy prims::transpose")
 def _permute(call: Call, x: Value, dims: Sequence[int]) -> Value:
-    order = [dim % len(dims) for dim in dims]
-    return x if order == sorted(order) else op.Transpose(x, perm=order)
+    return permuted(x, [dim % len(dims) for dim in dims])
+
+
+def permuted(x: Value, order: Sequence[int]) -> Value:
+    if list(order) == sorted(order):
+        return x
+    shape = [shape_of(x)[dim] for dim in order]
+    return described(op.Transpose(x, perm=list(order)), dtype_of(x), shape)
 
 
 @rule("transpose t")

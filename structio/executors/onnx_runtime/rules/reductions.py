@@ -25,6 +25,8 @@ from structio.executors.onnx_runtime.values import (
 )
 
 Dims = Sequence[int] | int | None
+#: Longer sums are taken in float64. Up to here, the relative error stays near 1e-5.
+_LONGEST_SUM = 1024
 
 
 def _axes(x: Value, dims: Dims) -> list[int]:
@@ -37,6 +39,20 @@ def _reduce(operator: Any, x: Value, axes: Sequence[int], shape: Sequence[int]) 
     if not axes:
         return x
     return reshape(operator(x, ints(axes), keepdims=1), shape)
+
+
+def _is_long(x: Value, axes: Sequence[int]) -> bool:
+    return math.prod(shape_of(x)[axis] for axis in axes) > _LONGEST_SUM
+
+
+def _add_up(operator: Any, x: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
+    """Take a sum or a mean. The runtime adds in order, so that rounding errors pile up."""
+    wide = cast(x, torch.float64) if _is_long(x, axes) else x
+    return cast(_reduce(operator, wide, axes, shape), dtype_of(x))
+
+
+def _square(x: Value) -> Value:
+    return described(op.Mul(x, x), dtype_of(x), shape_of(x))
 
 
 def _dims(arguments: Sequence[Any]) -> Dims:
@@ -62,7 +78,7 @@ def _pairwise(combine: Any, x: Value, axes: Sequence[int], shape: Sequence[int])
 def _sum(call: Call, x: Value, *rest: Any) -> Value:
     axes = _axes(x, _dims(rest))
     if call.dtype.is_floating_point:
-        return _reduce(op.ReduceSum, x, axes, call.shape)
+        return _add_up(op.ReduceSum, x, axes, call.shape)
     for axis in axes:
         x = op.Slice(op.CumSum(x, ints(axis)), ints([-1]), ints([2**62]), ints([axis]))
     return reshape(x, call.shape)
@@ -74,19 +90,21 @@ def _prod(call: Call, x: Value, *rest: Any) -> Value:
 
 
 @rule("mean")
-def _mean(call: Call, x: Value, *rest: Any) -> Value:
+def mean(call: Call, x: Value, *rest: Any) -> Value:
     axes, shape = _axes(x, _dims(rest)), shape_of(x)
-    if len(shape) == 4 and axes == [2, 3] and call.dtype is torch.float32:
+    if len(shape) == 4 and axes == [2, 3] and call.dtype is torch.float32 and not _is_long(x, axes):
         # This kernel takes the blocked layout in which the runtime convolves.
         return reshape(
             described(op.GlobalAveragePool(x), call.dtype, [*shape[:2], 1, 1]), call.shape
         )
-    return _reduce(op.ReduceMean, x, axes, call.shape)
+    return _add_up(op.ReduceMean, x, axes, call.shape)
 
 
 @rule("cumsum")
 def _cumsum(call: Call, x: Value, dim: int, _: Any) -> Value:
-    return op.CumSum(x, ints(dim)) if call.shape else x
+    # Eager keeps the running total in float64.
+    wide = cast(x, torch.float64) if call.dtype.is_floating_point else x
+    return cast(op.CumSum(wide, ints(dim)), call.dtype) if call.shape else x
 
 
 def _any(x: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
@@ -98,12 +116,12 @@ def _truth_axes(x: Value, rest: Sequence[Any]) -> list[int]:
     return [] if rest and rest[0] in ([], ()) else _axes(x, _dims(rest))
 
 
-@rule("any")
+@rule("any _is_any_true")
 def _any_rule(call: Call, x: Value, *rest: Any) -> Value:
     return _any(cast(x, torch.bool), _truth_axes(x, rest), call.shape)
 
 
-@rule("all")
+@rule("all _is_all_true")
 def _all(call: Call, x: Value, *rest: Any) -> Value:
     return op.Not(_any(op.Not(cast(x, torch.bool)), _truth_axes(x, rest), call.shape))
 
@@ -173,8 +191,9 @@ def _sort(call: Call, x: Value, _: bool, dim: int, descending: bool) -> list[Val
 def _variance(call: Call, x: Value, dims: Dims, correction: float | None, *_: Any) -> Value:
     axes = _axes(x, dims)
     count = math.prod(shape_of(x)[axis] for axis in axes)
-    centered = op.Sub(x, op.ReduceMean(x, ints(axes)) if axes else x)
-    total = _reduce(op.ReduceSum, op.Mul(centered, centered), axes, call.shape)
+    kept = [1 if axis in axes else size for axis, size in enumerate(shape_of(x))]
+    centered = described(op.Sub(x, _add_up(op.ReduceMean, x, axes, kept)), call.dtype, shape_of(x))
+    total = _add_up(op.ReduceSum, _square(centered), axes, call.shape)
     return op.Div(total, call.scalar(max(count - (1 if correction is None else correction), 0)))
 
 
@@ -182,7 +201,7 @@ def _variance(call: Call, x: Value, dims: Dims, correction: float | None, *_: An
 def _vector_norm(call: Call, x: Value, order: float, dims: Dims, *_: Any) -> Value:
     if order != 2:
         raise Unsupported
-    return op.Sqrt(_reduce(op.ReduceSum, op.Mul(x, x), _axes(x, dims), call.shape))
+    return op.Sqrt(_add_up(op.ReduceSum, _square(x), _axes(x, dims), call.shape))
 
 
 def _count_below(call: Call, edges: Value, x: Value, right: bool) -> Value:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from structio.executors.onnx_runtime.rules.reductions import mean
 from structio.executors.onnx_runtime.values import (
     Call,
     Unsupported,
@@ -170,9 +171,7 @@ def _adaptive_avg_pool(call: Call, x: Value, sizes: Ints) -> Value:
     rank = len(sizes)
     pairs = list(zip(shape_of(x)[-rank:], sizes, strict=True))
     if all(size == 1 for size in sizes):
-        if call.dtype is torch.float64:
-            return op.ReduceMean(x, ints(range(-rank, 0)))
-        return unbatched(op.GlobalAveragePool(batched(x, rank)), call.shape, rank)
+        return mean(call, x, range(-rank, 0), True)
     if call.dtype is not torch.float64 and all(before % after == 0 for before, after in pairs):
         kernel = [before // after for before, after in pairs]
         return _avg_pool(call, rank, x, kernel, kernel, [0], False, True)
@@ -182,12 +181,16 @@ def _adaptive_avg_pool(call: Call, x: Value, sizes: Ints) -> Value:
 
 
 def _nearest(name: str) -> Callable[..., Value]:
-    resize = getattr(torch.ops.aten, f"{name}1d").default
-
     def nearest(call: Call, x: Value, _: Any, scales: Sequence[float] | None) -> Value:
-        for axis in range(-1, 1 - len(call.shape), -1):
-            positions = torch.arange(shape_of(x)[axis], dtype=torch.float64).view(1, 1, -1)
-            order = resize(positions, [call.shape[axis]], scales and scales[axis]).view(-1).long()
+        # Eager has several kernels, which pick other elements. So ask the one that it would use.
+        rank, before = len(call.shape) - 2, shape_of(x)[2:]
+        resize = getattr(torch.ops.aten, f"{name}{rank}d").default
+        dtype = torch.promote_types(call.dtype, torch.float32)
+        for axis in range(-1, -1 - rank, -1):
+            positions = torch.arange(before[axis], dtype=dtype).view(-1, *[1] * (-axis - 1))
+            image = positions.expand(1, 1, *before).contiguous()
+            picked = resize(image, call.shape[2:], *scales or ()).movedim(axis, -1)
+            order = picked[(0,) * (rank + 1)].long()
             shape = list(shape_of(x))
             shape[axis] = call.shape[axis]
             x = described(op.Gather(x, constant(order), axis=axis), call.dtype, shape)

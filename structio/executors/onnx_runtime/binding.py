@@ -1,0 +1,99 @@
+"""Run a session on torch's own memory."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from structio.executors.onnx_runtime.form import ELEMENT_TYPES, INVALID, SUSPECT
+from structio.executors.onnx_runtime.session import load_runtime
+from structio.executors.protocol import Run
+from structio.program import Program, TensorSpec, spec_of
+from structio.program.sizes import varies
+from structio.source import Source
+from structio.torch_private.storage import address
+
+#: Stands for the address of a tensor with no elements, since the runtime refuses a null one.
+_NOWHERE = 64
+_CPU = torch.device("cpu")
+_FLAG = TensorSpec(torch.bool, (), (), _CPU)
+
+
+def generate_run(
+    session: Any,
+    program: Program,
+    live: Mapping[int, torch.Tensor],
+    careful: Callable[[], Run] | None,
+) -> Run:
+    """Return a function that binds a session's inputs and outputs by address, and runs it.
+
+    It calls the runtime's compiled classes, whose Python wrappers would double a small run's time.
+    """
+    source = Source(
+        {"address": address, "flag": ctypes.c_bool, "place": ctypes.addressof, "owner": session}
+    )
+    add, bind = source.add, source.bind
+    native = bind(session._sess, "session")
+    taken = {value.name for value in session.get_inputs()}
+    flags = [value.name for value in session.get_outputs() if value.name in (SUSPECT, INVALID)]
+
+    def slot(name: str, spec: TensorSpec) -> str:
+        shape = f"{name}.shape" if varies(spec) else bind(list(spec.shape), "shape")
+        return f"{name!r}, {bind(_device(spec.device))}, {ELEMENT_TYPES[spec.dtype]}, {shape}"
+
+    # A binding of its own for each run, so that threads can share the session.
+    add(f"binding = {bind(_compiled().SessionIOBinding)}({native})")
+    inputs = {f"x{i}": spec_of(node) for i, node in enumerate(program.inputs)}
+    fed = {f"w{i}": spec_of(program.weights[i]) for i in live}
+    for i, weight in live.items():
+        add(f"w{i} = {bind(weight, 'weight')}.resolve_neg().contiguous()")
+    for name, spec in (inputs | fed).items():
+        if name in taken:
+            add(f"binding.bind_input({slot(name, spec)}, address({name}) or {_NOWHERE})")
+    outputs = {f"y{i}": spec_of(node) for i, node in enumerate(program.outputs)}
+    blanks = {n: torch.empty(0, dtype=s.dtype, device=s.device) for n, s in outputs.items()}
+    for name, spec in outputs.items():
+        if varies(spec):
+            add(f"binding.bind_output({name!r}, {bind(_device(_CPU))})")
+        else:
+            add(f"{name} = {bind(blanks[name], 'blank')}.new_empty({bind(spec.shape, 'shape')})")
+            add(f"binding.bind_output({slot(name, spec)}, {name}.data_ptr() or {_NOWHERE})")
+    for name in flags:
+        add(f"{name} = flag()")
+        add(f"binding.bind_output({slot(name, _FLAG)}, place({name}))")
+    for device in {spec.device for spec in (inputs | fed | outputs).values()}:
+        if device.type == "cuda":
+            # The session has a stream of its own, which it waits for before it returns.
+            add(f"{bind(torch.cuda.current_stream)}({bind(device)}).synchronize()")
+    add(f"{native}.run_with_iobinding(binding, None)")
+    if INVALID in flags:
+        add(f"if {INVALID}: raise RuntimeError('An operation does not take these sizes.')")
+    if SUSPECT in flags and careful:
+        add(f"if {SUSPECT}: return {bind(careful, 'careful')}()({', '.join(inputs)})")
+    if varies([*outputs.values()]):
+        add("made = binding.get_outputs()")
+    for position, (name, spec) in enumerate(outputs.items()):
+        if varies(spec):
+            add(f"{name} = {bind(_copy)}(made[{position}], {bind(blanks[name], 'blank')})")
+    add(f"return [{', '.join(outputs)}]")
+    return source.define("run_session", ", ".join(inputs))
+
+
+def _compiled() -> Any:
+    return load_runtime().capi.onnxruntime_pybind11_state
+
+
+@functools.cache
+def _device(device: torch.device) -> Any:
+    native = _compiled().OrtDevice
+    return native(getattr(native, device.type)(), native.default_memory(), device.index or 0)
+
+
+def _copy(value: Any, blank: torch.Tensor) -> torch.Tensor:
+    """Move a result whose shape only the run could tell into memory that torch owns."""
+    tensor = blank.new_empty(value.shape(), device=_CPU)
+    if size := tensor.nbytes:
+        ctypes.memmove(tensor.data_ptr(), value.data_ptr(), size)
+    return tensor if blank.is_cpu else tensor.to(blank.device)

@@ -1,0 +1,65 @@
+"""Which of ONNX Runtime's graph optimizers may run. Some match too many patterns."""
+
+import torch
+
+from structio.program import Program, TensorSpec
+
+#: Never run, each with what it gets wrong. The rules write the fused forms that matter themselves.
+UNSOUND = frozenset(
+    {
+        # Turns `1 / y * x` into `x / y`, for integers too.
+        "DivMulFusion",
+        # Compares constants in float32, and so drops `x * (1 + 1e-12)`.
+        "NoopElimination",
+        # Reads the bounds of a Clip as float32, whatever they are.
+        "FuseReluClip",
+        # Hands zero padding to pools, which pad with something else.
+        "Pad_Fusion",
+        # Take a size of 0 for "as before".
+        "ExpandElimination",
+        "ReshapeFusion",
+        # Take other exponents and axes for those of a norm.
+        "LayerNormFusion",
+        "LayerNormFusionL1",
+        "LayerNormFusionL2",
+        "SimplifiedLayerNormFusion",
+        # Its kernel loses the variance of values that are far from zero.
+        "SkipLayerNormFusion",
+        # Assume that masks and positions mean what they mean in BERT.
+        "AttentionFusion",
+        "EmbedLayerNormFusion",
+        # Take indices for a slice, although negative ones wrap.
+        "GatherToSliceFusion",
+        "GatherSliceToSplitFusion",
+        # Takes the last dimension for the channels.
+        "MatMul_BatchNormalization_Fusion",
+        # Drops a rounding.
+        "DoubleQDQPairsRemover",
+    }
+)
+#: These keep a factor in a float32 attribute, or make a kernel that takes only float32.
+FLOAT32_ONLY = frozenset(
+    {
+        "MatMulScaleFusion",
+        "GemmActivationFusion",
+        "GeluFusion",
+        "GeluFusionL1",
+        "GeluFusionL2",
+        "FastGeluFusion",
+        "QuickGeluFusion",
+    }
+)
+#: These multiply a convolution's weights by a factor, which makes NaN of an infinite one.
+SCALING = frozenset({"ConvMulFusion", "ConvBNFusion"})
+
+
+def disabled_optimizers(program: Program, weights: list[torch.Tensor]) -> frozenset[str]:
+    """Return the optimizers that would change what `program` computes with these weights."""
+    specs = (node.meta.get("spec") for node in program.graph.nodes)
+    disabled = UNSOUND
+    if any(isinstance(spec, TensorSpec) and spec.dtype is torch.float64 for spec in specs):
+        disabled |= FLOAT32_ONLY
+    factors = (w for w in weights if w.is_floating_point() and w.numel() == max(w.shape, default=1))
+    if not all(factor.isfinite().all() for factor in factors):
+        disabled |= SCALING
+    return disabled
