@@ -12,7 +12,7 @@ from structio.executors.protocol import Context, Executable, Executor, Run
 from structio.executors.registry import resolve_executor
 from structio.options import Options
 from structio.program import Program, spec_of
-from structio.runtime.wrapper import inferenceModel
+from structio.runtime.inference import inferenceModel
 from structio.state.weights import Weights
 from structio.testing.conformance_cases import CASES, OPTIONAL
 from structio.tree.flatten import flatten
