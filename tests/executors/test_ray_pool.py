@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,20 +15,28 @@ from torch import nn, randn
 
 import structio
 from structio import Options, Ray
-from structio.executors.ray_pool import cluster
+from structio.executors.ray_pool import cluster, wire
+from structio.executors.ray_pool.executor import _worker_device
+from structio.executors.ray_pool.worker import Worker
+from structio.program import spec_of
 from structio.testing.conformance import CONFORMANCE_CASES, check_executor
 
+AUTHENTICATION = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH")
 _library = torch.library.Library("ray_test", "FRAGMENT")
 _library.define("triple(Tensor x) -> Tensor")
 _library.impl("triple", lambda x: x * 3, "CompositeExplicitAutograd")
 
 
 @pytest.fixture(scope="module", autouse=True)
-def ray():
-    ray = cluster.connect(None)
-    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    yield ray
-    ray.shutdown()
+def ray(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        for name in AUTHENTICATION:
+            patch.delenv(name, raising=False)
+        ray = cluster.connect(None)
+        ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+        yield ray
+        ray.shutdown()
 
 
 class Logging:
@@ -173,6 +182,48 @@ def test_the_local_cluster_is_on_loopback_with_no_dashboard(ray):
     assert seen == "0"
 
 
+def test_the_local_cluster_has_a_token_that_stays_out_of_the_environment(ray):
+    assert not os.environ.keys() & AUTHENTICATION
+    assert (Path.home() / ".ray" / "auth_token").stat().st_mode & 0o077 == 0
+    assert ray.get(ray.remote(lambda: os.environ["RAY_AUTH_MODE"]).remote()) == "token"
+    assert ray._raylet.get_authentication_mode() == ray._raylet.AuthenticationMode.TOKEN
+
+
+def test_without_a_home_the_token_is_in_the_environment_only_while_ray_starts(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setenv("HOME", str(tmp_path / "absent"))
+    with cluster._with_token(mock.Mock()):
+        assert len(os.environ["RAY_AUTH_TOKEN"]) == 64
+    assert not os.environ.keys() & AUTHENTICATION
+
+
+def test_an_actor_with_a_gpu_moves_every_tensor_there():
+    gpu = {"num_gpus": 0.5}
+    devices = [_worker_device(Ray(name, actor_options=gpu)) for name in ("host", "simulator")]
+    assert [*devices, _worker_device(Ray())] == [torch.device("cuda:0"), None, None]
+
+    # The meta device stands in: like a GPU, it refuses operands that are left on the CPU.
+    layer, meta = nn.Linear(3, 3), torch.device("meta")
+    compiled = structio.inferenceModel(
+        lambda x: (layer(x) + torch.arange(3)).to("cpu", torch.half).max(0)
+    )
+    program, weights, inputs = compiled.program(randn(2, 3))
+    wire.move_program(program := wire.unpack_program(wire.pack_program(program)), meta)
+    weights, inputs = (
+        [wire.unpack(wire.pack(t), meta) for t in each] for each in (weights, inputs)
+    )
+    assert [output.device for output in program.run(weights, *inputs)] == [meta, meta]
+    assert {spec_of(node).device for node in (*program.weights, *program.outputs)} == {meta}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that finds no GPU")
+def test_a_gpu_that_torch_cannot_use_is_named():
+    worker = Worker(Options(), torch.get_num_threads(), (), torch.device("cuda:0"))
+    with pytest.raises(structio.DeviceError, match="cannot use CUDA there"):
+        worker.ready()
+
+
 def test_a_second_cluster_is_refused(ray):
     assert cluster.connect(ray.get_runtime_context().gcs_address) is ray
     with pytest.raises(structio.DeviceError, match="is connected to the Ray cluster at 127"):
@@ -191,7 +242,10 @@ print(ray.get_runtime_context().gcs_address)
 @pytest.mark.slow
 def test_another_process_joins_by_address(ray):
     address = ray.get_runtime_context().gcs_address
-    printed = subprocess.check_output([sys.executable, "-c", JOINER, address], text=True)
+    environment = {**os.environ, "RAY_AUTH_MODE": "token"}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", JOINER, address], text=True, env=environment
+    )
     assert printed.split() == ["-1.0", address]
 
 

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import os
 import secrets
-import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -20,6 +21,7 @@ _LOCAL_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX
 _QUIET = {"log_to_driver": False, "logging_level": "error"}
 #: Tensors up to this size travel inside a call, which is faster than through the object store.
 _INLINE = {"max_direct_call_object_size": 1 << 20}
+_TOKEN = secrets.token_hex(32)
 _lock = threading.Lock()
 #: The address last asked for, with the one that it led to.
 _joined: list[tuple[str | None, str]] = []
@@ -28,11 +30,6 @@ _joined: list[tuple[str | None, str]] = []
 def connect(address: str | None) -> Any:
     """Return the `ray` module, connected. With no address, any existing connection serves."""
     with _lock:
-        if address is None and "ray" not in sys.modules and "RAY_AUTH_MODE" not in os.environ:
-            # Otherwise any user of this machine could run code in the workers. Ray reads these
-            # when it is imported.
-            os.environ["RAY_AUTH_MODE"] = "token"
-            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
         ray = import_extra("ray", "ray")
         if ray.is_initialized():
             _check_same(ray, address)
@@ -73,10 +70,47 @@ def _on_loopback() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _with_token(ray: ModuleType) -> Iterator[None]:
+    """Have the processes that start in the block ask for a token, unless the user chose a mode.
+
+    Otherwise any user of this machine could run code in the workers. The environment is put back,
+    so the user's other subprocesses inherit nothing.
+    """
+    if "RAY_AUTH_MODE" in os.environ:
+        yield
+        return
+    with mock.patch.dict(os.environ, {"RAY_AUTH_MODE": "token", **_provide_token()}):
+        ray._raylet.Config.initialize("")  # Ray read the mode when it was imported.
+        yield
+
+
+def _provide_token() -> dict[str, str]:
+    """See that Ray finds a token, and return what the environment needs for that.
+
+    Ray keeps the first token that it loads for the life of the process, so any later cluster needs
+    the same one. Hence Ray's own file, which early versions would make readable by everyone.
+    """
+    if {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        return {}
+    try:
+        path = Path.home() / ".ray" / "auth_token"
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            # A temporary file is private, and the link shows it to other processes only when whole.
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:
+                print(_TOKEN, end="", file=file, flush=True)
+                with contextlib.suppress(FileExistsError):
+                    os.link(file.name, path)
+    except (OSError, RuntimeError):  # There is no home folder to write to.
+        return {"RAY_AUTH_TOKEN": _TOKEN}
+    return {}
+
+
 def _start_local(ray: ModuleType) -> None:
     # Even with the dashboard and usage statistics off, the API server asks three cloud metadata
     # services where it runs. Ray has no switch for that process, and actors do not need it.
-    with _on_loopback(), mock.patch("ray._private.node.Node.start_api_server"):
+    with _on_loopback(), _with_token(ray), mock.patch("ray._private.node.Node.start_api_server"):
         # Ray would also ask a metadata service about any TPU that it found.
         ray.init(
             "local", include_dashboard=False, resources={"TPU": 0}, _system_config=_INLINE, **_QUIET

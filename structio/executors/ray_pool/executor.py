@@ -15,12 +15,14 @@ import torch
 from torch import fx
 
 from structio.errors import DeviceError, Error
+from structio.executors.host import Host
 from structio.executors.protocol import Context, Executable, Executor, Run, trait
 from structio.executors.ray_pool.cluster import connect
-from structio.executors.ray_pool.wire import pack, pack_program, unpack
+from structio.executors.ray_pool.wire import PackedTensor, pack, pack_program, unpack
 from structio.executors.ray_pool.worker import Worker
 from structio.executors.registry import resolve_executor
 from structio.executors.staging import BindStage, Stage, Staged
+from structio.executors.torch_compile import TorchCompile
 from structio.options import Int8, Options
 from structio.program import CHECKS, Program, has_side_effect, spec_of
 from structio.state.weights import Weights
@@ -42,7 +44,7 @@ class Ray:
     threads: int | None = None
     #: Modules that workers import first, for the custom operations that those define.
     imports: Sequence[str] = ()
-    #: Passed to Ray for each actor, such as {"num_gpus": 1}.
+    #: Passed to Ray for each actor, such as {"num_gpus": 1}, which also moves its work there.
     actor_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     #: Seconds to wait for the cluster to start the workers.
     start_timeout: float = 120
@@ -66,6 +68,15 @@ class Ray:
         if self not in context.shared:
             context.shared[self] = _Pool(self, _for_workers(context.options, self._inner()))
         return Staged(program, context.shared[self].compile, _stays_here)
+
+
+def _worker_device(settings: Ray) -> torch.device | None:
+    """Ray only shows an actor its GPU, as the first. Moving tensors there is left to the actor."""
+    # Other executors take tensors on the CPU, and reach their own devices from there.
+    uses_torch = isinstance(resolve_executor(settings.executor), Host | TorchCompile)
+    return (
+        torch.device("cuda", 0) if uses_torch and settings.actor_options.get("num_gpus") else None
+    )
 
 
 def _stays_here(node: fx.Node) -> bool:
@@ -106,6 +117,7 @@ class _Pool:
                 dataclasses.replace(options, replication_factor=1),
                 threads,
                 settings.imports,
+                _worker_device(settings),
             )
             self.actors = [actor.remote(*arguments) for _ in range(count)]
             starts = [actor.ready.remote() for actor in self.actors]
@@ -141,6 +153,7 @@ class _Pool:
             node.meta["spec"] = spec_of(node).dense()
         with self._reporting():
             packed = ray.put(pack_program(stage.program))
+        devices = [spec_of(node).device for node in stage.program.outputs]
 
         def bind(weights: Weights) -> Run:
             binding = _Ticket(self._dropped)
@@ -150,7 +163,7 @@ class _Pool:
                 return actor.load.remote(program.number, packed, binding.number, references)
 
             def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
-                return self._run(binding.number, load, inputs)
+                return list(map(unpack, self._run(binding.number, load, inputs), devices))
 
             with self._reporting():
                 for index in stage.weights:
@@ -160,7 +173,7 @@ class _Pool:
 
         return bind
 
-    def _run(self, binding: int, load: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _run(self, binding: int, load: Any, inputs: Sequence[torch.Tensor]) -> list[PackedTensor]:
         actor = self._idle.get()
         try:
             with self._reporting():
@@ -168,7 +181,7 @@ class _Pool:
                 for _ in range(_ATTEMPTS):
                     outputs = self._ray.get(actor.run.remote(binding, list(map(pack, inputs))))
                     if outputs is not None:
-                        return list(map(unpack, outputs))
+                        return list(outputs)
                     self._ray.get(load(actor))
         finally:
             self._idle.put(actor)

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from structio.errors import DeviceError
-from structio.program import Program
+from structio.program import Program, TensorSpec
 from structio.program.serial import (
     UnencodableArgument,
     UnknownOperation,
     decode_program,
     encode_program,
 )
+from structio.torch_private.operators import Operator, schema_of
 from structio.torch_private.storage import borrowed
 
 
@@ -22,24 +23,21 @@ class PackedTensor(NamedTuple):
     data: Any
     dtype: torch.dtype
     shape: tuple[int, ...]
-    device: torch.device
 
 
 def pack(tensor: torch.Tensor) -> PackedTensor:
     # A copy, because NumPy would stop the caller from ever resizing the original.
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
     flat.view(tensor.shape).copy_(tensor.detach())
-    return PackedTensor(
-        flat.view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape), tensor.device
-    )
+    return PackedTensor(flat.view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape))
 
 
-def unpack(packed: PackedTensor) -> torch.Tensor:
+def unpack(packed: PackedTensor, device: torch.device) -> torch.Tensor:
     """Return a tensor with memory of its own: Ray's is read-only and shared."""
     tensor = torch.empty(packed.shape, dtype=packed.dtype, device="cpu")
     if tensor.numel():
         borrowed(tensor).view(-1).view(torch.uint8).numpy()[:] = packed.data
-    return tensor.to(packed.device)
+    return tensor.to(device)
 
 
 class PackedProgram(NamedTuple):
@@ -66,3 +64,21 @@ def unpack_program(packed: PackedProgram) -> Program:
             f"Ray's workers do not have {operation}. "
             "Name the module that defines it in Ray(imports=[...])."
         ) from None
+
+
+def move_program(program: Program, device: torch.device) -> None:
+    """Edit a program so that every tensor that it takes or makes is on `device`."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, TensorSpec):
+            return value._replace(device=device)
+        if type(value) is tuple:
+            return tuple(map(moved, value))
+        return device if isinstance(value, torch.device) else value
+
+    for node in program.graph.nodes:
+        node.meta["spec"] = moved(node.meta.get("spec"))
+        if isinstance(node.target, Operator):
+            node.args = moved(node.args)
+            if any(a.name == "device" and a.kwarg_only for a in schema_of(node.target).arguments):
+                node.update_kwarg("device", device)
