@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from structio.archive.contents import Contents, Rebinding
+from structio.archive.contents import Rebinding, Saved
 from structio.archive.operations import Rehearsal, alike
 from structio.options import OutputMode
 from structio.program import TensorSpec, spec_of
@@ -23,7 +23,7 @@ def require(holds: object, fault: str) -> None:
         raise ValueError(fault)
 
 
-def check_contents(contents: Contents) -> None:
+def check_contents(contents: Saved) -> None:
     """Raise an exception that names the first misfit, which a call would otherwise meet."""
     require(contents.variants, "it holds no program")
     rehearsal = Rehearsal()
@@ -142,7 +142,7 @@ def stand_in(node: Node) -> Any:
     return node.build(range(node.arity))
 
 
-def _check_cuts(contents: Contents, result: Structure, cuts: Any, actual: Sequence[int]) -> None:
+def _check_cuts(contents: Saved, result: Structure, cuts: Any, actual: Sequence[int]) -> None:
     options, nodes = contents.options, result.nodes[1 : result.ends[1]]
     if any(node.kind is kinds.REFERENCE for node in nodes):
         return  # An object from outside brings tensors that the file does not describe.

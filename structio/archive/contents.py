@@ -41,7 +41,7 @@ class Rebinding:
 
 
 @dataclasses.dataclass(frozen=True)
-class Contents:
+class Saved:
     parameters: Parameters
     options: Options
     variants: Sequence[tuple[Conditions, Trace]]

@@ -11,7 +11,7 @@ import torch
 
 from structio.archive import container
 from structio.archive.consistency import check_contents, require
-from structio.archive.contents import SAVED_OPTIONS, SETTINGS, Contents, Rebinding, tensor_place
+from structio.archive.contents import SAVED_OPTIONS, SETTINGS, Rebinding, Saved, tensor_place
 from structio.archive.operations import vet_operation
 from structio.archive.structures import decode_form, decode_structure
 from structio.archive.values import Decoder
@@ -37,7 +37,7 @@ from structio.tree import kinds
 from structio.tree.edits import Edit
 
 
-def read(filename: str | os.PathLike[str], classes: Iterable[Any]) -> Contents:
+def read(filename: str | os.PathLike[str], classes: Iterable[Any]) -> Saved:
     """`classes` holds classes and operations that the user supplies or allows."""
     path, decoder = container.resolve(filename, "read"), Decoder(classes)
     try:
@@ -76,10 +76,10 @@ class _Reader:
         buckets = [Bucket(d, s, self.decoder.decode(pad)) for d, s, pad in self.manifest["buckets"]]
         return Options(buckets=buckets, namespace=self.namespace, **saved)
 
-    def contents(self) -> Contents:
+    def contents(self) -> Saved:
         manifest = self.manifest
         parameters = [self._parameter(*each) for each in typed(manifest["parameters"], list)]
-        return Contents(
+        return Saved(
             Parameters(typed(manifest["name"], str), inspect.Signature(parameters)),
             self.options(),
             [self._variant(data) for data in manifest["variants"]],

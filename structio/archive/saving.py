@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from structio.archive import container
-from structio.archive.contents import SAVED_OPTIONS, SETTINGS, Contents, Rebinding
+from structio.archive.contents import SAVED_OPTIONS, SETTINGS, Rebinding, Saved
 from structio.archive.structures import encode_structure
 from structio.archive.values import Unsaveable, class_name, encode
 from structio.errors import ArchiveError, SignatureError
@@ -22,7 +22,7 @@ from structio.tree.flatten import take_apart
 from structio.tree.structure import Arguments, Node
 
 
-def write(filename: str | os.PathLike[str], contents: Contents) -> None:
+def write(filename: str | os.PathLike[str], contents: Saved) -> None:
     path, writer = container.resolve(filename, "write"), _Writer(contents)
     try:
         manifest = writer.manifest()
@@ -36,7 +36,7 @@ def write(filename: str | os.PathLike[str], contents: Contents) -> None:
 
 
 class _Writer:
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Saved) -> None:
         self.contents, self.parameters = contents, contents.parameters
         self.namespace = contents.options.namespace
         self.tensors: list[torch.Tensor] = []

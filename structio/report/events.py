@@ -46,7 +46,7 @@ class Event(NamedTuple):
         return "(transfers)" if self.limit == LINK else self.name
 
 
-class Activation(NamedTuple):
+class Allocation(NamedTuple):
     """`size` bytes at `offset` in the arena, live from event `first` to event `last`."""
 
     size: int
@@ -60,7 +60,7 @@ class Timeline:
     """One run. Nothing overlaps: each event starts when the one before it ends."""
 
     events: tuple[Event, ...]
-    activations: tuple[Activation, ...] = ()
+    activations: tuple[Allocation, ...] = ()
     #: The bytes of activations that are live during each event. A measurement has none.
     live_bytes: tuple[int, ...] = ()
     arena_bytes: int = 0

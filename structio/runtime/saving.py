@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from structio.archive.contents import Contents, tensor_place
+from structio.archive.contents import Saved, tensor_place
 from structio.archive.saving import write
 from structio.errors import ArchiveError
 from structio.options import Int8
@@ -22,7 +22,7 @@ def save(pipeline: Pipeline, filename: str | os.PathLike[str]) -> None:
         write(filename, _contents(pipeline))
 
 
-def _contents(pipeline: Pipeline) -> Contents:
+def _contents(pipeline: Pipeline) -> Saved:
     options, subject, buckets = pipeline.options, pipeline.engine.subject, pipeline.buckets
     model, variants = subject.model, _current_variants(pipeline.engine)
     named: dict[str, Any] = {}
@@ -35,7 +35,7 @@ def _contents(pipeline: Pipeline) -> Contents:
         for key, found in table.items():
             trims.setdefault(key, []).extend(found)
     unsteady = any(v.trace.generators or v.trace.changes_model for v in variants)
-    return Contents(
+    return Saved(
         parameters=subject.parameters,
         options=options,
         variants=[(v.conditions, _in_int8(v) if quantized else v.trace) for v in variants],

@@ -18,7 +18,7 @@ from structio.report.events import (
     MATRIX,
     UPLOAD,
     VECTOR,
-    Activation,
+    Allocation,
     Event,
     Timeline,
 )
@@ -32,7 +32,7 @@ def estimate(schedule: Schedule, profile: Profile) -> Timeline:
     )
     buffers = list(schedule.buffers.values())
     placed = zip(buffers, schedule.arena.offsets, strict=True)
-    activations = tuple(Activation(*buffer, offset) for buffer, offset in placed)
+    activations = tuple(Allocation(*buffer, offset) for buffer, offset in placed)
     live = tuple(live_bytes(buffers, len(events)))
     guessed = frozenset(operation_name(s.node.target) for s in schedule.steps if is_guessed(s.node))
     return Timeline(events, activations, live, schedule.arena.size, schedule.weight_bytes, guessed)
