@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import structio
+
 PACKAGE = Path(__file__).parent.parent / "structio"
 #: Each row may import only the rows above it. Within a row, no two may import each other.
 LAYERS = [
@@ -25,6 +27,8 @@ LAYERS = [
     {"testing"},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
+#: Names that the docs and the call path give one meaning.
+KEY_NAMES = {"Call", "Plan", "Step", "Trace", "Variant", *structio.__all__}
 FILES = {
     path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
     for path in sorted(PACKAGE.rglob("*.py"))
@@ -83,13 +87,23 @@ def cycle_in(graph):
 
 
 def repeated_classes(files):
-    """Public classes that share a name. A private one is never seen outside its file."""
-    homes = collections.defaultdict(list)
+    """Classes whose one name would confuse: two that leave their folders, or a key name."""
+    homes, shared = collections.defaultdict(list), set()
     for file, tree in files.items():
         for node in tree.body:
-            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+            if isinstance(node, ast.ClassDef):
                 homes[node.name].append(file)
-    return {name: found for name, found in homes.items() if len(found) > 1}
+        folder = ".".join(["structio", *file.split("/")[:-1], ""])
+        shared |= {name for name in imports(tree) if not name.startswith(folder)}
+
+    def leaves_folder(name, file):
+        return f"structio.{file.removesuffix('.py').replace('/', '.')}.{name}" in shared
+
+    return {
+        name: found
+        for name, found in homes.items()
+        if sum(name in KEY_NAMES or leaves_folder(name, file) for file in found) > 1
+    }
 
 
 def private_uses(tree):
@@ -148,21 +162,21 @@ def test_the_checks_above_find_faults(file, line):
 @pytest.mark.parametrize(
     "back",
     [
-        "def f():\n    from structio.a.one import A",
+        "def f():\n    from structio.a.one import Plan",
         "if TYPE_CHECKING:\n    from structio.a import one",
         "import structio.a.one",
-        "from structio.a import A",
+        "from structio.a import Plan",
     ],
 )
 def test_hidden_cycles_and_repeated_names_are_found(back):
     texts = {
-        "a/__init__.py": "from structio.a.one import A",
-        "a/one.py": "from structio.a.two import B\nclass A: ...",
-        "a/two.py": f"{back}\nclass A: ...",
+        "a/__init__.py": "from structio.a.one import Plan",
+        "a/one.py": "from structio.a.two import B\nclass Plan: ...",
+        "a/two.py": f"{back}\nclass Plan: ...",
     }
     files = {file: ast.parse(text) for file, text in texts.items()}
     assert "a/two.py" in cycle_in(imported_files(files))
-    assert repeated_classes(files) == {"A": ["a/one.py", "a/two.py"]}
+    assert repeated_classes(files) == {"Plan": ["a/one.py", "a/two.py"]}
 
 
 def test_import_loads_no_extra_and_no_executor():
