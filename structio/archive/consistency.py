@@ -108,13 +108,16 @@ def _check_leaf(
         require(alike(base, node.meta), "a result does not fit what the program gives")
         return
     require(view.shape == tuple(node.meta.shape), "a view has another shape than its result")
-    require(base.dtype == node.meta.dtype, "a view has another dtype than its result")
+    dtype = base.dtype if view.reading is None else getattr(torch, view.reading[0])
+    require(dtype == node.meta.dtype, "a view has another dtype than its result")
     require(len(view.stride) == len(view.shape), "a view's strides do not fit its shape")
     require(min((*view.stride, view.offset)) >= 0, "a view runs backwards")
     if not isinstance(outside, int):
         size = base.numel if outside is None else span(base.shape, base.stride())
-        reach = span(view.shape, view.stride)
-        require(not reach or view.offset + reach <= size, "a view leaves its tensor")
+        reach = span(view.shape, view.stride) * dtype.itemsize
+        start = view.offset * (1 if view.reading else dtype.itemsize)
+        fits = not reach or start + reach <= size * base.dtype.itemsize
+        require(fits, "a view leaves its tensor")
 
 
 def _check_edits(trace: Trace, arguments: Structure) -> None:

@@ -157,9 +157,7 @@ class _Reader:
         return Leaf(
             None if outside is not None else typed(output, int),
             None if outside is None else self._outside(outside),
-            None
-            if view is None
-            else View(integers(view[0]), integers(view[1]), typed(view[2], int)),
+            None if view is None else _view(*view),
             typed(parameter, bool),
         )
 
@@ -180,3 +178,11 @@ def _trim(data: Any) -> tuple[list[Any], tuple[int, ...]]:
     return [(output, dim, bucket, typed(n, int)) for output, dim, bucket, n in cuts], integers(
         sizes
     )
+
+
+def _view(shape: Any, stride: Any, offset: Any, reading: Any = None) -> View:
+    if reading is not None:
+        name, conjugate, negative = reading
+        typed(vars(torch).get(name), torch.dtype)
+        reading = name, typed(conjugate, bool), typed(negative, bool)
+    return View(integers(shape), integers(stride), typed(offset, int), reading)

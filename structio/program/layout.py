@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from structio.program.graph import TensorSpec
-from structio.torch_private.tensors import address
+from structio.torch_private.tensors import address, with_lazy_signs
 
 
 class View(NamedTuple):
@@ -16,8 +16,19 @@ class View(NamedTuple):
     stride: tuple[int, ...]
     #: In elements, from the other tensor's first.
     offset: int
+    #: Set for a view that reads the memory in another way: the name of its dtype, and whether it
+    #: is conjugate and negative. Its offset then counts bytes.
+    reading: tuple[str, bool, bool] | None = None
 
     def of(self, base: torch.Tensor) -> torch.Tensor:
+        if self.reading is not None:
+            name, *signs = self.reading
+            view = base.new_empty(0, dtype=getattr(torch, name))
+            first = int(base.storage_offset()) * base.element_size() + self.offset
+            if first % view.element_size():
+                raise RuntimeError(f"The storage offset does not allow a view as torch.{name}.")
+            view.set_(base.untyped_storage(), first // view.element_size(), self.shape, self.stride)
+            return with_lazy_signs(view, *signs)
         start = int(base.storage_offset()) + self.offset
         return base.as_strided(self.shape, self.stride, start)
 
@@ -53,6 +64,20 @@ def memory_order(spec: TensorSpec) -> list[int] | None:
         else:
             return candidate
     return None if spec.numel else order
+
+
+def repeats_elements(spec: TensorSpec) -> bool:
+    """Whether two of a tensor's elements are the same memory."""
+    reach = 0
+    for step, size in sorted(zip(spec.stride, spec.shape, strict=True)):
+        if size > 1 and step <= reach:
+            break
+        reach += step * (size - 1)
+    else:
+        return False
+    count = span(spec.shape, spec.stride)
+    offsets = torch.arange(count, device="cpu").as_strided(spec.shape, spec.stride)
+    return spec.numel > count or len(offsets.unique()) < spec.numel
 
 
 def positions(base: TensorSpec, view: View) -> torch.Tensor:

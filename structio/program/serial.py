@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 
+from structio.program.functional import define_if_functional_form
 from structio.program.graph import Origin, Program, TensorSpec, origin_of
 from structio.torch_private.operators import Operator, schema_of
 
@@ -100,6 +101,7 @@ def decode_program(data: Any, vet: Callable[[Operator], None] = lambda op: None)
 
 def _operator(name: str, origin: Origin) -> Operator:
     namespace, packet, overload = name.split(".")
+    define_if_functional_form(namespace, packet, overload)
     try:
         op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
     except AttributeError:

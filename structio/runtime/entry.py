@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from structio.program.layout import View, span
 from structio.runtime.variant import Variant
@@ -17,6 +18,7 @@ from structio.signature.binding import Call
 from structio.signature.fast_check import emit_check, tensor_name
 from structio.source import Source, tuple_text
 from structio.state.places import Place
+from structio.torch_private.autograd import IN_DUAL_LEVEL
 from structio.torch_private.dispatch import autocast_disabled
 from structio.trace.conditions import autocast_state
 from structio.trace.result import Outside
@@ -88,6 +90,7 @@ class _Emitter:
         self.rows: dict[tuple[int | None, View | None], str] = {}
         self.arguments = call.flat.structure
         leaves = zip(self.arguments.leaves, call.flat.tensors, strict=True)
+        self.distinct_leaves = [i for i in self.arguments.leaves if i not in self.arguments.same]
         self.need_gradients = {index for index, tensor in leaves if tensor.requires_grad}
 
     def object(self, outside: Outside) -> str:
@@ -114,6 +117,8 @@ class _Emitter:
             add(f"if v{index} is not {bind(pinned)}: return MISS")
         stale = "not state.unchanged()" + " or variant.weights.changed()" * bool(trace.weights)
         add(f"if ({stale}) and not variant.refresh(): return MISS")
+        tensors = tuple_text([tensor_name(self.arguments, i) for i in self.distinct_leaves])
+        add(f"if {IN_DUAL_LEVEL.format(bind(forward_ad))}: variant.refuse_tangents({tensors})")
 
     def run(self) -> None:
         add, bind, trace = self.source.add, self.source.bind, self.trace
@@ -150,7 +155,7 @@ class _Emitter:
         """Make evenly spaced views of one output together, at a quarter of the cost."""
         groups: dict[tuple[Any, ...], set[int]] = collections.defaultdict(set)
         for output, _, view, _ in self.trace.leaves.values():
-            if output is not None and view is not None:
+            if output is not None and view is not None and view.reading is None:
                 groups[output, view.shape, view.stride].add(view.offset)
         for (output, shape, stride), found in groups.items():
             offsets = sorted(found)

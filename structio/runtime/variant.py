@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from structio.errors import DeviceError, Error
+from structio.errors import DeviceError, Error, TraceError
 from structio.executors.protocol import Executable, Run
 from structio.program.layout import overlaps
 from structio.signature.binding import Call
@@ -15,6 +15,7 @@ from structio.state.objects import Changed
 from structio.state.places import Place
 from structio.state.probes import never
 from structio.state.weights import Weights, WeightStore
+from structio.torch_private.autograd import has_tangent
 from structio.torch_private.dispatch import autocast_disabled
 from structio.trace.conditions import Cause, Conditions, Hurdle
 from structio.trace.result import Trace
@@ -111,6 +112,17 @@ class Variant:
         with executor_work("load the weights"):
             run = self.executable.bind(Weights(self.weight_tensors(), self._store))
         return run(*inputs)
+
+    def refuse_tangents(self, arguments: Sequence[torch.Tensor]) -> None:
+        """A program would drop the tangents of forward-mode autograd without a word."""
+        own = (p for p in (*self.trace.weights, *self.trace.inputs) if isinstance(p, Place))
+        named = [*(("An argument", t) for t in arguments), *((p.path, p.obj) for p in own)]
+        for name, tensor in named:
+            if has_tangent(tensor):
+                raise TraceError(
+                    f"{name} has a forward-mode tangent, and structio runs inference only. "
+                    "Call the model itself, or pass forward_ad.unpack_dual(tensor).primal."
+                )
 
     def overlap(self, *inputs: torch.Tensor) -> frozenset[tuple[int, int, int]]:
         weights = [w.obj for w in self.trace.weights if isinstance(w, Place)]

@@ -1,13 +1,31 @@
-"""Calling an operator without passing through its autograd kernel."""
+"""Calling an operator without its autograd kernel, and noticing derivatives."""
 
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from structio.torch_private.operators import Operator
 
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _any_requires_grad: Any = torch._C._any_requires_grad
+_functorch: Any = torch._C._functorch
+_DIFFERENTIATING = (_functorch.TransformType.Grad, _functorch.TransformType.Jvp)
+
+#: What `forward_ad.make_dual` calls.
+make_dual = torch._make_dual
+#: An expression over `forward_ad` that is true while any tensor could have a tangent.
+IN_DUAL_LEVEL = "{}._current_level >= 0"
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def differentiating() -> bool:
+    """Whether this thread is inside `torch.func.grad`, `jvp` or a transform built on them."""
+    layers = _functorch.get_interpreter_stack()
+    return layers is not None and any(layer.key() in _DIFFERENTIATING for layer in layers)
 
 
 def call_lean(op: Operator, *args: Any) -> Any:

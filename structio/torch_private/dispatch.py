@@ -52,6 +52,8 @@ mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 to_copy = aten._to_copy.default
 read_scalar = aten._local_scalar_dense.default
 batch_norm_updating = aten._native_batch_norm_legit.default
+#: Views that change what memory means, and not where it is read.
+CONJUGATE, NEGATIVE = aten._conj.default, aten._neg_view.default
 #: Views that their schemas do not declare, or that assume strides, and what they mean.
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
 #: Composite operations whose kernels read an argument's values behind the dispatcher's back.
@@ -100,7 +102,7 @@ class OperationMode(TorchDispatchMode):
         _C._push_on_torch_dispatch_stack(self)
         try:
             with _C._RestorePythonTLSSnapshot(), contextlib.ExitStack() as stack:
-                if has_autocast_rule(op):
+                if has_autocast_rule(op, args):
                     stack.enter_context(autocast_disabled())
                 return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
         finally:
@@ -138,9 +140,19 @@ def is_composite(op: Operator) -> bool:
     )
 
 
+def has_autocast_rule(op: Operator, args: Sequence[Any]) -> bool:
+    """Whether autocast casts for `op` on the device of these arguments."""
+    flat = (item for arg in args for item in (arg if isinstance(arg, list | tuple) else [arg]))
+    devices = {item.device.type for item in flat if isinstance(item, torch.Tensor)}
+    # A 0-d tensor on the CPU may join tensors on any device.
+    return autocast_rule_exists(op, min(devices - {"cpu"}, default="cpu"))
+
+
 @functools.cache
-def has_autocast_rule(op: Operator) -> bool:
-    return bool(_has_kernel(op.name(), _Key.AutocastCPU))
+def autocast_rule_exists(op: Operator, device_type: str) -> bool:
+    renamed = device_type == _C._get_privateuse1_backend_name()
+    key = getattr(_Key, f"Autocast{'PrivateUse1' if renamed else device_type.upper()}", None)
+    return key is not None and bool(_has_kernel(op.name(), key))
 
 
 def default_device() -> torch.device | None:
@@ -158,12 +170,18 @@ def is_cond(function: object) -> bool:
 
 
 def script_attributes(module: Any) -> dict[str, Any]:
-    """Return the tensors and other attributes of a TorchScript module and those inside it."""
-    found = dict((*module.named_parameters(), *module.named_buffers()))
-    for prefix, part in module.named_modules():
-        for name, (_, is_parameter) in part._concrete_type.get_attributes().items():
-            if not is_parameter and isinstance(value := getattr(part, name), int | float | str):
-                found[f"{prefix}.{name}".lstrip(".")] = value
+    """Return the submodules, tensors and other attributes of a TorchScript module."""
+    found = dict(module.named_children())
+    for name in _C.ConcreteModuleType.from_jit_type(module._c._type()).get_attributes():
+        value = module._c.getattr(name)
+        if isinstance(value, torch.Tensor | int | float | str | None):
+            found[name] = value
+        elif isinstance(value, list | tuple | dict):
+            # Each reading makes a new container, so its items are listed instead.
+            items = dict(value if isinstance(value, dict) else enumerate(value))
+            tensors = {k: items.pop(k) for k in list(items) if isinstance(items[k], torch.Tensor)}
+            found |= {f"{name}[{key!r}]": tensor for key, tensor in tensors.items()}
+            found[f"{name}[:]"] = repr(items)
     return found
 
 

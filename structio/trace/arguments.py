@@ -61,7 +61,7 @@ class TracedArguments:
                 if type(tensor) is torch.nn.Parameter:
                     alias = torch.nn.Parameter(alias, requires_grad=False)
                 self._given[index] = alias
-                self.escapes.gradients[id(alias)] = tensor.requires_grad
+                self.escapes.recorder.history.originals[id(alias)] = tensor
                 memory.add_external(alias, index, structure.node_paths[index])
                 if structure.nodes[index].kind is kinds.ARRAY:
                     self._given[index] = self.escapes.arrays.expose(alias, given=True)

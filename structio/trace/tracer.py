@@ -15,15 +15,18 @@ from structio.state.places import Place
 from structio.state.readers import CACHED_FUNCTION, tensors_near
 from structio.torch_private import dispatch
 from structio.trace.arguments import TracedArguments
+from structio.trace.conditions import autocast_state
 from structio.trace.python import reliance
 from structio.trace.python.observer import Observer, observably
 from structio.trace.python.snapshot import Snapshot
+from structio.trace.record import scripted
 from structio.trace.record.assembly import assemble
 from structio.trace.record.escapes import Escapes
 from structio.trace.record.memory import Memory
 from structio.trace.record.outputs import plan_outputs
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import Tape
+from structio.trace.recovery import run_cleanly
 from structio.trace.result import Leaf, Outside, Trace
 from structio.tree import kinds
 from structio.tree.constants import EXACT, type_name
@@ -39,22 +42,14 @@ def trace(
     roots: Sequence[Any], flat: Flat, call: Callable[[list[Any]], Any], options: Options
 ) -> Trace:
     """Trace `call(arguments)`, which runs the model in `roots`. Neither it nor they change."""
-    return observably(functools.partial(_trace, roots, flat, call, options))
-
-
-def _trace(
-    roots: Sequence[Any], flat: Flat, call: Callable[[list[Any]], Any], options: Options
-) -> Trace:
-    with as_if_tracing():
-        # A change that no call would repeat, by another thread or to a cache, spoils a trace.
-        for attempt in range(1, _ATTEMPTS + 1):
-            with contextlib.closing(_Tracer(flat, options)) as tracer:
-                tracer.add_roots(roots)
-                result, changes = tracer.run(call)
-                upset = tracer.snapshot.upset
-                if upset is None or (attempt > 1 and upset.form.cls is CACHED_FUNCTION):
-                    return tracer.finish(result, changes)
-        raise TraceError(f"Another thread keeps changing {upset and upset.path} during the trace.")
+    # A change that no call would repeat, by another thread or to a cache, spoils a trace.
+    for attempt in range(1, _ATTEMPTS + 1):
+        with contextlib.closing(_Tracer(flat, options)) as tracer:
+            work = functools.partial(tracer.attempt, roots, call, attempt)
+            if finished := run_cleanly(functools.partial(observably, work), tracer.roll_back):
+                return finished
+            upset = tracer.snapshot.upset
+    raise TraceError(f"Another thread keeps changing {upset and upset.path} during the trace.")
 
 
 class _Tracer:
@@ -63,16 +58,29 @@ class _Tracer:
         self.snapshot = Snapshot()
         self.observer = Observer(self.snapshot, options.assume_constant)
         self.roots: Sequence[Any] = ()
-        self.memory = Memory(Tape(), self.snapshot.locate)
+        self.memory = Memory(Tape(), functools.partial(scripted.locate, self.snapshot))
         self.recorder = Recorder(self.memory, self.observer.origin)
         self.escapes = Escapes(self.recorder, self.observer)
         self.arguments = TracedArguments(flat, self.escapes)
+        self._undone = False
         self.observer.refuse = self.recorder.refuse
 
     def close(self) -> None:
         """Break the cycles between the parts, which would keep the call's tensors alive."""
         for part in (self.escapes, self.recorder, self.memory, self.observer, self.arguments):
             vars(part).clear()
+
+    def attempt(
+        self, roots: Sequence[Any], call: Callable[[list[Any]], Any], number: int
+    ) -> Trace | None:
+        """Return the trace, unless it was spoilt."""
+        with as_if_tracing():
+            self.add_roots(roots)
+            result, changes = self.run(call)
+            upset = self.snapshot.upset
+            if upset is None or (number > 1 and upset.form.cls is CACHED_FUNCTION):
+                return self.finish(result, changes)
+        return None
 
     def add_roots(self, roots: Sequence[Any]) -> None:
         add, structure = self.snapshot.add_root, self.flat.structure
@@ -92,11 +100,15 @@ class _Tracer:
     ) -> tuple[Flat, list[_Change]]:
         """Run the model, flatten what it returned and stored, and undo what it changed."""
         self.arguments.add_tensors()
+        autocast = autocast_state()
         try:
             with self.recorder.mode.active(), self.escapes:
                 with self.observer.active(sys._getframe()):
                     returned = call(self.arguments.build())
+                if autocast_state() != autocast:
+                    self.recorder.refuse("leaves autocast changed. Use `with torch.autocast(...):`")
                 with dispatch.function_modes_off():
+                    scripted.refuse_unseen_work(self.snapshot)
                     changes: list[_Change] = [*self.arguments.changes(), *self._model_changes()]
                     result = self._flatten(returned, changes)
             if self.recorder.refusal is None:
@@ -105,9 +117,7 @@ class _Tracer:
             if self.recorder.refusal is None:
                 raise
         finally:
-            self.observer.world.roll_back()
-            self.snapshot.roll_back()
-            self.arguments.roll_back()
+            self.roll_back()
         if refusal := self.recorder.refusal:
             raise refusal from None
         return result, changes
@@ -117,7 +127,15 @@ class _Tracer:
         self.arguments.roll_back()
         with contextlib.closing(_Tracer(self.flat, self.options)) as second:
             second.add_roots(self.roots)
-            second.run(call, again=True)
+            run_cleanly(functools.partial(second.run, call, again=True), second.roll_back)
+
+    def roll_back(self) -> None:
+        """Undo the model's changes. After that the places belong to the trace, so never again."""
+        if not self._undone:
+            self.observer.world.roll_back()
+            self.snapshot.roll_back()
+            self.arguments.roll_back()
+            self._undone = True
 
     def _model_changes(self) -> list[tuple[Place, Edit, list[Any]]]:
         with dispatch.unobserved():

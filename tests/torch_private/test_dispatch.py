@@ -55,8 +55,11 @@ def test_handler_can_tell_that_the_caller_autocasts():
         with torch.autocast("cpu"):
             x.neg()
     assert seen == [False, True]
-    assert dispatch.has_autocast_rule(aten.linear.default)
-    assert not dispatch.has_autocast_rule(aten.neg.default)
+    assert dispatch.has_autocast_rule(aten.linear.default, [randn(2)])
+    assert not dispatch.has_autocast_rule(aten.neg.default, [randn(2)])
+    assert not dispatch.has_autocast_rule(aten.linear.default, [[randn(2, device="meta")]])
+    on = {d: dispatch.autocast_rule_exists(aten.softmax.int, d) for d in ("cpu", "cuda")}
+    assert on == {"cpu": False, "cuda": True}
 
 
 def test_first_call_does_not_import_dynamo():

@@ -13,7 +13,8 @@ class _Collector(threading.local):
 #: Kept up to date for each thread inside `following_the_collector`.
 collector = _Collector()
 _lock = threading.Lock()
-_followers = 0
+#: The threads that are inside it.
+_followers: set[int] = set()
 
 
 def _first(phase: str, info: object) -> None:
@@ -24,20 +25,30 @@ def _last(phase: str, info: object) -> None:
     collector.running = phase == "start"
 
 
+def is_following() -> bool:
+    return threading.get_ident() in _followers
+
+
+def set_following(following: bool) -> None:
+    """All traces share one pair of callbacks, so that the list never shifts under one of them.
+
+    A call that was interrupted is made good by the next.
+    """
+    with _lock:
+        (_followers.add if following else _followers.discard)(threading.get_ident())
+        others = [callback for callback in gc.callbacks if callback not in (_first, _last)]
+        if not _followers:
+            gc.callbacks[:] = others
+        elif _first not in gc.callbacks:
+            gc.callbacks[:] = [_first, *others, _last]
+    collector.running = False
+
+
 @contextlib.contextmanager
 def following_the_collector() -> Iterator[None]:
-    """All traces share one pair of callbacks, so that the list never shifts under one of them."""
-    global _followers
-    with _lock:
-        if not _followers:
-            gc.callbacks[:] = [_first, *gc.callbacks, _last]
-        _followers += 1
-    collector.running = False
+    outer = is_following()
+    set_following(True)
     try:
         yield
     finally:
-        with _lock:
-            _followers -= 1
-            if not _followers:
-                gc.callbacks.remove(_first)
-                gc.callbacks.remove(_last)
+        set_following(outer)

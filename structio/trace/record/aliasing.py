@@ -8,8 +8,8 @@ import torch
 
 from structio.errors import TraceError
 from structio.program import TensorSpec
-from structio.program.layout import View, memory_order, positions
-from structio.torch_private.dispatch import RESHAPES, aten
+from structio.program.layout import View, memory_order, positions, repeats_elements
+from structio.torch_private.dispatch import CONJUGATE, NEGATIVE, RESHAPES, aten
 from structio.torch_private.operators import named_arguments
 from structio.trace.record.tape import Step, Tape
 
@@ -26,6 +26,7 @@ class Derivation(NamedTuple):
 #: `select` at a position that a tensor gives. Its arguments are the dimension, the step that gives
 #: the position, and the position in the traced call.
 DYNAMIC_SELECT = aten.index.Tensor
+_SIGNS = (CONJUGATE, NEGATIVE)
 
 
 class Value:
@@ -56,13 +57,21 @@ class Value:
             value = value.parent
         return value
 
-    def selections(self) -> Iterator[Derivation]:
-        """Yield the dynamic selections that make `offset` hold only for the traced call."""
+    def lineage(self) -> Iterator["Value"]:
+        """Yield this value, then its parent, and so on to the root."""
         value: Value | None = self
         while value is not None:
-            if value.derivation is not None and value.derivation.op is DYNAMIC_SELECT:
-                yield value.derivation
+            yield value
             value = value.parent
+
+    def selections(self) -> Iterator[Derivation]:
+        """Yield the dynamic selections that make `offset` hold only for the traced call."""
+        derivations = (value.derivation for value in self.lineage())
+        return (how for how in derivations if how is not None and how.op is DYNAMIC_SELECT)
+
+    def changes_signs(self) -> bool:
+        """Whether a conjugate or negative view lies between this value and its root."""
+        return any(v.derivation and v.derivation.op in _SIGNS for v in self.lineage())
 
     @property
     def view(self) -> View:
@@ -95,7 +104,8 @@ def _derive(tape: Tape, parent: Step, value: Value) -> Step:
         return reshape(tape, row, value.spec.shape)
     if op in RESHAPES:
         return reshape(tape, parent, value.spec.shape)
-    if op in (aten.view.dtype, aten.view_as_complex.default):
+    lazy = op is aten.view_as_real.default and value.changes_signs()
+    if lazy or op in (aten.view.dtype, aten.view_as_complex.default):
         parent = _contiguous(tape, parent)
     return tape.add(op, (parent, *args), value.spec, **kwargs)
 
@@ -112,9 +122,11 @@ def write(tape: Tape, value: Value, step: Step) -> None:
     """Make `step` the contents of `value`, and carry that through to the memory it views."""
     root = value.root
     read(tape, value)
+    # A view that repeats elements cannot take back a part of itself: the repeats would disagree.
+    direct = any(repeats_elements(view.spec) for view in value.lineage())
     while True:
         value.step, value.seen = step, root.writes + 1
-        how, parent = value.derivation, value.parent
+        how, parent = None if direct else value.derivation, value.parent
         if parent is None:
             break
         if how is not None and how.op is DYNAMIC_SELECT:
@@ -192,6 +204,8 @@ def _gather(tape: Tape, root: Step, value: Value) -> Step:
 
 def _scatter(tape: Tape, root: Value, value: Value, step: Step) -> Step:
     assert root.step is not None
+    if value.changes_signs():
+        raise TraceError("writes to a strided view of a conjugate. Call resolve_conj() first")
     flat = reshape(tape, root.step, [root.spec.numel])
     arguments = (flat, [_positions_in_root(tape, value)], reshape(tape, step, [value.spec.numel]))
     return reshape(tape, tape.add(aten.index_put.default, arguments, flat.spec), root.spec.shape)
@@ -220,6 +234,8 @@ def _unpermute(tape: Tape, old: Step, new: Step, arguments: Mapping[str, Any]) -
 _INVERSES: dict[Any, _Inverse] = {
     **dict.fromkeys((*RESHAPES, aten.unsqueeze.default, aten.squeeze.default), _unshape),
     **dict.fromkeys((aten.squeeze.dim, aten.squeeze.dims), _unshape),
+    CONJUGATE: _undo(aten.conj_physical.default),
+    NEGATIVE: _undo(aten.neg.default),
     aten.permute.default: _unpermute,
     aten.t.default: _undo(aten.t.default),
     aten.transpose.int: _undo(aten.transpose.int, "dim0", "dim1"),

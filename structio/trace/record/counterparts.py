@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from structio.program.functional import functional_form
 from structio.torch_private.operators import Operator, schema_of
 
 
@@ -28,6 +29,10 @@ def _overloads(op: Operator, name: str) -> list[Any]:
 @functools.cache
 def functional_twin(op: Operator) -> Operator | None:
     """Return the overload that returns what `op` writes, after any other results of `op`."""
+    if op.namespace != "aten":
+        # Only torch's own names say which operations are relatives.
+        views = any(r.alias_info and not r.alias_info.is_write for r in schema_of(op).returns)
+        return None if views else functional_form(op)
     name = op.overloadpacket.__name__
     stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     wanted = [kind for _, kind in _parameters(op)]

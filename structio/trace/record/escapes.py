@@ -3,6 +3,7 @@
 import inspect
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from structio.errors import TraceError
-from structio.torch_private import dispatch
+from structio.torch_private import autograd, dispatch
 from structio.trace.python.observer import Observer
 from structio.trace.python.patches import unpatched
-from structio.trace.record import indexing
+from structio.trace.record import aliasing, history, indexing
+from structio.trace.record.memory import External
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import tensors_in
 
@@ -30,8 +33,8 @@ class Escapes(TorchFunctionMode):
         #: The identities of the tensors that the model has looked at in any way.
         self.seen: set[int] = set()
         self.asked_for_gradients = False
-        #: For each stand-in of an argument, whether the caller's tensor requires a gradient.
-        self.gradients: dict[int, bool] = {}
+        #: The tensors from outside whose place in their storage the model has asked for.
+        self.offsets: set[External] = set()
         #: While `nn.TransformerEncoder` would use nested tensors, which positions are padding.
         self.padding: Tensor | None = None
         self._arrays: Arrays | None = None
@@ -50,6 +53,8 @@ class Escapes(TorchFunctionMode):
         self.seen.update(map(id, args))
         if kwargs:
             self.seen.update(map(id, kwargs.values()))
+        if autograd.differentiating():
+            raise self.recorder.refuse(history.DERIVATIVES)
         if handler := _cond if dispatch.is_cond(func) else _HANDLERS.get(func):
             return handler(self, func, *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
@@ -117,10 +122,19 @@ def _strided(escapes: Escapes, func: Any, tensor: Tensor, *args: Any, **kwargs: 
     """An offset that is not taken from the tensor's own counts from the start of its storage."""
     offset = args[2] if len(args) > 2 else kwargs.get("storage_offset")
     memory = escapes.recorder.memory
-    outside = escapes.privately(memory.value_of, tensor).root in memory.externals
-    if offset is not None and outside and "storage_offset" not in escapes.observer.snapshot.names:
+    outside = memory.externals.get(escapes.privately(memory.value_of, tensor).root)
+    if offset is not None and outside is not None and outside not in escapes.offsets:
         raise escapes.recorder.refuse("uses a strided view that may reach outside its tensor")
     return func(tensor, *args, **kwargs)
+
+
+def _offset(escapes: Escapes, func: Any, tensor: Tensor) -> Any:
+    memory = escapes.recorder.memory
+    value = escapes.privately(memory.value_of, tensor)
+    escapes.privately(aliasing.fix_offset, memory.tape, value)
+    if value.root in memory.externals:
+        escapes.offsets.add(memory.externals[value.root])
+    return func(tensor)
 
 
 def _cond(escapes: Escapes, func: Any, flag: Any, then: Any, otherwise: Any, operands: Any) -> Any:
@@ -177,8 +191,36 @@ def _copy(escapes: Escapes, func: Any, tensor: Tensor, memo: dict[int, Any]) -> 
 
 
 def _requires_grad(escapes: Escapes, func: Any, tensor: Tensor) -> Any:
+    if history.asked_by_autograd(2):
+        raise escapes.recorder.refuse(history.DERIVATIVES)
+    _rely_on_history(escapes, tensor)
+    return escapes.recorder.history.requires_grad(tensor)
+
+
+def _rely_on_history(escapes: Escapes, tensor: Tensor) -> None:
     escapes.asked_for_gradients = True
-    return escapes.gradients.get(id(tensor)) or func(tensor)
+    memory = escapes.recorder.memory
+    if (value := memory.known(tensor)) and (value not in memory.externals or value.writes):
+        escapes.observer.settings.add(torch.is_grad_enabled)
+
+
+def _graph(escapes: Escapes, func: Any, tensor: Tensor) -> Any:
+    """Serve `grad_fn` and `is_leaf`, where eager would have no graph to show either."""
+    _rely_on_history(escapes, tensor)
+    past = escapes.recorder.history
+    if past.has_history(tensor) or (id(tensor) in past.originals and past.requires_grad(tensor)):
+        raise escapes.recorder.refuse(
+            "looks at a tensor's autograd history, which a program does not have. "
+            "Call it under torch.no_grad(), with arguments that require no gradient"
+        )
+    return func(tensor)
+
+
+def _await_gradient(escapes: Escapes, func: Any, tensor: Tensor, *hook: Any, **named: Any) -> Any:
+    """No gradient ever reaches a tensor of the call, so there is none to retain or to hook."""
+    if tensor.requires_grad or not escapes.recorder.history.requires_grad(tensor):
+        return func(tensor, *hook, **named)
+    return RemovableHandle(OrderedDict()) if hook or named else None
 
 
 def _refusing(problem: str) -> Callable[..., Any]:
@@ -217,7 +259,7 @@ _RAW = _refusing(
     "takes a tensor's raw memory, where its values cannot be followed. "
     "Wrap that code with torch.library.custom_op"
 )
-_GRADIENTS = _refusing("computes gradients, and structio runs inference only")
+_GRADIENTS = _refusing(history.DERIVATIVES)
 _tensor: Any = Tensor
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.tolist, Tensor.__float__, Tensor.__int__), _read),
@@ -229,10 +271,14 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.__dlpack__, Tensor.__reduce_ex__), _RAW),
     **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _RAW),
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _GRADIENTS),
+    autograd.make_dual: _GRADIENTS,
+    **dict.fromkeys((_tensor.grad_fn.__get__, _tensor.is_leaf.__get__), _graph),
+    **dict.fromkeys((Tensor.retain_grad, Tensor.register_hook), _await_gradient),
     Tensor.__getitem__: _index,
     Tensor.__setitem__: _index,
     _tensor.grad.__get__: _gradient,
     **dict.fromkeys((Tensor.as_strided, torch.as_strided), _strided),
+    Tensor.storage_offset: _offset,
     Tensor.numpy: _to_numpy,
     Tensor.__array__: _to_bare_array,
     Tensor.__deepcopy__: _copy,

@@ -11,8 +11,15 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from structio.errors import TraceError
 from structio.program import TensorSpec
-from structio.program.layout import extent, same_layout, span
-from structio.torch_private.tensors import address, storage_id, unsupported_tensor
+from structio.program.layout import extent, repeats_elements, same_layout, span
+from structio.torch_private.dispatch import lazy_conjugation
+from structio.torch_private.tensors import (
+    address,
+    storage_id,
+    unsupported_tensor,
+    version,
+    with_lazy_signs,
+)
 from structio.trace.record import aliasing
 from structio.trace.record.aliasing import Derivation, Value
 from structio.trace.record.tape import Step, Tape
@@ -51,12 +58,12 @@ class Memory:
         #: Whether a tensor that appears from nowhere is a kernel's own constant.
         self.inside_kernel = 0
         self.shadowed = False
-        self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}
+        self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value, int]] = {}
         self._roots: dict[int, tuple[StorageWeakRef, Value, int]] = {}
         self._neighbours: dict[int, list[External]] = defaultdict(list)
 
     def assign(self, tensor: torch.Tensor, value: Value) -> Value:
-        self._values[id(tensor)] = weakref.ref(tensor), value
+        self._values[id(tensor)] = weakref.ref(tensor), value, version(tensor)
         return value
 
     def add_root(self, tensor: torch.Tensor, step: Step) -> Value:
@@ -92,6 +99,8 @@ class Memory:
         if not shift and not lazy and same_layout(parent.spec, spec):
             return self.assign(tensor, parent)
         if how is None:
+            if parent.changes_signs():
+                raise TraceError("takes a strided view of a conjugate. Call resolve_conj() first")
             aliasing.fix_offset(self.tape, parent)
         offset = parent.offset + shift
         return self.assign(tensor, Value(spec, None, parent if how else parent.root, how, offset))
@@ -145,6 +154,14 @@ class Memory:
 
     def step_of(self, tensor: torch.Tensor) -> Step:
         value = self.value_of(tensor)
+        # The trace's own writes go uncounted. The model's tensors are anyone's to change.
+        if version(tensor) != self._values[id(tensor)][2] and not value.root.writes:
+            external = self.externals.get(value.root)
+            if external is None or isinstance(external.source, int):
+                raise TraceError(
+                    "uses a tensor that another thread wrote to during the call. "
+                    "Do that work in the calling thread"
+                )
         if self.blank or self.witnessed:
             self._notice_hidden_write(tensor, value)
         return aliasing.read(self.tape, value)
@@ -170,18 +187,25 @@ class Memory:
         if external is None or external.shadow is None:
             return tensor
         view = value.view
-        return tensor.new_empty(0).set_(external.shadow, view.offset, view.shape, view.stride)
+        now = tensor.new_empty(0).set_(external.shadow, view.offset, view.shape, view.stride)
+        return with_lazy_signs(now, tensor.is_conj(), tensor.is_neg())
 
     def store(self, tensor: torch.Tensor, values: torch.Tensor, step: Step) -> External | None:
         """Write `values`, which `step` gives, to `tensor`. Return the external it changes."""
         value = self.value_of(tensor)
         external = self.externals.get(value.root)
+        if repeats_elements(value.root.spec):
+            raise TraceError(
+                f"writes to {external.name if external else 'a tensor'}, whose elements share "
+                "memory, as those of expand() do. Use its clone() instead"
+            )
         if external is not None and external.shadow is None:
             original = external.tensor
             whole = original.as_strided((span(original.shape, original.stride()),), (1,))
-            external.shadow = whole.clone().untyped_storage()
+            external.shadow = with_lazy_signs(whole, False, False).clone().untyped_storage()
             self.shadowed = True
-        self.current(tensor).copy_(values)
+        with lazy_conjugation():
+            self.current(tensor).copy_(values)
         aliasing.write(self.tape, value, step)
         if value.root in self.witnessed:
             written = self.witnessed[value.root][0]

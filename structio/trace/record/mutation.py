@@ -10,9 +10,12 @@ from structio.program.layout import View, positions
 from structio.torch_private.dispatch import aten, to_copy
 from structio.torch_private.operators import Operator, argument_named, schema_of
 from structio.torch_private.tensors import address
+from structio.trace.record import overlap
 from structio.trace.record.counterparts import functional_twin, parameter_names, written_parameters
 from structio.trace.record.memory import External, Memory
 from structio.trace.record.tape import map_arguments, tensors_in
+
+_FILLS = (aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
 
 
 class Recording(Protocol):
@@ -31,6 +34,17 @@ def record(
     written = [argument_named(op, args, kwargs, name) for name in written_parameters(op)]
     if torch.Tag.inplace_view in op.tags:
         return _change_layout(recorder, op, args, kwargs)
+    if op in _FILLS:
+        # Every element gets the same value, so it is enough to write those that repeat once.
+        once = args[0]
+        for dim, (size, step) in enumerate(zip(once.shape, once.stride(), strict=True)):
+            if size > 1 and not step:
+                once = recorder.call(aten.slice.Tensor, once, dim, 0, 1)
+        if once is not args[0]:
+            record(recorder, op, (once, *args[1:]), kwargs)
+            return args[0]
+    else:
+        _refuse_overlaps(op, args, kwargs, written)
     if op is aten.copy_.default:
         store(recorder, args[0], args[1])
         return args[0]
@@ -59,8 +73,37 @@ def record(
             op(*map_arguments(args, torch.Tensor, torch.clone), **kwargs)
             raise TraceError(f"calls {op}, which changes the shape or dtype of its argument")
         store(recorder, target, result)
-    returned = (others or written)[: len(schema_of(op).returns)]
+    returned = _returned(op, args, kwargs, others)
     return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
+
+
+def _returned(
+    op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], others: Sequence[Any]
+) -> list[Any]:
+    """List the results of `op`: each is an argument that it wrote, or the next of `others`."""
+    schema, fresh = schema_of(op), iter(others)
+    names = {frozenset(a.alias_info.before_set): a.name for a in schema.arguments if a.alias_info}
+    return [
+        argument_named(op, args, kwargs, names[frozenset(result.alias_info.before_set)])
+        if result.alias_info
+        else next(fresh)
+        for result in schema.returns
+    ]
+
+
+def _refuse_overlaps(
+    op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[Any]
+) -> None:
+    names = (name for name in parameter_names(op) if name not in written_parameters(op))
+    sources = tensors_in([argument_named(op, args, kwargs, name) for name in names])
+    targets = tensors_in(written)
+    if op.namespace != "aten":
+        overlap.refuse_aliases(op, targets, sources)
+    copies = op is aten.copy_.default
+    for target in targets:
+        overlap.refuse_repeats(op, target)
+        for source in sources if copies or torch.Tag.pointwise in op.tags else ():
+            overlap.refuse_feedback(op, target, source, copies)
 
 
 def store(recorder: Recording, target: torch.Tensor, values: Any, spread: bool = True) -> None:

@@ -42,14 +42,17 @@ def plan_outputs(
             raise TraceError(
                 f"returns a tensor with the attribute {names[0]}. Return that beside it"
             )
-        viewable = value.spec.dtype == root.spec.dtype and not (tensor.is_conj() or tensor.is_neg())
-        viewable = viewable and not any(value.selections())
-        order = memory_order(value.spec)
+        viewable = not any(value.selections())
+        order, view = memory_order(value.spec), value.view
+        signs = tensor.is_conj(), tensor.is_neg()
+        if value.spec.dtype != root.spec.dtype or any(signs) or value.changes_signs():
+            name = str(value.spec.dtype).removeprefix("torch.")
+            view = view._replace(offset=value.offset, reading=(name, *signs))
         if root in memory.externals and viewable:
-            leaf = Leaf(None, memory.externals[root].source, None if value is root else value.view)
+            leaf = Leaf(None, memory.externals[root].source, None if value is root else view)
         elif len(sharing[root]) > 1 and viewable and memory_order(root.spec) is not None:
             whole = value is root and order == sorted(order or ())
-            leaf = Leaf(output(root), view=None if whole else value.view)
+            leaf = Leaf(output(root), view=None if whole else view)
         elif order is None or order == sorted(order):
             leaf = Leaf(output(value))
         else:

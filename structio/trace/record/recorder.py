@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from structio.torch_private.operators import Operator, argument_named
 from structio.torch_private.tensors import generator_id, storage_id, unsupported_tensor
 from structio.trace.record import aliasing, mutation
 from structio.trace.record.counterparts import parameter_names, with_generator, written_parameters
+from structio.trace.record.history import History
 from structio.trace.record.memory import Memory
 from structio.trace.record.tape import Step, Tape, map_arguments, tensors_in
 
@@ -49,6 +51,8 @@ class Recorder:
         self.generators: dict[tuple[int, torch.device], torch.Generator] = {}
         #: Whether the default dtype or device decided anything.
         self.uses_defaults = False
+        self.history = History()
+        self._thread = threading.get_ident()
         self._checked: set[Step] = set()
         self._depth = 0
         memory.on_late_external = lambda external: mutation.catch_up(self, external)
@@ -60,9 +64,17 @@ class Recorder:
         return error
 
     def _handle(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if threading.get_ident() != self._thread:  # torch's own pools take the modes along.
+            raise self.refuse("hands work to another thread. Do that work in the calling thread")
         if self._depth:
-            return self.record(op, args, kwargs)
-        return self.aside(self.record, op, args, kwargs)
+            return self._follow(op, args, kwargs)
+        return self.aside(self._follow, op, args, kwargs)
+
+    def _follow(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        result = self.record(op, args, kwargs)
+        if op in _WHOLE or not dispatch.is_composite(op):  # Or else its parts were noted.
+            self.history.note(op, args, kwargs, result)
+        return result
 
     def aside(self, function: Callable[..., Any], *args: Any) -> Any:
         """Do the recorder's own work, at the model's present line, unseen by the observer."""
@@ -137,10 +149,14 @@ class Recorder:
                 self.check_value(tensor)
             raise
         results = tensors_in(result)
-        if result is not None and not results and not isinstance(result, list | tuple):
+        several = isinstance(result, list | tuple)
+        if (result is not None and not results and not several) or (
+            several and op.namespace != "aten" and any(isinstance(r, int | float) for r in result)
+        ):
             for tensor in given:
                 self.check_value(tensor)
-            return result
+            if not several:
+                return result
         for tensor in results:
             if problem := unsupported_tensor(tensor):
                 raise TraceError(f"makes {problem}")
@@ -213,7 +229,9 @@ def default_generator(device: torch.device) -> torch.Generator:
 def _stays_whole(op: Operator, args: Args, kwargs: Kwargs) -> bool:
     if op not in _WHOLE or (op is aten.batch_norm.default and args[5]):
         return False
-    return op in DIRECT_READERS or dispatch.has_autocast_rule(op) or not dispatch.caller_autocasts()
+    if op in DIRECT_READERS or not dispatch.caller_autocasts():
+        return True
+    return dispatch.has_autocast_rule(op, args)
 
 
 def _shape_depends_on_values(op: Operator, args: Args, kwargs: Kwargs) -> bool:

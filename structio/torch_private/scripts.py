@@ -1,0 +1,79 @@
+"""Looking inside TorchScript, whose interpreter runs out of Python's sight."""
+
+from collections.abc import Container, Iterator
+from typing import Any
+
+import torch
+
+from structio.torch_private.dispatch import SCRIPT_MODULE
+
+_C: Any = torch._C
+# torch is dropping TorchScript piece by piece.
+_FUNCTIONS = tuple(getattr(_C, n) for n in ("ScriptFunction", "ScriptMethod") if hasattr(_C, n))
+_UNITS = tuple(getattr(_C, n) for n in ("CompilationUnit",) if hasattr(_C, n))
+
+_TASKS = "hands work to another thread. Call that function directly"
+_GRADIENTS = "uses gradients, and structio runs inference only"
+#: What the interpreter does by itself, with no operation for a trace to see.
+_UNSEEN = {
+    "prim::tolist": "reads values with tolist(). Read them with item(), or leave it unscripted",
+    "aten::manual_seed": "reseeds a random generator. Seed it before the call",
+    "aten::save": "writes a file. Do that after the call",
+    "aten::storage_offset": "reads a storage offset. Leave it unscripted",
+    **dict.fromkeys(("prim::fork", "prim::rpc_async", "prim::rpc_sync"), _TASKS),
+    **dict.fromkeys(("aten::grad", "aten::backward", "prim::grad"), _GRADIENTS),
+}
+_TEXTS = ("aten::str", "aten::format", "aten::percentFormat")
+
+
+def graphs_of(value: Any, names: Container[str]) -> list[Any]:
+    """Return the graphs that calling `value`, or its members with these names, would run."""
+    cls = type(value)
+    if issubclass(cls, SCRIPT_MODULE):
+        methods = (name for name in value._c._method_names() if name == "forward" or name in names)
+        return [value._c._get_method(name).inlined_graph for name in methods]
+    if issubclass(cls, _UNITS):
+        return [f.inlined_graph for f in value.get_functions() if f.name in names]
+    return [value.inlined_graph] if issubclass(cls, _FUNCTIONS) else []
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def constant_tensors(graph: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors that freezing or tracing has built into a graph."""
+    for node in _nodes(graph):
+        if node.kind() == "prim::Constant" and "Tensor" in node.output().type().annotation_str:
+            value = node.output().toIValue()
+            items = value if isinstance(value, list | tuple) else [value]
+            yield from (item for item in items if isinstance(item, torch.Tensor))
+
+
+def unseen_work(graph: Any) -> str | None:
+    """Say what a graph does that a trace cannot follow."""
+    for node in _nodes(graph):
+        kind, inputs = node.kind(), list(node.inputs())
+        if kind in _UNSEEN:
+            return _UNSEEN[kind]
+        if kind in _TEXTS and any("Tensor" in v.type().annotation_str for v in inputs):
+            if not _only_shown(node.output()):
+                return "turns a tensor into text. Read its values with item()"
+        elif inputs and inputs[0].node().kind() == "prim::GetAttr" and _edits_container(node):
+            return "changes a list or dict of its module. Keep that state in a buffer"
+    return None
+
+
+def _only_shown(text: Any) -> bool:
+    return all(
+        use.user.kind() in ("prim::Print", "prim::RaiseException", "aten::warn")
+        or (use.user.kind() in (*_TEXTS, "aten::add") and _only_shown(use.user.output()))
+        for use in text.uses()
+    )
+
+
+def _edits_container(node: Any) -> bool:
+    return node.inputsAt(0).type().kind() in ("ListType", "DictType") and "!" in node.schema()

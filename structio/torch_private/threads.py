@@ -1,0 +1,106 @@
+"""What torch keeps for each thread: its modes, its dispatch keys and its switches."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+#: The keys that stand for a feature. Those for a device come after them.
+_KEYS = [
+    key
+    for key in _C.DispatchKey.__members__.values()
+    if 0 < key.value < _C.DispatchKey.CPU.value and not key.name.startswith(("Start", "End"))
+]
+
+
+def _stack(size: Callable[[], int], at: Callable[[int], Any], pop: Any, push: Any) -> Any:
+    def write(modes: list[Any]) -> None:
+        while size():
+            pop()
+        for mode in modes:
+            push(mode)
+
+    return lambda: [at(index) for index in range(size())], write
+
+
+def _keys(read: Callable[[], Any], switch: Callable[[Any, bool], None]) -> Any:
+    def write(keys: Any) -> None:
+        for key in _KEYS:
+            if read().has(key) != keys.has(key):
+                switch(key, keys.has(key))
+
+    return read, write
+
+
+def _autocast_depth() -> int:
+    # There is no getter. Both calls are made from C, so that no signal comes between them.
+    steps = torch.autocast_increment_nesting, torch.autocast_decrement_nesting
+    _, depth = map(operator.methodcaller("__call__"), steps)
+    return int(depth)
+
+
+def _set_autocast_depth(depth: int) -> None:
+    while (now := _autocast_depth()) != depth:
+        (torch.autocast_increment_nesting if now < depth else torch.autocast_decrement_nesting)()
+    torch.clear_autocast_cache()
+
+
+#: Each part of a thread's state, with the functions that read and write it.
+_PARTS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+    "the stack of function modes": _stack(
+        _C._len_torch_function_stack,
+        _C._get_function_stack_at,
+        _C._pop_torch_function_stack,
+        _C._push_on_torch_function_stack,
+    ),
+    "the stack of dispatch modes": _stack(
+        _C._len_torch_dispatch_stack,
+        _C._get_dispatch_stack_at,
+        functools.partial(_C._pop_torch_dispatch_stack, None),
+        _C._push_on_torch_dispatch_stack,
+    ),
+    "a transform of torch.func": (
+        _C._functorch.get_dynamic_layer_stack_depth,
+        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth,
+    ),
+    "a dispatch key": _keys(
+        _C._dispatch_tls_local_include_set, _C._dispatch_tls_set_dispatch_key_included
+    ),
+    "autocast or a dispatch key": _keys(
+        _C._dispatch_tls_local_exclude_set, _C._dispatch_tls_set_dispatch_key_excluded
+    ),
+    "__torch_function__": (_C._get_torch_function_state, _C._set_torch_function_state),
+    "grad mode": (torch.is_grad_enabled, _C._set_grad_enabled),
+    "forward grad mode": (_C._is_fwd_grad_enabled, _C._set_fwd_grad_enabled),
+    "autocast": (_autocast_depth, _set_autocast_depth),
+    "autocast's cache": (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+    **{
+        f"autocast's dtype for {device}": (
+            functools.partial(torch.get_autocast_dtype, device),
+            functools.partial(torch.set_autocast_dtype, device),
+        )
+        for device in ("cpu", "cuda", "xpu", "mps")
+    },
+}
+if hasattr(_C, "_get_graph_executor_optimize"):
+    _PARTS["TorchScript's optimiser"] = (
+        _C._get_graph_executor_optimize,
+        _C._set_graph_executor_optimize,
+    )
+
+
+def thread_state() -> dict[str, Any]:
+    return {name: read() for name, (read, _) in _PARTS.items()}
+
+
+def restore_thread(state: dict[str, Any]) -> list[str]:
+    """Bring this thread back to `state`, and name the parts that had left it."""
+    changed = []
+    for name, (read, write) in _PARTS.items():
+        if read() != state[name]:
+            changed.append(name)
+            write(state[name])
+    return changed

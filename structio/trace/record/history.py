@@ -1,0 +1,61 @@
+"""Autograd history, which a trace does not build, and the ways in which a model can ask for it."""
+
+import sys
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from structio.torch_private.operators import Operator
+from structio.torch_private.tensors import storage_id, unsupported_tensor
+from structio.trace.record.counterparts import written_parameters
+from structio.trace.record.tape import tensors_in
+
+DERIVATIVES = (
+    "computes gradients, and structio runs inference only. "
+    "Take the derivative outside the wrapper, or write it out as tensor operations"
+)
+#: Modules that ask whether a tensor requires a gradient in order to differentiate it.
+_DIFFERENTIATORS = ("torch.autograd.functional", "torch.autograd.gradcheck", "torch._functorch.e")
+
+
+class History:
+    """Which of the call's tensors would require a gradient in eager."""
+
+    def __init__(self) -> None:
+        #: By identity, the caller's tensor for each stand-in of an argument.
+        self.originals: dict[int, torch.Tensor] = {}
+        self._made: dict[int, weakref.ref[torch.Tensor]] = {}
+        #: By storage, with the tensor that keeps that identity from being reused.
+        self._written: dict[int, torch.Tensor] = {}
+
+    def note(self, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], made: Any) -> None:
+        if not torch.is_grad_enabled():
+            return
+        name = op.overloadpacket.__name__
+        if name == "detach_":
+            self._made.pop(id(made), None)
+        if name.startswith(("detach", "new_")) or name.endswith("_like"):
+            return
+        if any(map(self.requires_grad, tensors_in(args, kwargs))):
+            for tensor in tensors_in(made):
+                if tensor.is_floating_point() or tensor.is_complex():
+                    self._made[id(tensor)] = weakref.ref(tensor)
+                    if written_parameters(op):
+                        self._written[storage_id(tensor)] = tensor
+
+    def has_history(self, tensor: torch.Tensor) -> bool:
+        """Whether the call itself would have given the tensor a `grad_fn`."""
+        if (made := self._made.get(id(tensor))) is not None and made() is tensor:
+            return True
+        plain = self._written and not unsupported_tensor(tensor)
+        return bool(plain and storage_id(tensor) in self._written)
+
+    def requires_grad(self, tensor: torch.Tensor) -> bool:
+        return self.originals.get(id(tensor), tensor).requires_grad or self.has_history(tensor)
+
+
+def asked_by_autograd(depth: int) -> bool:
+    """Whether the frame `depth` above the caller's is taking a derivative."""
+    return str(sys._getframe(depth + 1).f_globals.get("__name__")).startswith(_DIFFERENTIATORS)

@@ -1,0 +1,36 @@
+"""The TorchScript that a model can reach. A trace sees its operations, but not its statements."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from structio.errors import TraceError
+from structio.state.places import Place
+from structio.torch_private import scripts
+from structio.torch_private.tensors import storage_id
+from structio.trace.python.snapshot import Snapshot
+
+
+def _graphs(snapshot: Snapshot) -> Iterator[tuple[Place, Any]]:
+    for place in list(snapshot.places.values()):
+        for graph in scripts.graphs_of(place.obj, snapshot.names):
+            yield place, graph
+
+
+def locate(snapshot: Snapshot, tensor: torch.Tensor, thorough: bool) -> Place | None:
+    """Find a tensor's place, as the snapshot does, or else among the constants of a script."""
+    if (found := snapshot.locate(tensor, thorough)) or not thorough:
+        return found
+    for place, graph in _graphs(snapshot):
+        constants = [t for t in scripts.constant_tensors(graph) if t.layout is torch.strided]
+        if any(storage_id(constant) == storage_id(tensor) for constant in constants):
+            for number, constant in enumerate(constants):
+                snapshot.add_root(constant, f"{place.path}.constant_{number}")
+    return snapshot.locate(tensor, False) or snapshot.locate(tensor, True)
+
+
+def refuse_unseen_work(snapshot: Snapshot) -> None:
+    for place, graph in _graphs(snapshot):
+        if problem := scripts.unseen_work(graph):
+            raise TraceError(f"The TorchScript in {place.path} {problem}.")
