@@ -40,7 +40,7 @@ class Quantized:
             samples = self._samples()
             # Signatures that use the same weights calibrate once.
             key = ("int8", *(identity_of(program) for program, _, _ in samples))
-            calibration = weights.derive(key, every, lambda *_: Calibration(samples))
+            calibration = weights.derive(key, every, lambda *_: Calibration(samples), copy=False)
             return convert(self._program, tensors, calibration, self._form)
 
         # Samples may draw random numbers.

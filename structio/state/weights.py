@@ -1,43 +1,76 @@
 """Weights as executors see them, and the values derived from them."""
 
+import collections
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from structio.state.watching import LOCK, Mark, Survey, Watch, mark
-from structio.torch_private.storage import address, is_copy_on_write
+from structio.state.watching import LOCK, Evidence, Watch
+from structio.torch_private.storage import Bytes, address, borrowed, write_count
 
 T = TypeVar("T")
 
+#: Comparing this much with a copy costs about what handing a tensor to a runtime does.
+_SMALL_BYTES = 1 << 15
 
-class _Place:
-    """The memory that a tensor uses. Assigning to `.data` gives it another."""
+
+class _Location:
+    """The memory that a tensor uses. `resize_`, or assigning to `.data`, gives it another."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
-        self.storage = tensor.untyped_storage()
-        self.window = self._window()
+        self._storage = tensor.untyped_storage()
         self.address = address(tensor)
+        self._window = self._measure()
 
-    def _window(self) -> tuple[object, ...]:
+    def _measure(self) -> tuple[object, ...]:
         tensor = self.tensor
-        return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        return address(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
     def holds(self) -> bool:
-        return self.tensor.untyped_storage() is self.storage and self._window() == self.window
+        return self.tensor.untyped_storage() is self._storage and self._measure() == self._window
 
 
-@dataclass(frozen=True, eq=False)
+class _Mark(_Location):
+    """A tensor's memory, and the values that were in it."""
+
+    def __init__(self, tensor: torch.Tensor, known: Sequence[torch.Tensor]) -> None:
+        super().__init__(tensor)
+        self._known = known
+        # A write that another thread has begun is past the tripwire. It is counted when it ends.
+        self.write_count = write_count(tensor)
+        self.watch = Watch.on(tensor)
+        self._generation = self.watch.record(tensor, known)
+
+    def holds(self) -> bool:
+        return (
+            super().holds()
+            and write_count(self.tensor) == self.write_count
+            and self.watch.is_current(self.tensor, self._known)
+            and self.watch.generation == self._generation
+        )
+
+
 class _Derived:
-    places: list[_Place]
-    marks: list[Mark]
-    value: Any
+    def __init__(self, marks: list[_Mark], value: Any) -> None:
+        self.marks, self.value = marks, value
 
-    def holds(self, survey: Survey) -> bool:
-        return all(p.holds() for p in self.places) and all(m.holds(survey) for m in self.marks)
+
+class _QuickTest(NamedTuple):
+    """Lists that are compared whole, with no Python between their items."""
+
+    armings: int
+    tensors: list[torch.Tensor]
+    addresses: list[int]
+    expected: list[bytearray]
+    memory: list[Bytes]
+    written: list[torch.Tensor]
+    write_counts: list[int]
+
+
+_NO_QUICK_TEST = _QuickTest(-1, [], [], [], [], [], [])
 
 
 class WeightStore:
@@ -52,21 +85,21 @@ class WeightStore:
 class Weights:
     """A program's weights, in the order of `Program.weights`.
 
-    Whatever is read by index, by iteration or through `derive` is watched: when its values
-    change, by any route, the executable is bound again before it next runs. Such a read gives a
-    copy, which takes no memory until one side is written or asked for a pointer.
+    Whatever is read by index, iteration, `borrow` or `derive` is watched: when its values
+    change, by any route, the executable is bound again before it next runs.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor], store: WeightStore | None = None) -> None:
         self._tensors = tensors
         self._store = store or WeightStore()
-        self._survey = Survey()
-        self._live: dict[int, _Place] = {}
+        self._by_storage = collections.defaultdict[int, list[torch.Tensor]](list)
+        for tensor in tensors:
+            self._by_storage[id(tensor.untyped_storage())].append(tensor)
+        self._live: dict[int, _Location] = {}
         self._derived: dict[Hashable, _Derived] = {}
         self._watches: dict[int, Watch] = {}
-        #: While these stand, nothing has changed: the tensors in use, their addresses, those that
-        #: are copy-on-write, and `Watch.armings`.
-        self._quick: tuple[list[torch.Tensor], list[int], list[torch.Tensor], int] = [], [], [], -1
+        self._unwatchable: set[int] = set()
+        self._quick = _NO_QUICK_TEST
 
     def __len__(self) -> int:
         return len(self._tensors)
@@ -77,52 +110,61 @@ class Weights:
     def __iter__(self) -> Iterator[torch.Tensor]:
         return map(self.__getitem__, range(len(self)))
 
+    def _sharing(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        return self._by_storage.get(id(tensor.untyped_storage()), [tensor])
+
+    def borrow(self, index: int) -> torch.Tensor:
+        """Return a watched weight without copying it. It may be read, but never written."""
+        return self.derive("itself", [index], torch.Tensor.detach, copy=False)
+
     def live(self, index: int) -> torch.Tensor:
         """Return a weight that will be read in place on every run, so its values go unwatched."""
-        tensor = self._tensors[index]
-        self._live[index] = _Place(tensor)
-        self._quick = [], [], [], -1
-        with LOCK:
-            self._watches[index] = Watch.on(tensor)
-            return self._watches[index].alias(tensor)
+        self._live[index] = _Location(self._tensors[index])
+        self._quick = _NO_QUICK_TEST
+        return borrowed(self._tensors[index])
 
     def watchable(self, index: int) -> bool:
-        """Whether watching this weight is cheap. If not, every call has to read all of it."""
+        """Whether watching this weight costs less than reading it in place would."""
         tensor = self._tensors[index]
+        # A convolution uses each of its weights many times, and gains the most from packing.
+        worth_comparing = tensor.dim() > 2 or tensor.untyped_storage().nbytes() <= _SMALL_BYTES
         with LOCK:
-            self._watches[index] = Watch.on(tensor)
-            armed = self._watches[index].arm(tensor, self._survey)
-        if index in self._live:  # Arming moves a weight that was mapped from a file.
-            self._live[index].address = address(tensor)
-        return armed
+            watch = self._watches[index] = Watch.on(tensor)
+            if watch.arm(tensor, self._sharing(tensor)) or (tensor.is_cpu and worth_comparing):
+                return True
+        self._unwatchable.add(index)
+        return False
 
-    def derive(self, key: Hashable, indices: Sequence[int], make: Callable[..., T]) -> T:
-        """Return `make(*weights)`, shared by all of the wrapper's executables that use `key`."""
+    def derive(
+        self, key: Hashable, indices: Sequence[int], make: Callable[..., T], *, copy: bool = True
+    ) -> T:
+        """Return `make(*weights)`, shared by all of the wrapper's executables that use `key`.
+
+        `make` is given copies. With `copy=False` it is given the model's own memory, which it and
+        the run may read but never write.
+        """
         sources = [self._tensors[index] for index in indices]
-        key = (key, *map(id, sources))
+        key = (key, copy, *map(id, sources))
         with torch.inference_mode(False), torch.no_grad():
             with LOCK:
-                for index in indices:
-                    self.watchable(index)
                 derived = self._store.derived.get(key)
-                if derived is None or not derived.holds(self._survey):
-                    derived = None
-                    places = [_Place(source) for source in sources]
-                    marks = [mark(source, self._survey) for source in sources]
-                    values = [each.values() for each in marks]
+                if derived is None or not all(mark.holds() for mark in derived.marks):
+                    derived, marks = None, [_Mark(x, self._sharing(x)) for x in sources]
             if derived is None:
-                derived = self._store.derived[key] = _Derived(places, marks, make(*values))
+                value = make(*map(_copied if copy else borrowed, sources))
+                derived = self._store.derived[key] = _Derived(marks, value)
         self._derived[key] = derived
-        self._quick = [], [], [], -1
+        self._quick = _NO_QUICK_TEST
         result: T = derived.value
         return result
 
     def changed(self) -> bool:
-        """Whether to bind again: a watched weight was written, or any one's `.data` was set."""
-        tensors, addresses, watched, armings = self._quick
+        """Whether to bind again: a watched weight was written, or any weight's memory has moved."""
+        armings, tensors, addresses, expected, memory, written, write_counts = self._quick
         if (
             list(map(address, tensors)) == addresses
-            and all(map(is_copy_on_write, watched))
+            and expected == memory
+            and (not written or list(map(write_count, written)) == write_counts)
             and Watch.armings == armings
         ):
             return False
@@ -130,17 +172,37 @@ class Weights:
             return not self._examine()
 
     def _examine(self) -> bool:
-        """Return whether every weight is as it was, and if so renew the quick test."""
-        # What was found while binding is out of date.
-        self._survey, survey = Survey(), Survey()
-        live, derived = self._live.values(), self._derived.values()
-        if not all(place.holds() and place.address == address(place.tensor) for place in live):
+        """Return whether the binding is still the right one, and if so renew the quick test."""
+        self._quick = _NO_QUICK_TEST
+        marks = [mark for derived in self._derived.values() for mark in derived.marks]
+        locations = {id(each.tensor): each for each in (*self._live.values(), *marks)}
+        if not all(each.holds() for each in (*self._live.values(), *marks)):
             return False
-        if not all(each.holds(survey) for each in derived):
+        # A weight whose other holders have gone can be packed after all.
+        unwatchable = self._unwatchable & self._live.keys()
+        if any(map(self.watchable, unwatchable)):
             return False
-        if all(m.cheap for each in derived for m in each.marks):
-            watched = {id(place.tensor): place.tensor for each in derived for place in each.places}
-            tensors = list((watched | {id(place.tensor): place.tensor for place in live}).values())
-            addresses = list(map(address, tensors))
-            self._quick = tensors, addresses, list(watched.values()), Watch.armings
+        pairs: Evidence = [pair for i in unwatchable for pair in self._watches[i].holders()]
+        for watch, tensor in {mark.watch: mark.tensor for mark in marks}.items():
+            if (evidence := watch.evidence(tensor)) is None:
+                return True
+            pairs += evidence
+        written = [mark for mark in marks if mark.watch.generation > 1]
+        self._quick = _QuickTest(
+            Watch.armings,
+            [each.tensor for each in locations.values()],
+            [each.address for each in locations.values()],
+            [expected for expected, _ in pairs],
+            [memory for _, memory in pairs],
+            [mark.tensor for mark in written],
+            [mark.write_count for mark in written],
+        )
         return True
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy a tensor with its very strides, which `clone` keeps only for a dense one."""
+    shape, stride = tensor.shape, tensor.stride()
+    span = 1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
+    flat = tensor.detach().as_strided([span if tensor.numel() else 0], [1])
+    return flat.clone().as_strided(shape, stride)

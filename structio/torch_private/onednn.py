@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 
 from structio.torch_private.operators import Operator
-from structio.torch_private.storage import borrowed
 
 
 def is_available() -> bool:
@@ -57,7 +56,7 @@ def pack_convolution(
     # With groups, it misreads some channels-last weights that have a size of one.
     dense = weight.contiguous().view(-1).view(weight.shape)
     packed: torch.Tensor = torch.ops.mkldnn._reorder_convolution_weight(
-        borrowed(dense), padding, stride, dilation, groups, input_shape
+        dense, padding, stride, dilation, groups, input_shape
     )
     return packed
 

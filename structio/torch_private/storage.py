@@ -1,17 +1,16 @@
-"""Copy-on-write storages, and who else holds one."""
+"""A tensor's memory: where it is, who else holds it, and how to read it unnoticed."""
 
 # torch has no type stubs for most of these.
 # mypy: disable-error-code="attr-defined, no-any-return"
 
-from collections.abc import Callable
+import collections
+import ctypes
+from collections.abc import Callable, Iterable
 
 import torch
 
-#: True from `lazy_copy` until something asks the tensor's storage for a writable pointer.
-is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor
-
-#: Whether `exchange_memory` exists in this torch.
-CAN_EXCHANGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+#: A window on memory. Comparing a `bytearray` with one is a single `memcmp`.
+Bytes = ctypes.Array[ctypes.c_char]
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -26,57 +25,57 @@ def storage_address(tensor: torch.Tensor) -> int:
     return torch._C._data_address(tensor)
 
 
-def lazy_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a copy that shares memory until either side is written.
+def bytes_at(start: int, size: int) -> Bytes:
+    return (ctypes.c_char * size).from_address(start)
 
-    Raises `RuntimeError` for memory that torch did not allocate.
-    """
-    return torch._lazy_clone(tensor.detach())
+
+def storage_bytes(tensor: torch.Tensor) -> Bytes:
+    """All of a tensor's storage: the memory itself on the CPU, and elsewhere a copy."""
+    if not tensor.is_cpu:
+        whole = borrowed(tensor).untyped_storage()
+        tensor = tensor.new_empty(0, dtype=torch.uint8).set_(whole).cpu()
+    storage = tensor.untyped_storage()
+    window = bytes_at(storage_address(tensor), storage.nbytes())
+    window.storage = storage
+    return window
 
 
 def write_count(tensor: torch.Tensor) -> int:
-    """How many writes autograd has seen. It misses those through `.data` or a pointer."""
+    """How many writes autograd has seen end. It misses those through `.data` or a pointer."""
     return 0 if tensor.is_inference() else tensor._version
 
 
-def holders(storage: torch.UntypedStorage) -> int:
-    """How many tensors use a storage."""
-    count: int = torch._C._storage_Use_Count(storage._cdata)
-    return count - 1
+def has_other_holders(storage: torch.UntypedStorage, tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether anything but `tensors` holds a storage, as a NumPy array or a DLPack export would.
 
-
-def held_outside_python(tensor: torch.Tensor) -> bool:
-    """Whether C++ holds this very tensor: a view does, and a DLPack export."""
-    return tensor._use_count() > 1
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that a view was made from, and keeps alive."""
-    return tensor._base
-
-
-def exchange_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
-    """Give each storage the other's memory. Every tensor that uses one follows."""
-    a._swap_data_ptr_(b)
+    Counts cannot tell these from a harmless alias, such as one in a `state_dict()`.
+    """
+    known = {id(t): t for t in tensors if t.untyped_storage() is storage}
+    bases = [t._base for t in known.values() if t._base is not None]
+    views = collections.Counter(map(id, bases))
+    known.update((id(base), base) for base in bases)
+    # The storage's Python object is one holder. A tensor that needs no gradient can be exported
+    # as it is, which shows in its own count.
+    return torch._C._storage_Use_Count(storage._cdata) > 1 + len(known) or any(
+        not t.requires_grad and t._use_count() > 1 + views[key] for key, t in known.items()
+    )
 
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
-    """Alias a tensor, for a kernel that only reads it but asks for a writable pointer.
+    """Alias a tensor through a storage of its own, so that its storage notices nothing.
 
-    The alias is good until the tensor's memory is moved, as `share_memory_` moves it.
+    The alias is no holder, and asking it for a writable pointer does not count as a write. It is
+    good until the tensor's memory is moved, as `share_memory_` and `resize_` move it.
     """
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return tensor.detach()
+    lender = tensor.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(
-        storage_address(tensor), tensor.device, tensor.untyped_storage().nbytes()
+        storage_address(tensor), tensor.device, lender.nbytes()
     )
-    alias = tensor.new_empty(0).set_(
-        storage, tensor.storage_offset(), tensor.shape, tensor.stride()
-    )
-    vars(alias)["lender"] = tensor
+    vars(storage)["lender"] = lender
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    torch._C._set_conj(alias, tensor.is_conj())
+    torch._C._set_neg(alias, tensor.is_neg())
     return alias
-
-
-def has_storage(tensor: torch.Tensor) -> bool:
-    """False for sparse, oneDNN and `vmap` tensors, whose `untyped_storage` raises."""
-    return torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(
-        tensor
-    )

@@ -1,9 +1,10 @@
 """`Weights.changed` sees a write by any route, and nothing else."""
 
 import copy
+import ctypes
 import gc
 import io
-import sys
+import mmap
 import weakref
 
 import numpy as np
@@ -13,15 +14,15 @@ import torch
 from torch import nn
 
 from structio.state.weights import Weights, WeightStore
-from structio.torch_private.storage import CAN_EXCHANGE
+from structio.torch_private import tripwire
 
-needs_moving = pytest.mark.skipif(
-    sys.platform != "linux" or not CAN_EXCHANGE, reason="mapped weights are compared instead"
-)
+HAS_HOOK = tripwire._LAYOUT.hook is not None
+needs_hook = pytest.mark.skipif(not HAS_HOOK, reason="this torch has only copy-on-write")
 
 
 def values():
-    return torch.arange(4096.0).reshape(64, 64)
+    """Too many to be worth comparing."""
+    return torch.arange(128.0 * 128).reshape(128, 128).clone()
 
 
 def from_safetensors(folder):
@@ -29,19 +30,21 @@ def from_safetensors(folder):
     return safetensors.torch.load_file(folder / "w.safetensors")["w"]
 
 
-def from_torch_load(folder):
+def from_torch_load(folder, mmap=True):
     torch.save(values(), folder / "w.pt")
-    return torch.load(folder / "w.pt", mmap=True)
+    return torch.load(folder / "w.pt", mmap=mmap)
 
 
 SOURCES = {
     "plain": lambda _: values(),
-    "slice": lambda _: torch.cat([values(), values()])[64:],
+    "slice": lambda _: torch.cat([values(), values()])[128:],
     "transposed": lambda _: values().t(),
     "shared": lambda _: values().share_memory_(),
     "from_numpy": lambda _: torch.from_numpy(values().numpy().copy()),
     "safetensors": from_safetensors,
-    "torch.load": from_torch_load,
+    "mapped by torch.load": from_torch_load,
+    "read by torch.load": lambda folder: from_torch_load(folder, mmap=False),
+    "small and shared": lambda _: torch.ones(8, 8).share_memory_(),
 }
 
 
@@ -98,39 +101,87 @@ def test_a_write_is_seen_by_every_watcher(source, write, tmp_path):
     assert first.changed()
 
 
+VIEWS = {
+    "numpy": lambda p: p.detach().numpy(),
+    "dlpack": lambda p: torch.from_dlpack(p.detach()),
+    "dlpack of the tensor itself": lambda p: torch.from_dlpack(p.requires_grad_(False)),
+    "slice of the storage": lambda p: torch.empty(0).set_(
+        p.untyped_storage()[:], p.storage_offset(), p.shape, p.stride()
+    ),
+}
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("kind", VIEWS)
 @pytest.mark.parametrize("source", SOURCES)
-def test_a_numpy_view_taken_earlier_still_writes_to_the_weight(source, tmp_path):
+def test_writes_through_a_view_that_is_kept_are_seen(source, kind, when, tmp_path):
     p = nn.Parameter(SOURCES[source](tmp_path))
+    earlier = bound(p) if when == "after" else None
+    view = VIEWS[kind](p)
+    for value in (-1, -2):
+        weights, _ = bound(p)
+        assert not weights.changed()
+        view[0, 0] = value
+        assert p[0, 0] == value
+        assert weights.changed()
+    assert earlier is None or earlier[0].changed()
+
+
+def test_a_weight_is_watchable_again_once_its_other_holders_have_gone():
+    p = nn.Parameter(values())
     view = p.detach().numpy()
-    weights, _ = bound(p)
+    weights = Weights([p])
     assert not weights.watchable(0)
+    weights.live(0)
     assert not weights.changed()
-    view[0, 0] = -1
-    assert p[0, 0] == -1
+    del view
     assert weights.changed()
-
-
-def test_a_numpy_view_that_is_gone_is_forgotten():
-    p = nn.Parameter(values())
-    p.detach().numpy().sum()
-    state = {"p": p.detach()}
     assert Weights([p]).watchable(0)
-    assert state
 
 
-def test_known_aliases_are_searched_for_once_and_hide_no_new_view(monkeypatch):
+def test_aliases_made_later_cost_nothing_and_hide_no_view():
     p = nn.Parameter(values())
-    p.detach().numpy().sum()
-    state = {"p": p.detach()}
     weights, _ = bound(p)
-    with monkeypatch.context() as patch:
-        patch.delattr(gc, "get_objects")
-        p.data_ptr()
-        assert Weights([p]).watchable(0)
+    state = {"p": p.detach()}
+    assert not weights.changed()
+    assert Weights([p]).watchable(0)
     view = state.pop("p").numpy()
     assert weights.changed()
-    assert not weights.watchable(0)
+    assert not Weights([p]).watchable(0)
     assert view.any()
+
+
+def test_weights_that_are_parts_of_one_storage_are_watched():
+    whole = values()
+    assert Weights([whole[1:]]).watchable(0)
+    parts = [nn.Parameter(part) for part in values().chunk(2)]
+    weights, _ = bound(*parts)
+    assert weights.watchable(0)
+    parts[1].data[0, 0] = -1
+    assert weights.changed()
+
+
+def test_a_write_that_was_under_way_while_binding_is_seen_when_it_ends():
+    p = values()
+    first, _ = bound(p)
+    # Another thread's kernel: it takes its pointer, writes, and then counts the write.
+    kernel = ctypes.c_float.from_address(p.data_ptr())
+    weights, _ = bound(p)
+    assert not weights.changed()
+    kernel.value = -1
+    torch.autograd.graph.increment_version(p)
+    assert weights.changed()
+    assert first.changed()
+
+
+@needs_hook
+def test_a_file_that_is_mapped_for_sharing_is_not_trusted(tmp_path):
+    torch.save(values(), tmp_path / "w.pt")
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+        ours, theirs = (torch.load(tmp_path / "w.pt", mmap=True) for _ in range(2))
+    weights, _ = bound(ours)
+    theirs[0, 0] = -1
+    assert weights.changed()
 
 
 def test_an_array_mapped_by_numpy_keeps_its_weight(tmp_path):
@@ -143,23 +194,22 @@ def test_an_array_mapped_by_numpy_keeps_its_weight(tmp_path):
     assert weights.changed()
 
 
-@needs_moving
+@needs_hook
 @pytest.mark.parametrize("source", [from_safetensors, from_torch_load])
-def test_mapped_weights_are_cheap_to_watch_and_keep_their_aliases(source, tmp_path):
+def test_mapped_weights_are_cheap_to_watch_and_stay_where_they_are(source, tmp_path):
     p = nn.Parameter(source(tmp_path))
     p.data[40, 0] = -3
-    expected, state = p.detach().clone(), {"p": p.detach()}
-    graph = nn.functional.linear(torch.ones(1, 64, requires_grad=True), p)
+    expected, address = p.detach().clone(), p.data_ptr()
     weights = Weights([p])
     live = {"p": weights.live(0)}
     assert weights.watchable(0)
     assert torch.equal(weights[0], expected)
     assert not weights.changed()
-    state["p"].zero_()
+    p.data.zero_()
     assert not p.any()
     assert not live["p"].any()
     assert weights.changed()
-    assert graph.grad_fn
+    assert p.data_ptr() == address
 
 
 def test_inference_tensors_are_watched():
@@ -222,6 +272,15 @@ def test_an_executor_may_do_anything_with_what_it_reads():
     weights[0].numpy().fill(0)
     assert torch.equal(p, values())
     assert not weights.changed()
+
+
+@pytest.mark.parametrize("read", [Weights.__getitem__, Weights.borrow, Weights.live])
+def test_a_read_has_the_strides_and_values_of_the_weight(read):
+    x = torch.randn(4, 6, dtype=torch.complex64)
+    tensors = [x.t(), x[1:, ::2], x[1].expand(3, 6), x.conj(), x.conj().imag, x[0, 0], x[:0]]
+    for index, tensor in enumerate(tensors):
+        got = read(Weights(tensors), index)
+        torch.testing.assert_close(got, tensor, check_stride=True)
 
 
 def test_live_weights_follow_writes_and_report_only_assignment():

@@ -1,69 +1,90 @@
 """What weight watching assumes of torch's storages."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
 from structio.torch_private import storage as private
+from structio.torch_private import tripwire
+from structio.torch_private.tripwire import Tripwire
 
 
-def test_a_dropped_lazy_copy_leaves_a_flag_that_a_write_clears_without_moving_memory():
-    tensor = torch.ones(8)[2:]
-    before = tensor.data_ptr()
-    private.lazy_copy(tensor)
-    assert private.address(tensor) == private._address(tensor) == before
-    assert tensor.sum() == 6
-    assert private.is_copy_on_write(tensor)
+@pytest.fixture(params=["as found", "copy-on-write"])
+def wired(request, monkeypatch):
+    """A tensor and its tripwire, which is set. Also as on a torch whose storages have no hook."""
+    if request.param == "copy-on-write":
+        monkeypatch.setattr(tripwire, "_LAYOUT", tripwire._LAYOUT._replace(hook=None))
+    tensor = torch.arange(12.0).view(3, 4).t()[1:]
+    wire = Tripwire(tensor.untyped_storage())
+    assert wire.can_be_set()
+    assert not wire.is_set()
+    wire.set(tensor)
+    return tensor, wire
+
+
+def test_reads_leave_the_flag_and_a_write_clears_it_without_moving_memory(wired):
+    tensor, wire = wired
+    before, state = private.address(tensor), bytearray(wire.state)
+    assert private._address(tensor) == before
+    assert tensor.sum() == 54
+    assert wire.is_set()
+    assert state == wire.state
     tensor.data.add_(1)
-    assert not private.is_copy_on_write(tensor)
+    assert not wire.is_set()
+    assert state != wire.state
     assert private.write_count(tensor) == 0
     assert tensor.data_ptr() == before
 
 
-def test_foreign_memory_cannot_be_copied_lazily():
-    for tensor in (torch.ones(8).share_memory_(), torch.frombuffer(bytearray(8), dtype=torch.int8)):
-        with pytest.raises(RuntimeError):
-            private.lazy_copy(tensor)
-
-
-def test_numpy_pins_and_holds_a_storage():
-    tensor = torch.ones(8)
-    storage = tensor.untyped_storage()
-    assert storage is tensor.untyped_storage()
-    assert (private.holders(storage), storage.resizable()) == (1, True)
-    array = tensor.numpy()
-    assert (private.holders(storage), storage.resizable()) == (2, False)
-    assert array.base is not tensor
-
-
-@pytest.mark.skipif(not private.CAN_EXCHANGE, reason="not in this torch")
-def test_views_follow_an_exchange_of_memory():
-    a, b = torch.zeros(4), torch.ones(4)
-    view = a[1:]
-    private.exchange_memory(a.untyped_storage(), b.untyped_storage())
-    assert view.all()
-    assert not b.any()
-
-
-def test_a_borrowed_alias_leaves_the_flag_alone():
-    tensor = torch.arange(12.0).view(3, 4).t()[1:]
-    private.lazy_copy(tensor)
+def test_a_borrowed_alias_leaves_the_flag_alone_and_is_no_holder(wired):
+    tensor, wire = wired
     alias = private.borrowed(tensor)
     assert alias.data_ptr() == private.address(tensor)
     assert torch.equal(alias, tensor)
-    assert private.is_copy_on_write(tensor)
+    assert wire.is_set()
+    assert not private.has_other_holders(tensor.untyped_storage(), [tensor])
 
 
-def test_tensors_without_storage_are_recognised():
-    assert private.has_storage(torch.ones(2))
-    assert not private.has_storage(torch.ones(2).to_sparse())
-
-
-def test_views_and_exports_hold_the_tensor_itself():
-    tensor = torch.ones(2)
-    assert not private.held_outside_python(tensor)
-    view = tensor[1:]
-    assert private.base_of(view) is tensor
+def test_a_view_of_a_borrowed_alias_keeps_the_memory_alive():
+    tensor = torch.ones(4)
+    storage, view = weakref.ref(tensor.untyped_storage()), private.borrowed(tensor).detach()
+    del tensor
+    gc.collect()
+    assert storage() is not None
     del view
-    exported = torch.from_dlpack(tensor)
-    assert private.held_outside_python(tensor)
-    assert exported.data_ptr() == tensor.data_ptr()
+    assert storage() is None
+
+
+def test_dropping_a_tripwire_leaves_the_storage_as_it_was():
+    tensor = torch.ones(8)
+    wire = Tripwire(tensor.untyped_storage())
+    state, before = wire.state, bytearray(wire.state)
+    wire.set(tensor)
+    assert before != state
+    del wire
+    assert before == state
+
+
+def test_foreign_memory_takes_no_flag():
+    shared = torch.ones(8).share_memory_().untyped_storage()
+    buffer = torch.frombuffer(bytearray(8), dtype=torch.int8).untyped_storage()
+    lazy = torch._lazy_clone(torch.ones(8)).untyped_storage()
+    for storage in (shared, shared[4:], buffer, buffer[4:], lazy):
+        assert not Tripwire(storage).can_be_set()
+
+
+def test_storages_of_an_unknown_layout_take_no_flag(monkeypatch):
+    monkeypatch.setattr(tripwire, "_LAYOUT", None)
+    assert not Tripwire(torch.ones(8).untyped_storage()).can_be_set()
+
+
+@pytest.mark.parametrize("export", [torch.Tensor.numpy, torch.from_dlpack])
+def test_an_export_is_a_holder(export):
+    tensor = torch.ones(8)
+    storage = tensor.untyped_storage()
+    exported = export(tensor)
+    assert private.has_other_holders(storage, [tensor])
+    del exported
+    assert not private.has_other_holders(storage, [tensor])

@@ -11,7 +11,7 @@ from structio.program import spec_of
 from structio.program.operators import is_view
 from structio.program.passes import Fold
 from structio.state.weights import Weights
-from structio.torch_private.storage import borrowed, storage_address
+from structio.torch_private.storage import storage_address
 
 
 class Unfoldable(Exception):
@@ -45,9 +45,7 @@ def load_constants(folds: Sequence[Fold], weights: Weights) -> list[list[Any]]:
 def _is_view(fold: Fold, weights: Weights) -> bool:
     """Whether the results only look at a weight's memory, and so follow its writes."""
     targets = [node.target for node in fold.operations]
-    if len(fold.indices) != 1 or not all(
-        target is borrowed or is_view(target) for target in targets
-    ):
+    if len(fold.indices) != 1 or not all(map(is_view, targets)):
         return False
     weight = weights.live(fold.indices[0])
     return not targets or all(
@@ -59,7 +57,7 @@ def _is_view(fold: Fold, weights: Weights) -> bool:
 def _computed(fold: Fold, weights: Weights) -> list[Any]:
     # Another batch size may want another packing of the same weights, or the very same one.
     by_layout: weakref.WeakValueDictionary[Hashable, Values] = weights.derive(
-        ("host", fold.key), fold.indices, lambda *_: weakref.WeakValueDictionary()
+        ("host", fold.key), fold.indices, lambda *_: weakref.WeakValueDictionary(), copy=False
     )
     packers = [node.target for node in fold.operations if isinstance(node.target, Packer)]
     values = by_layout.get(tuple(packer.layout for packer in packers))

@@ -22,7 +22,6 @@ from structio.program.passes.editing import Editor, arguments_of, aten, calls, s
 from structio.program.passes.layers import is_plain_linear
 from structio.program.passes.weight_only import weight_only_nodes
 from structio.torch_private import onednn
-from structio.torch_private.storage import borrowed
 
 #: A call to oneDNN costs 45 µs, which a matrix product earns back from this many multiplications.
 _SMALLEST_PRODUCT = 6_000_000
@@ -96,11 +95,7 @@ def _lower_linear(node: fx.Node, known: set[fx.Node], bound: fx.Node | None) -> 
         # One row reads each weight once whatever its layout, so packing would gain nothing.
         epilogue = epilogue_of(node, None)
         edit = Editor(epilogue.last)
-        operands = (
-            edit.reshape(x, (rows, inputs)),
-            _lent(edit, weight, known),
-            _lent(edit, bias, known),
-        )
+        operands = (edit.reshape(x, (rows, inputs)), _dense(edit, weight), _dense(edit, bias))
         result = edit.call(onednn.linear(), *operands, *epilogue.activation, shape=(rows, outputs))
     elif weight in known:
         epilogue = epilogue_of(node, bound)
@@ -108,13 +103,7 @@ def _lower_linear(node: fx.Node, known: set[fx.Node], bound: fx.Node | None) -> 
         image = edit.permute(edit.reshape(x, (1, rows, 1, inputs)), (0, 3, 1, 2))
         kernel = edit.reshape(weight, (outputs, inputs, 1, 1))
         result = _convolve(
-            edit,
-            image,
-            kernel,
-            _lent(edit, bias, known),
-            Geometry(),
-            epilogue,
-            (1, outputs, rows, 1),
+            edit, image, kernel, _dense(edit, bias), Geometry(), epilogue, (1, outputs, rows, 1)
         )
         result = edit.permute(result, (0, 2, 3, 1))
     else:
@@ -131,15 +120,9 @@ def _is_large(rows: int, weight: fx.Node) -> bool:
     return max(rows, _FEWEST_ROWS) * spec_of(weight).numel >= _SMALLEST_PRODUCT
 
 
-def _lent(edit: Editor, x: fx.Node | None, known: set[fx.Node]) -> fx.Node | None:
-    """Make an operand fit for oneDNN's kernels, which ignore a bias's strides.
-
-    They also ask for writable pointers, which would look like writes to a weight.
-    """
-    if x is None:
-        return None
-    dense = edit.call(aten.contiguous.default, x)
-    return edit.call(borrowed, dense) if x in known else dense
+def _dense(edit: Editor, x: fx.Node | None) -> fx.Node | None:
+    """Make an operand fit for oneDNN's kernels, which ignore a bias's strides."""
+    return None if x is None else edit.call(aten.contiguous.default, x)
 
 
 def _geometry(named: dict[str, Any], kernel: Sequence[int]) -> Geometry | None:
@@ -175,7 +158,7 @@ def _lower_convolution(node: fx.Node, known: set[fx.Node], bound: fx.Node | None
         padding, stride, dilation, groups = geometry
         geometry = Geometry((0, *padding), (1, *stride), (1, *dilation), groups)
         shape = (*shape[:2], 1, shape[2])
-    bias = _lent(edit, bias, known)
+    bias = _dense(edit, bias)
     _finish(edit, _convolve(edit, x, weight, bias, geometry, epilogue, shape), node)
 
 

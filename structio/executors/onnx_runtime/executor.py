@@ -115,7 +115,8 @@ class _CompiledStage:
         indices = self._stage.weights
         live = tuple(i for i, index in enumerate(indices) if not weights.watchable(index))
         tensors = [
-            weights.live(index) if i in live else weights[index] for i, index in enumerate(indices)
+            weights.live(index) if i in live else weights.borrow(index)
+            for i, index in enumerate(indices)
         ]
         narrow = tuple(
             i

@@ -167,7 +167,9 @@ class _Pool:
 
             with self._reporting():
                 for index in stage.weights:
-                    references.append(weights.derive("ray", [index], lambda w: ray.put(pack(w))))
+                    references.append(
+                        weights.derive("ray", [index], lambda w: ray.put(pack(w)), copy=False)
+                    )
                 ray.get(list(map(load, self.actors)))
             return run
 

@@ -102,7 +102,9 @@ def load_weights(
     for fold in folds:
         nodes = [next(remaining) for _ in fold.results]
         make = functools.partial(upload, fold, nodes)
-        loaded = weights.derive((Address, fold.key, schedule.program.exact), fold.indices, make)
+        loaded = weights.derive(
+            (Address, fold.key, schedule.program.exact), fold.indices, make, copy=False
+        )
         addresses.update(zip(nodes, loaded, strict=True))
     return addresses
 

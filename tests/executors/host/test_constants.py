@@ -8,8 +8,8 @@ import transformers
 from torch import nn
 
 from structio.torch_private import onednn
-from tests.program.passes.tracing import Fn, count, spied, trained
-from tests.state.test_weights import needs_moving
+from tests.program.passes.tracing import Fn, spied, trained
+from tests.state.test_weights import needs_hook
 
 pytestmark = pytest.mark.skipif(not onednn.is_available(), reason="needs oneDNN")
 
@@ -81,17 +81,27 @@ def test_a_layer_called_at_several_sizes_is_kept_once_for_each_layout(packs):
     assert len(set(map(id, packed))) == len(set(map(onednn.layout_of, packed)))
 
 
-def test_a_weight_that_cannot_be_watched_is_read_in_place(packs):
+def test_a_weight_that_cannot_be_watched_is_compared_or_read_in_place(packs):
     model, x = network(), torch.randn(2, 8, 32, 32)
     view = model[1].running_mean.numpy()
     model[5].share_memory()
-    compiled, spy = spied(model)
+    compiled, _ = spied(model)
     agree(compiled, model, x)
     view += 1
     model[5].weight.data.neg_()
     agree(compiled, model, x)
-    assert count(spy.executable.program)["batch_norm"] == 1
-    assert (spy.binds, packs) == (1, [(8, 8, 3, 3), (2, 8, 1, 1)])
+    assert sorted(packs) == [(2, 8, 1, 1), (8, 8, 3, 3), (8, 8, 3, 3)]
+
+
+def test_a_state_dict_that_is_kept_stops_the_packing_of_linear_layers_until_it_goes(packs):
+    model, x = network(), torch.randn(2, 8, 32, 32)
+    state = model.state_dict()
+    compiled, _ = spied(model)
+    agree(compiled, model, x)
+    assert sorted(packs) == [(2, 8, 1, 1), (8, 8, 3, 3)]
+    del state
+    agree(compiled, model, x)
+    assert packs[2:] == [(120, 1800, 1, 1)]
 
 
 def test_work_on_weights_waits_for_the_check_that_guards_it():
@@ -106,7 +116,7 @@ def test_work_on_weights_waits_for_the_check_that_guards_it():
     agree(compiled, model, torch.ones(1))
 
 
-@needs_moving
+@needs_hook
 def test_weights_from_pretrained_are_packed_and_followed(packs, tmp_path):
     config = transformers.BertConfig(
         vocab_size=9,
@@ -118,7 +128,7 @@ def test_weights_from_pretrained_are_packed_and_followed(packs, tmp_path):
     transformers.BertModel(config).save_pretrained(tmp_path)
     bert = transformers.BertModel.from_pretrained(tmp_path)
     model, ids = Fn(lambda m, ids: m.bert(ids)[0], bert=bert), torch.arange(8)[None]
-    earlier = model(ids)
+    earlier = model(ids).detach()
     compiled, _ = spied(model)
     torch.testing.assert_close(compiled(ids), earlier, rtol=1e-4, atol=1e-4)
     assert packs == [(768, 256, 1, 1)]
