@@ -49,7 +49,10 @@ def emit_build(source: Source, structure: Structure, leaf: Callable[[int], str])
         names[index] = name
         return name
 
-    return list(map(visit, structure.children(0)))
+    built = list(map(visit, structure.children(0)))
+    # `visit` refers to itself, and that cycle would keep `source` past `destroy()`.
+    visit = leaf  # type: ignore[assignment]
+    return built
 
 
 def _emit_node(source: Source, name: str, node: Node, children: list[str]) -> None:
