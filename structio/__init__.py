@@ -24,6 +24,7 @@ from structio.tree.structure import Structure
 #: Names whose modules are imported on first use, to keep `import structio` quick.
 _DEFERRED = {
     "load": "structio.runtime.loading",
+    "Host": "structio.executors.host",
     "OnnxRuntime": "structio.executors.onnx_runtime",
     "Profile": "structio.executors.simulator",
     "Ray": "structio.executors.ray_pool",
@@ -34,6 +35,7 @@ _DEFERRED = {
 
 if TYPE_CHECKING:
     from structio import testing
+    from structio.executors.host import Host
     from structio.executors.onnx_runtime import OnnxRuntime
     from structio.executors.ray_pool import Ray
     from structio.executors.simulator import Profile, Simulator
@@ -61,6 +63,7 @@ __all__ = [
     "Error",
     "Executable",
     "Executor",
+    "Host",
     "ICustomArgParser",
     "Int8",
     "Mismatch",

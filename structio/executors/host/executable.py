@@ -1,7 +1,8 @@
 """Compile a program for the host, and bind weights to it."""
 
-from structio.executors.host import cuda_graph
+from structio.errors import Error
 from structio.executors.host.constants import Unfoldable, load_constants
+from structio.executors.host.cuda_graph import Graphs
 from structio.executors.host.heap import keep_heap_for, release_free_memory
 from structio.executors.host.plan import Plan, make_plan
 from structio.executors.protocol import Context, Run
@@ -13,7 +14,21 @@ _LARGE_BYTES = 1 << 22
 
 
 class Host:
-    """Runs a program as generated Python that calls torch's kernels."""
+    """Runs a program as generated Python that calls torch's kernels.
+
+    With `cuda_graphs`, a program that is all on one GPU is recorded as a CUDA graph and replayed.
+    """
+
+    #: For subclasses that do not call `__init__`.
+    cuda_graphs = False
+
+    def __init__(self, *, cuda_graphs: bool = False) -> None:
+        if type(cuda_graphs) is not bool:
+            raise Error(f"cuda_graphs must be True or False, not {cuda_graphs!r}.")
+        self.cuda_graphs = cuda_graphs
+
+    def __repr__(self) -> str:
+        return f"Host({'cuda_graphs=True' * self.cuda_graphs})"
 
     @property
     def int8_weight_limit(self) -> int:
@@ -23,12 +38,12 @@ class Host:
         return weight_limit()
 
     def compile(self, program: Program, context: Context) -> "HostExecutable":
-        return HostExecutable(program)
+        return HostExecutable(program, Graphs(context) if self.cuda_graphs else None)
 
 
 class HostExecutable:
-    def __init__(self, program: Program) -> None:
-        self._source = program
+    def __init__(self, program: Program, graphs: Graphs | None = None) -> None:
+        self._source, self._graphs = program, graphs
         self._plan = make_plan(program)
         #: By the weights that they leave unfolded.
         self._plans: dict[frozenset[int], Plan] = {frozenset(): self._plan}
@@ -56,4 +71,4 @@ class HostExecutable:
             release_free_memory()
         keep_heap_for(plan.program)
         run = plan.code.with_constants(constants)
-        return cuda_graph.Replay(run, plan.program) if cuda_graph.suits(plan.program) else run
+        return self._graphs.wrap(run, plan.program, constants) if self._graphs else run
