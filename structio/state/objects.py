@@ -11,12 +11,23 @@ import torch
 from structio.program import TensorSpec
 from structio.program.layout import same_layout
 from structio.state.places import Place
-from structio.state.probes import Probes, ProbeTable, Test, never, probes_for
+from structio.state.probes import (
+    Probes,
+    ProbeTable,
+    Test,
+    holds,
+    never,
+    probes_for,
+    thorough_probes,
+)
 from structio.torch_private.dispatch import HOOK_TABLES
 from structio.torch_private.tensors import tensor_guard, unsupported_tensor
 from structio.tree import kinds
 from structio.tree.constants import same_constant, show, type_name
 from structio.tree.forms import Contents
+
+#: So many slow comparisons of a module's globals are put down to imports.
+_QUIET = 3
 
 
 class Changed(NamedTuple):
@@ -58,6 +69,8 @@ class State:
         self._gradients = {p: p.obj.requires_grad for p in specs} if gradients else {}
         self._expected: dict[Place, Contents] = {}
         self._probes: dict[Place, Probes] = {}
+        #: How often each place has been compared slowly.
+        self._alarms: collections.Counter[Place] = collections.Counter()
         self._by_id = {id(place.obj): place for place in places}
         for place in places:
             if place.has_contents and place not in self._appended:
@@ -127,7 +140,11 @@ class State:
         # Versions are read first, so that a change during the comparison shows next time.
         versions = place.versions_of(obj)
         old, new = self._expected[place], place.relied_on(place.form.open(obj))
-        probes[place] = probes_for(place, obj, versions, new, busy=True)
+        self._alarms[place] += 1
+        probes[place] = probes_for(place, obj, versions, new, self._alarms[place] > _QUIET)
+        if not holds(probes[place]):
+            # They would fail on every call, as for an object whose `getattr` makes values anew.
+            probes[place] = thorough_probes(place, obj, new)
         same_keys = place.step in HOOK_TABLES or same_constant(old[:2], new[:2])
         if len(old.items) != len(new.items) or not same_keys:
             raise _Differs(place.path, "holds other items")

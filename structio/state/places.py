@@ -46,7 +46,7 @@ class ReaderForm(Form):
             value.set(child)
         elif name == "contents":
             memoryview(value).cast("B")[:] = child
-        else:
+        elif self.read is not read_bytes or getattr(value, name, None) != child:
             setattr(value, name, child)
 
     def delete_attribute(self, value: Any, name: str) -> None:
@@ -172,7 +172,7 @@ class Place:
     @property
     def has_contents(self) -> bool:
         """Whether there is anything to compare. A tensor seldom has attributes that matter."""
-        return not self.is_tensor or bool(self.relied_on(self.before).attributes)
+        return self.form.kind is not kinds.TENSOR or bool(self.relied_on(self.before).attributes)
 
     @property
     def is_module(self) -> bool:
@@ -190,25 +190,32 @@ class Place:
         found = [form.kind.holder(obj)] if form.kind.keys else []
         if form.has_dict and (form.cls not in _BARE or vars(obj)):
             found.append(watchable(instance_dict(obj)))
-        # From Python 3.12, filling an empty dict with `update` leaves its version as it is.
-        return [(holder, dict_version(holder) if holder else 0) for holder in found]
+        return [(holder, _version(holder)) for holder in found]
 
     def untouched(self) -> bool:
         """Whether dict versions alone prove that the place is as it was found."""
         form = self.form
-        if form.slots or not self.versions or (form.kind.base and not form.kind.keys):
+        unrun = self.is_function and self.wanted is not None
+        if (
+            (form.slots and not unrun)
+            or not self.versions
+            or (form.kind.base and not form.kind.keys)
+        ):
             return False
         if form.kind is kinds.ORDERED_DICT and len(self.before.items) > 1:
             return False  # Reordering one leaves its version as it is.
-        now = self.versions_of(self.obj)
-        return len(now) == len(self.versions) and all(
-            a is b and old == new for (a, old), (b, new) in zip(self.versions, now, strict=True)
-        )
+        if (
+            form.has_dict
+            and form.cls not in _BARE
+            and instance_dict(self.obj) is not self.versions[-1][0]
+        ):
+            return False
+        return all(_version(holder) == version for holder, version in self.versions)
 
     @property
     def ignored(self) -> frozenset[str]:
         if self.is_function and self.wanted is not None:  # It has not run.
-            return _IGNORED.union(self.form.slots, ["__wrapped__"])
+            return _ignored_with(*self.form.slots)
         return MODULE_BOOKKEEPING if self.is_module else _IGNORED
 
     def relied_on(self, contents: Contents) -> Contents:
@@ -239,6 +246,16 @@ class Place:
     def name(self) -> str:
         """The path as `state_dict` would spell it."""
         return self.path.removeprefix("model").removeprefix(".")
+
+
+@functools.lru_cache(maxsize=512)
+def _ignored_with(*slots: str) -> frozenset[str]:
+    return _IGNORED.union(slots, ["__wrapped__"])
+
+
+def _version(holder: dict[Any, Any]) -> int:
+    """From Python 3.12, filling an empty dict with `update` leaves its version as it is."""
+    return dict_version(holder) if holder else 0
 
 
 #: These can take attributes, but hardly ever do.

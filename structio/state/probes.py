@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -12,12 +13,15 @@ from structio.state.places import Cell, Namespace, Place, ReaderForm, Versions
 from structio.torch_private.versions import dict_version
 from structio.tree import kinds
 from structio.tree.constants import same_constant
-from structio.tree.forms import Contents, Form
+from structio.tree.forms import Contents, Form, instance_dict
 
 Test = Callable[[], bool]
 _ABSENT = object()
+#: Follows each shell, so that the parts of one cannot pass for those of the next.
+_END = [object()]
 #: Up to this many probes of a kind are written out. More run faster through `map`.
 _INLINE = 12
+_DICTS = (dict, collections.OrderedDict)
 
 
 def never() -> bool:
@@ -29,6 +33,8 @@ class Probes(NamedTuple):
 
     empty: Sequence[tuple[Any]] = ()
     versions: Versions = ()
+    #: An object, and what the garbage collector finds in it: its class and `__dict__`, or items.
+    shells: Sequence[tuple[Any, Sequence[Any]]] = ()
     classes: Sequence[tuple[Any, type]] = ()
     attributes: Sequence[tuple[Any, str, Any]] = ()
     others: Sequence[tuple[Test]] = ()
@@ -52,6 +58,12 @@ _TESTS = (
         "sum(map(version, table)) == total",  # Versions only grow.
         "total = sum(number)",
     ),
+    _Kind(
+        "shell parts",
+        "all(map(is_, referents(shell{0}, end), parts{0}))",
+        "all(map(is_, referents(*every_shell), every_part))",
+        "every_shell, every_part = tuple(chain(*zip(shell, repeat(end)))), tuple(chain(*parts))",
+    ),
     _Kind("obj cls", "type(obj{0}) is cls{0}", "tuple(map(type, obj)) == cls"),
     _Kind(
         "holder name value",
@@ -68,35 +80,51 @@ def probes_for(place: Place, obj: Any, versions: Versions, seen: Contents, busy:
     A `busy` module has globals that change without mattering, so its version says nothing.
     """
     form = place.form
+    if form.cls in _DICTS and not seen.items and not seen.attributes:
+        return Probes([(obj,)])
     attributes: list[tuple[Any, str, Any]] = []
+    shells: list[tuple[Any, Sequence[Any]]] = []
     if form.cls is Namespace and busy and place.wanted is not None:
         names = place.wanted - place.ignored
         return Probes(attributes=[(obj, n, seen.attributes.get(n, _ABSENT)) for n in names])
-    if form.cls in (dict, collections.OrderedDict) and not seen.items and not seen.attributes:
-        return Probes(empty=[(versions[0][0],)])
-    unversioned = (
-        (isinstance(form, ReaderForm) and form.changes and not isinstance(obj, type))
-        or (form.kind.base is not None and form.kind.mutable and not form.kind.keys)
-        or (form.kind is kinds.ORDERED_DICT and len(seen.items) > 1)
+    unversioned = (isinstance(form, ReaderForm) and form.changes and not isinstance(obj, type)) or (
+        form.kind.base is not None and form.kind.mutable and not form.kind.keys
     )
     for name, slot in form.slots.items():
         if place.wanted is None or (name in place.wanted and not place.is_function):
             value = seen.attributes.get(name, _ABSENT)
-            if isinstance(slot, Cell) and value is _ABSENT:
-                unversioned = True
-            elif isinstance(slot, Cell):
-                attributes.append((slot.cell, "cell_contents", value))
+            if isinstance(slot, Cell):
+                shells.append((slot.cell, (*[value] * (value is not _ABSENT), *_END)))
             elif value is not None or not place.is_function:
                 attributes.append((obj, name, value))
     if form.cls is list or form.cls is set:
-        if not seen.items:
-            return Probes(empty=[(obj,)])
-        return Probes(others=[(functools.partial(_same_items, obj, seen.items),)])
+        # The collector goes through a list backwards.
+        items = seen.items[::-1] if form.cls is list else seen.items
+        return Probes(shells=[(obj, (*items, *_END))]) if items else Probes(empty=[(obj,)])
     others = [(functools.partial(_same_contents, place, obj, seen),)] if unversioned else []
-    plain = type(form) is Form and form.kind is kinds.OBJECT and not place.is_function
-    classes = [(obj, form.cls)] if plain and form.cls is not Namespace else []
+    if form.kind is kinds.ORDERED_DICT and len(seen.items) > 1:  # Order has no version.
+        keys = collections.OrderedDict.keys(obj)
+        others.append((functools.partial(_same_items, keys, seen.keys or ()),))
+    classes = []
+    if type(form) is Form and form.cls is not Namespace:
+        own = versions[-1][0] if form.has_dict and versions else None
+        parts = gc.get_referents(obj) if form.kind is kinds.OBJECT and not form.slots else ()
+        if {*map(id, parts)} == {id(own), id(form.cls)}:
+            shells.append((obj, (*parts, *_END)))
+        elif not place.is_function:
+            classes += [(obj, form.cls)] * (form.kind is kinds.OBJECT)
+            if own is not None and own is instance_dict(obj):
+                attributes.append((obj, "__dict__", own))
     empty = [(table,) for table, _ in versions if not table]
-    return Probes(empty, [entry for entry in versions if entry[0]], classes, attributes, others)
+    filled = [entry for entry in versions if entry[0]]
+    return Probes(empty, filled, shells, classes, attributes, others)
+
+
+def thorough_probes(place: Place, obj: Any, seen: Contents) -> Probes:
+    """Return one test that reads `obj` just as the slow comparison does."""
+    return Probes(
+        classes=[(obj, type(obj))], others=[(functools.partial(_same_contents, place, obj, seen),)]
+    )
 
 
 def _same_items(now: Collection[Any], items: tuple[Any, ...]) -> bool:
@@ -104,12 +132,20 @@ def _same_items(now: Collection[Any], items: tuple[Any, ...]) -> bool:
 
 
 def _same_contents(place: Place, obj: Any, seen: Contents) -> bool:
-    now = place.relied_on(place.form.open(obj))
-    old, new = ((*c.items, *c.attributes, *c.attributes.values()) for c in (seen, now))
-    return len(old) == len(new) and all(
-        a is b or (type(a) in (bytes, tuple) and same_constant(a, b))
-        for a, b in zip(old, new, strict=True)
+    now, links = place.relied_on(place.form.open(obj)), place.links
+    if len(now.items) != len(seen.items) or now.attributes.keys() != seen.attributes.keys():
+        return False
+    steps = itertools.chain(
+        zip(itertools.count(), seen.items, now.items),
+        ((name, old, now.attributes[name]) for name, old in seen.attributes.items()),
     )
+    return same_constant(seen[:2], now[:2]) and all(
+        old is new or (step not in links and same_constant(old, new)) for step, old, new in steps
+    )
+
+
+def holds(probes: Probes) -> bool:
+    return not any(map(any, _failure_finder()(*probes)))
 
 
 class ProbeTable:
@@ -141,8 +177,11 @@ def _source() -> Source:
         {
             "version": dict_version,
             "absent": _ABSENT,
+            "end": _END,
             "is_": operator.is_,
             "repeat": itertools.repeat,
+            "chain": itertools.chain,
+            "referents": gc.get_referents,
         }
     )
 
@@ -172,5 +211,9 @@ def _test_maker(*counts: int | None) -> Any:
         for i in range(count or 0):
             source.add(f"{tuple_text([f'{name}{i}' for name in names])} = {field}[{i}]")
             tests.append(kind.one.format(i))
+    if None in counts:
+        # Copying a list touches its objects in so tight a loop that their cache misses overlap.
+        source.add("touched = [probe[0] for probe in chain(empty, versions, shells, attributes)]")
+        tests.insert(0, "touched.copy() is not None")
     source.add(f"return lambda: {' and '.join(tests) or True}")
     return source.define("make_state_test", ", ".join(Probes._fields))

@@ -1,5 +1,6 @@
 """The model changes between calls."""
 
+import collections
 import contextvars
 import dataclasses
 import functools
@@ -17,6 +18,7 @@ import torch
 from torch import nn, randn
 
 from structio import TraceError, inferenceModel
+from structio.state.objects import State
 from tests.helpers import Fn, assert_matches_eager, assert_same
 
 GAIN = 2
@@ -466,3 +468,105 @@ def test_scripted_submodule():
     compiled = inferenceModel(model)
     assert_matches_eager(compiled, model, randn(2))
     assert_matches_eager(compiled, model.eval(), randn(2))
+
+
+@pytest.mark.parametrize("make", [lambda: Fn(None), lambda: types.SimpleNamespace(), Scaled])
+def test_replaced_namespace_is_followed(make):
+    class Slotted(Config):
+        pass
+
+    holder, slotted = make(), Slotted()
+    holder.gain = slotted.extra = 2
+    compiled = inferenceModel(lambda x: x * holder.gain * slotted.extra)
+    assert [compiled(torch.tensor(1)) for _ in range(2)] == [4, 4]
+    slotted.__dict__ = {"extra": 5}
+    assert compiled(torch.tensor(1)) == 10
+    if not isinstance(holder, types.SimpleNamespace):
+        holder.__dict__ = {**vars(holder), "gain": 3}
+        assert compiled(torch.tensor(1)) == 15
+
+
+def test_model_that_replaces_its_own_namespace():
+    def body(m, x):
+        m.__dict__ = {**vars(m), "last": x + 1}
+        return x
+
+    model = Fn(body, last=torch.tensor(0))
+    compiled = inferenceModel(model)
+    for value in (1, 2, 3):
+        compiled(torch.tensor(value))
+        assert model.last == value + 1
+
+
+def test_empty_dict_filled_by_update():
+    def body(m, x):
+        m.seen.update({"last": x + 1})
+        return x * m.settings.get("gain", 1)
+
+    model = Fn(body, seen={}, settings={})
+    compiled = inferenceModel(model)
+    for gain in (1, 2, 3):
+        model.seen.clear()
+        assert (compiled(torch.tensor(gain)), model.seen) == (gain * gain, {"last": gain + 1})
+        model.settings.clear()
+        model.settings.update({"gain": gain + 1})
+
+
+@pytest.mark.parametrize("count", [2, 30])
+def test_item_moved_between_lists(count):
+    lists = [[1, 1] for _ in range(count)]
+    compiled = inferenceModel(lambda x: x + len(lists[0]))
+    assert [compiled(torch.tensor(0)) for _ in range(2)] == [2, 2]
+    lists[1].append(lists[0].pop())
+    assert compiled(torch.tensor(0)) == 1
+
+
+class Copying:
+    """Looking its slot up gives a new object each time."""
+
+    __slots__ = ("gain",)
+
+    def __init__(self):
+        self.gain = 2.5
+
+    def __getattribute__(self, name):
+        return object.__getattribute__(self, name) + 0 if name == "gain" else None
+
+
+def filled_cache(size):
+    cache = functools.lru_cache(size)(lambda n: n + 1000)
+    cache(1), cache(2)
+    return cache
+
+
+STEADY = {
+    **{name: lambda make=make: make()[:2] for name, make in HOLDERS.items()},
+    "layers": lambda: (Scaled(), lambda h: h(torch.ones(2)).sum()),
+    "cache with entries": lambda: (filled_cache(128), lambda h: h(1)),
+    "unbounded cache": lambda: (filled_cache(None), lambda h: h(1)),
+    "values made anew": lambda: (Copying(), lambda h: h.gain),
+    "proxy of a mapping": lambda: (types.MappingProxyType({"a": 1}), lambda h: h["a"]),
+    "ordered dict": lambda: (collections.OrderedDict(a=1, b=2), lambda h: next(iter(h.values()))),
+    "deque": lambda: (collections.deque([1, 2]), lambda h: h[0]),
+    "many sets and lists": lambda: ([[{n, -1}] for n in range(20)], len),
+}
+
+
+@pytest.mark.parametrize("name", STEADY)
+def test_steady_calls_never_compare_slowly(name, monkeypatch):
+    settings.gain = 2
+    holder, read = STEADY[name]()
+    compiled = inferenceModel(lambda x: x + read(holder))
+    for _ in range(2):
+        compiled(torch.tensor(0))
+    monkeypatch.setattr(State, "rematch", lambda self: pytest.fail("compared slowly"))
+    for _ in range(3):
+        assert_same(compiled(torch.tensor(0)), (torch.tensor(0) + read(holder)).detach())
+
+
+def test_reordered_ordered_dict_is_a_variant():
+    table = collections.OrderedDict(a=1, b=2)
+    compiled = inferenceModel(lambda x: x + next(iter(table.values())))
+    assert [compiled(torch.tensor(0)) for _ in range(2)] == [1, 1]
+    table.move_to_end("a")
+    assert compiled(torch.tensor(0)) == 2

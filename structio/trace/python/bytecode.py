@@ -15,6 +15,7 @@ REFLECTION = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir
 _REFLECTIVE_NAMES = frozenset({"__dict__", "attrgetter", "methodcaller", "__reduce_ex__"})
 #: These get their attribute's name from a caller whose code spells it.
 _FORWARDERS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
+_FORWARDING_MODULES = ("torch.nn.modules.module", "torch.overrides")
 _PLUMBING = ("torch._", "torch.overrides", "torch.utils", "torch.autograd")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
@@ -51,7 +52,7 @@ def _strings(constants: object) -> list[str]:
 def usage_of(code: CodeType, module: str) -> Usage:
     strings = frozenset(_strings(code.co_consts))
     names = strings.union(code.co_names)
-    reflects = code.co_name not in _FORWARDERS and module != "torch.nn.modules.module"
+    reflects = code.co_name not in _FORWARDERS and module not in _FORWARDING_MODULES
     anywhere = reflects and not _REFLECTIVE_NAMES.isdisjoint(names)
     if is_library(module):
         by_call = reflects and not REFLECTION.isdisjoint(names)

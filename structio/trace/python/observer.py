@@ -213,14 +213,15 @@ def observably(function: Callable[[], _T]) -> _T:
     events: list[str] = []
     with _profiling(lambda frame, event, argument: events.append(event)):
         sys.setprofile(None)
-        return function() if events else sys.call_tracing(_undebugged, (function,))
+        return function() if events else _undebugged(function)
 
 
 def _undebugged(function: Callable[[], _T]) -> _T:
     debugger = sys.gettrace()
     try:
         sys.settrace(None)
-        return function()
+        result: _T = sys.call_tracing(function, ())
+        return result
     finally:
         sys.settrace(debugger)
 

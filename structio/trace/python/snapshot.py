@@ -57,6 +57,9 @@ class Snapshot:
         self._entered: set[types.CodeType] = set()
         self._namespaces: dict[int, Place] = {}
         self._modules: set[Place] = set()
+        self._classes: set[int] = set()
+        #: The places that differ, once `changes` has looked at all.
+        self._changed: list[Place] | None = None
         self._pending: list[tuple[Place, int | str]] = []
         #: Values that code can reach and that have no contents to compare. Each comes with
         #: the name that leads to it, and whether it lies inside what that name holds.
@@ -106,6 +109,8 @@ class Snapshot:
         """Take in every attribute of the objects that a frame has in hand."""
         variables = frame.f_globals
         values = [*frame.f_locals.values(), *map(variables.get, usage.globals)]
+        if is_library(variables.get("__name__")):  # As `inspect` holds a function's globals.
+            values = [v for v in values if id(v) not in self._namespaces]
         values = [vars(v) if type(v) is types.ModuleType else v for v in values]
         values += [variables] if "globals" in usage.globals else []
         found = [self.places.get(id(v)) or self._namespaces.get(id(v)) for v in values]
@@ -144,6 +149,7 @@ class Snapshot:
                     )
                 else:
                     found.append((place, *change))
+        self._changed = [place for place, _, _ in found]
         return found
 
     def expiry(self) -> tuple[Place, Edit, list[Any]]:
@@ -154,7 +160,7 @@ class Snapshot:
         return place, Edit(place.form, (), (), (), ("used",), False), [True]
 
     def roll_back(self) -> None:
-        for place in self.every_place():
+        for place in self.every_place() if self._changed is None else self._changed:
             change = place.form.cls is not CACHED_FUNCTION and self._difference(place, undo=True)
             if change and not self._is_foreign(place, change[0]):
                 change[0].apply(place.obj, change[1])
@@ -254,11 +260,16 @@ class Snapshot:
         return self._namespaces[id(variables)]
 
     def _watch_names(self, place: Place) -> None:
+        spelled, known, waiting = [], self.names, self._waiting
+        ignored = () if place.is_function else place.ignored
         for name in place.before.attributes:
-            if name in self.names:
-                self._want(place, (name,))
+            if name in ignored:
+                continue
+            if name in known:
+                spelled.append(name)
             else:
-                self._waiting[name].append(place)
+                waiting[name].append(place)
+        self._want(place, spelled)
 
     def _settle(self) -> None:
         while self._pending:
@@ -336,7 +347,9 @@ class Snapshot:
             if type(key) is not str and (found := self._place(key, None, f"a key of {place.path}")):
                 found.rigid = True
         for cls in value.__bases__ if issubclass(type(value), type) else (type(value),):
-            self._place(cls, None, cls.__qualname__)
+            if id(cls) not in self._classes:
+                self._classes.add(id(cls))
+                self._place(cls, None, cls.__qualname__)
         return place
 
 

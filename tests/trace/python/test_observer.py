@@ -29,7 +29,7 @@ def test_first_call_at_a_debuggers_prompt():
         sys.settrace(tracer)
 
     assert follows_state(at_the_prompt)
-    assert "(Pdb) 42" in output.getvalue()
+    assert output.getvalue().endswith("(Pdb) 42\n(Pdb) ")
 
 
 def test_first_call_under_a_profiler_leaves_it_running():
