@@ -18,8 +18,23 @@ from structio.torch_private.tripwire import Tripwire
 #: Held while a watch is used.
 LOCK = threading.RLock()
 
-#: Pairs that are equal for as long as nothing has happened.
-Evidence = list[tuple[bytearray, Bytes]]
+
+class Evidence:
+    """Memory that stays as it is while nothing happens. It is compared in a few calls to C."""
+
+    def __init__(self) -> None:
+        self._fields: list[Bytes] = []
+        self._noted = bytearray()
+        self.copies: list[object] = []
+        self.originals: list[object] = []
+
+    def note(self, fields: Bytes) -> None:
+        self._fields.append(fields)
+        self._noted += memoryview(fields)
+
+    def stands(self) -> bool:
+        # The storages' fields come first: they say that the originals are still there to be read.
+        return self._noted == b"".join(self._fields) and self.copies == self.originals
 
 
 class Watch:
@@ -67,7 +82,7 @@ class Watch:
         return True
 
     def _matches_copy(self, tensor: torch.Tensor) -> bool:
-        return self._copy is not None and self._copy == storage_bytes(tensor)
+        return self._copy is not None and self._copy == memoryview(storage_bytes(tensor))
 
     def is_current(self, tensor: torch.Tensor, known: Iterable[torch.Tensor]) -> bool:
         """Whether `generation`, as it is after this call, stands for the values there now."""
@@ -81,16 +96,16 @@ class Watch:
             self._copy = bytearray(storage_bytes(tensor))
         return self.generation
 
-    def holders(self) -> Evidence:
-        """Evidence that the storage has as many holders as now."""
-        return [(bytearray(self._wire.holders), self._wire.holders)]
+    def note_holders(self, evidence: Evidence) -> None:
+        evidence.note(self._wire.holders)
 
-    def evidence(self, tensor: torch.Tensor) -> Evidence | None:
-        """Evidence that the generation stands, while `armings` does. None if there is none."""
-        state = bytearray(self._wire.state), self._wire.state
+    def note_generation(self, evidence: Evidence, tensor: torch.Tensor) -> bool:
+        """Add what shows that the generation stands, while `armings` does. False if nothing can."""
+        evidence.note(self._wire.state)
         if self._copy is None:
-            return [state] if self._wire.is_set() else None
-        if not tensor.is_cpu:
-            return None
-        # The state comes first: it says that the memory is still there to be read.
-        return [state, *self.holders(), (self._copy, storage_bytes(tensor))]
+            return self._wire.is_set()
+        self.note_holders(evidence)
+        if tensor.is_cpu:
+            evidence.copies.append(self._copy)
+            evidence.originals.append(storage_bytes(tensor))
+        return tensor.is_cpu

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from structio.state.watching import LOCK, Evidence, Watch
-from structio.torch_private.storage import Bytes, address, borrowed, write_count
+from structio.torch_private.storage import address, borrowed, write_count
 
 T = TypeVar("T")
 
@@ -62,15 +62,14 @@ class _QuickTest(NamedTuple):
     """Lists that are compared whole, with no Python between their items."""
 
     armings: int
+    evidence: Evidence
     tensors: list[torch.Tensor]
     addresses: list[int]
-    expected: list[bytearray]
-    memory: list[Bytes]
     written: list[torch.Tensor]
     write_counts: list[int]
 
 
-_NO_QUICK_TEST = _QuickTest(-1, [], [], [], [], [], [])
+_NO_QUICK_TEST = _QuickTest(-1, Evidence(), [], [], [], [])
 
 
 class WeightStore:
@@ -160,10 +159,10 @@ class Weights:
 
     def changed(self) -> bool:
         """Whether to bind again: a watched weight was written, or any weight's memory has moved."""
-        armings, tensors, addresses, expected, memory, written, write_counts = self._quick
+        armings, evidence, tensors, addresses, written, write_counts = self._quick
         if (
-            list(map(address, tensors)) == addresses
-            and expected == memory
+            evidence.stands()
+            and list(map(address, tensors)) == addresses
             and (not written or list(map(write_count, written)) == write_counts)
             and Watch.armings == armings
         ):
@@ -182,18 +181,18 @@ class Weights:
         unwatchable = self._unwatchable & self._live.keys()
         if any(map(self.watchable, unwatchable)):
             return False
-        pairs: Evidence = [pair for i in unwatchable for pair in self._watches[i].holders()]
+        evidence = Evidence()
+        for index in unwatchable:
+            self._watches[index].note_holders(evidence)
         for watch, tensor in {mark.watch: mark.tensor for mark in marks}.items():
-            if (evidence := watch.evidence(tensor)) is None:
+            if not watch.note_generation(evidence, tensor):
                 return True
-            pairs += evidence
         written = [mark for mark in marks if mark.watch.generation > 1]
         self._quick = _QuickTest(
             Watch.armings,
+            evidence,
             [each.tensor for each in locations.values()],
             [each.address for each in locations.values()],
-            [expected for expected, _ in pairs],
-            [memory for _, memory in pairs],
             [mark.tensor for mark in written],
             [mark.write_count for mark in written],
         )

@@ -78,7 +78,7 @@ def _state_size() -> int:
 def _is_private_file(storage: torch.UntypedStorage) -> bool:
     """Whether torch mapped this from a file, such that writes stay in this process."""
     try:
-        return storage.filename is None and storage._get_shared_fd() == -1  # type: ignore[no-untyped-call]
+        return storage.filename is None and storage._get_shared_fd() == -1
     except RuntimeError:
         return False
 

@@ -74,7 +74,7 @@ class Staged:
             results.append(names[node] if own else f"{source.bind(_fresh, 'copy')}({spell(node)})")
         source.add(f"return [{', '.join(results)}]")
         # `spell` refers to itself, and that cycle would keep the weights past `destroy()`.
-        spell = source.bind  # type: ignore[assignment]
+        spell = source.bind
         return source.define("run", ", ".join(names[node] for node in self._program.inputs))
 
 
