@@ -25,6 +25,7 @@ from structio.tree.structure import Structure
 _DEFERRED = {
     "load": "structio.runtime.loading",
     "Host": "structio.executors.host",
+    "measure": "structio.runtime.measuring",
     "OnnxRuntime": "structio.executors.onnx_runtime",
     "Profile": "structio.executors.simulator",
     "Ray": "structio.executors.ray_pool",
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from structio.executors.torch_compile import TorchCompile
     from structio.report.report import Report
     from structio.runtime.loading import load
+    from structio.runtime.measuring import measure
 else:
 
     def __getattr__(name: str) -> Any:
@@ -90,6 +92,7 @@ __all__ = [
     "ipu_print_tensor",
     "isRunningOnIpu",
     "load",
+    "measure",
     "nop",
     "ops",
     "registerCustomArgParser",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 
+from structio.executors.timing import TimeOperations
 from structio.options import Options
 from structio.program import Program
 from structio.state.weights import Weights
@@ -62,6 +63,8 @@ class Extras(NamedTuple):
     program: Program | None = None
     #: `report(steps, replicas)` gives the `Report` that the wrapper's `report()` returns.
     report: Callable[[int, int], Any] | None = None
+    #: Runs the program under a profiler, for `structio.measure`.
+    time_operations: TimeOperations | None = None
 
 
 def trait(executor: Executor, name: str) -> Any:

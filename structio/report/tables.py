@@ -44,7 +44,7 @@ def _measured_summary(report: Totals) -> list[tuple[str, str, str]]:
     return [
         ("Time", time_text(report.seconds), "measured from call to result"),
         part("Operations", operations, "in the model's kernels"),
-        part("Executor", between, "starting the run and its kernels"),
+        part("Executor", between, "starting and finishing the run"),
         part("Wrapper", report.wrapper_seconds, "checking arguments, building the result"),
     ]
 

@@ -128,7 +128,7 @@ class _Emitter:
             add(f"inputs = {tuple_text(inputs)}")
             add(f"if variant.overlap(*inputs) != {bind(trace.overlap)}: return MISS")
             # An executor may write in place, which must not show through another input.
-            inputs = [f"*map({bind(_private_copy)}, inputs)" if trace.overlap else "*inputs"]
+            inputs = [f"*map({bind(private_copy)}, inputs)" if trace.overlap else "*inputs"]
         states = "()"
         if trace.generators:
             states = "draws"
@@ -200,6 +200,6 @@ def _without_history(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def _private_copy(tensor: torch.Tensor) -> torch.Tensor:
+def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     whole = tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
     return whole.clone().as_strided(tensor.shape, tensor.stride())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from structio.executors.protocol import Context, Executable, Executor, Extras, Run, extras_of, trait
+from structio.executors.timing import TimeOperations
 from structio.options import Int8
 from structio.program import Program
 from structio.quantize import Calibration, Sample, WeightFormat, convert, identity_of
@@ -55,6 +56,11 @@ class Quantized:
         # Kept, since what an executable derives lives only as long as its `Weights`.
         self._weights = Weights(tensors)
         return self._inner.bind(self._weights)
+
+    @property
+    def time_operations(self) -> TimeOperations | None:
+        inner = extras_of(self._inner).time_operations if self._inner else None
+        return inner and (lambda _, calls: inner(self._weights, calls))
 
     def __getattr__(self, name: str) -> Any:
         if name not in Extras._fields or self._inner is None:

@@ -20,6 +20,8 @@ from structio.torch_private.bindings import below_autograd
 
 #: From this many steps, leaving autograd out saves more than entering the context costs.
 _STEPS_TO_SKIP_AUTOGRAD = 3
+#: Code that is being timed calls this with None as it starts, and with each node after its step.
+Tick = Callable[[fx.Node | None], None]
 
 
 @dataclass(frozen=True)
@@ -114,16 +116,22 @@ class _Writer:
 
 
 def generate(
-    program: Program, constants: Sequence[fx.Node], steps: Sequence[fx.Node], buffers: Buffers
+    program: Program,
+    constants: Sequence[fx.Node],
+    steps: Sequence[fx.Node],
+    buffers: Buffers,
+    tick: Tick | None = None,
 ) -> Code:
     writer, inputs, outputs = _Writer(program, constants, buffers), program.inputs, program.outputs
     last_use = {x: node for node in steps for x in node.all_input_nodes}
     for node in (*constants, *inputs, *outputs):
         last_use.pop(node, None)
-    lines = []
+    lines = [writer.call(tick, None)] if tick else []
     for node in steps:
         dying = [x for x in node.all_input_nodes if last_use.get(x) is node]
         lines += writer.statements(node, dying)
+        if tick and node not in buffers.skipped:
+            lines.append(f"{writer.source.bind(tick)}({writer.source.bind(node)})")
     results = [writer.output(program, inputs, i, node) for i, node in enumerate(outputs)]
     lines.append(f"return {tuple_text(results)}")
     if len(steps) >= _STEPS_TO_SKIP_AUTOGRAD:

@@ -1,11 +1,16 @@
 """Compile a program for the host, and bind weights to it."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from structio.errors import Error
 from structio.executors.host.constants import Unfoldable, load_constants
 from structio.executors.host.cuda_graph import Graphs
 from structio.executors.host.heap import keep_heap_for, release_free_memory
 from structio.executors.host.plan import Plan, make_plan
+from structio.executors.host.timing import time_plan
 from structio.executors.protocol import Context, Run
+from structio.executors.timing import Inputs, Timing
 from structio.program import Program, spec_of
 from structio.state.weights import Weights
 
@@ -57,18 +62,23 @@ class HostExecutable:
         large = sum(spec_of(weight).nbytes for weight in self._source.weights) > _LARGE_BYTES
         if large:
             release_free_memory()
+        plan, constants = self._load(weights)
+        if large:
+            release_free_memory()
+        keep_heap_for(plan.program)
+        run = plan.code.with_constants(constants)
+        return self._graphs.wrap(run, plan.program, constants) if self._graphs else run
+
+    def time_operations(self, weights: Weights, calls: Inputs) -> list[list[Timing]]:
+        return time_plan(*self._load(weights), calls)
+
+    def _load(self, weights: Weights) -> tuple[Plan, Sequence[Sequence[Any]]]:
         live = frozenset[int]()
         while True:
             if live not in self._plans:
                 self._plans[live] = make_plan(self._source, live)
             plan = self._plan = self._plans[live]
             try:
-                constants = load_constants(plan.folds, weights)
-                break
+                return plan, load_constants(plan.folds, weights)
             except Unfoldable as error:
                 live |= error.indices
-        if large:
-            release_free_memory()
-        keep_heap_for(plan.program)
-        run = plan.code.with_constants(constants)
-        return self._graphs.wrap(run, plan.program, constants) if self._graphs else run

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from structio.executors.host.attention import fuse_attention
 from structio.executors.host.buffers import plan_buffers
-from structio.executors.host.code import Code, generate
+from structio.executors.host.code import Code, Tick, generate
 from structio.executors.host.layouts import drop_copies, pin_layouts
 from structio.executors.host.linear import lower_small_linear
 from structio.executors.host.packing import lower_to_onednn
@@ -62,7 +62,11 @@ def make_plan(program: Program, live: Collection[int] = ()) -> Plan:
 
         use_int8_kernels(program)
     folds = find_folds(program)
+    return Plan(program, folds, write_code(program, folds))
+
+
+def write_code(program: Program, folds: list[Fold], tick: Tick | None = None) -> Code:
     folded = {node for fold in folds for node in fold.operations}
     steps = [node for node in program.operations if node not in folded]
     constants = [node for fold in folds for node in fold.results]
-    return Plan(program, folds, generate(program, constants, steps, plan_buffers(program, steps)))
+    return generate(program, constants, steps, plan_buffers(program, steps), tick)

@@ -30,9 +30,11 @@ from structio.executors.onnx_runtime.session import (
     open_session,
     provider_names,
 )
+from structio.executors.onnx_runtime.timing import Profiler
 from structio.executors.protocol import Context, Executable, Run
 from structio.executors.staging import Stage, Staged, add_guards, needs_host
 from structio.executors.staging.split import single_operations
+from structio.executors.timing import Inputs, Timing
 from structio.program import Program, has_side_effect, passes, spec_of
 from structio.state.weights import Weights
 from structio.torch_private.operators import Operator, argument_named, schema_of
@@ -103,6 +105,12 @@ class _Executable(Staged):
         """For inspection. The runtime makes these rewrites itself, and faster, on opening."""
         return passes.simplify(super().program)
 
+    def time_operations(self, weights: Weights, calls: Inputs) -> list[list[Timing]]:
+        profiler = Profiler(self._program)
+        binders: Any = self._binders
+        stages = [functools.partial(bind, profiler=profiler) for bind in binders]
+        return profiler.time(lambda: self.link(weights, stages, profiler.watch_host), calls)
+
 
 class _CompiledStage:
     """A stage's ONNX models. They hold no weights, so new weights need only a new session."""
@@ -111,7 +119,7 @@ class _CompiledStage:
         self._executor, self._stage, self._cache = executor, stage, cache
         self._models: dict[Form, Translation] = {}
 
-    def bind(self, weights: Weights) -> Run:
+    def bind(self, weights: Weights, profiler: Profiler | None = None) -> Run:
         indices = self._stage.weights
         live = tuple(i for i, index in enumerate(indices) if not weights.watchable(index))
         tensors = [
@@ -125,10 +133,14 @@ class _CompiledStage:
         )
         native_half = self._executor.provider_names != [_CPU]
         form = Form(live, narrow, native_half, careful=self._stage.program.exact)
-        careful = functools.cache(lambda: self._open(form._replace(careful=True), tensors, None))
-        return self._open(form, tensors, careful)
+        careful = functools.cache(
+            lambda: self._open(form._replace(careful=True), tensors, None, profiler)
+        )
+        return self._open(form, tensors, careful, profiler)
 
-    def _open(self, form: Form, weights: Sequence[torch.Tensor], careful: Any) -> Run:
+    def _open(
+        self, form: Form, weights: Sequence[torch.Tensor], careful: Any, profiler: Profiler | None
+    ) -> Run:
         program, executor = self._stage.program, self._executor
         if form not in self._models:
             key = ("onnxruntime", _translator_version(), program, form)
@@ -141,6 +153,7 @@ class _CompiledStage:
             1 if _is_tiny(program) else executor.threads or torch.get_num_threads(),
             executor.config,
             dynamic=program.dynamic,
+            profile=profiler.new_folder() if profiler else None,
         )
         session = None
         if not program.exact:
@@ -154,7 +167,10 @@ class _CompiledStage:
             raise
         except Exception as error:
             raise self._blame(form, error) from error
-        return generate_run(session, program, {i: weights[i] for i in form.live}, careful)
+        run = generate_run(session, program, {i: weights[i] for i in form.live}, careful)
+        if profiler and settings.profile:
+            return profiler.watch_session(run, session, program, settings.profile)
+        return run
 
     def _blame(self, form: Form, error: Exception) -> DeviceError:
         """Find the operation that the runtime refuses, by offering it each one alone."""

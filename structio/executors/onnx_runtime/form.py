@@ -42,6 +42,8 @@ INT8_WEIGHT_LIMIT = 64
 SUSPECT = "suspect"
 #: The name of the output that says that eager refuses the sizes of this run.
 INVALID = "invalid"
+#: Starts the names of the nodes and values that translate the operation of this number.
+MARK = "op{}_"
 
 
 class Form(NamedTuple):

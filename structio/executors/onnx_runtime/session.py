@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -41,6 +42,8 @@ class Settings(NamedTuple):
     disabled: frozenset[str] | None = None
     #: Whether sizes vary between runs.
     dynamic: bool = False
+    #: A folder for the profiler's output and the optimized model, if the session is to be timed.
+    profile: Path | None = None
 
 
 def open_session(model: bytes, weights: Mapping[str, torch.Tensor], settings: Settings) -> Any:
@@ -53,6 +56,8 @@ def open_session(model: bytes, weights: Mapping[str, torch.Tensor], settings: Se
     options.enable_mem_pattern = not settings.dynamic
     if settings.disabled is None:
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if settings.profile:
+        _profile(options, settings.profile, settings.providers)
     for key, value in {**_CONFIG, **settings.config}.items():
         options.add_session_config_entry(key, value)
     tensors = {name: w.cpu().resolve_neg().contiguous() for name, w in weights.items()}
@@ -75,6 +80,15 @@ def open_session(model: bytes, weights: Mapping[str, torch.Tensor], settings: Se
                 "libraries that it needs, or take it out of OnnxRuntime(providers=...)."
             )
     return session
+
+
+def _profile(options: Any, folder: Path, providers: Sequence[Any]) -> None:
+    options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+    # A provider that compiles parts of the graph cannot save the result.
+    if set(provider_names(providers)) <= {"CPUExecutionProvider", "CUDAExecutionProvider"}:
+        options.optimized_model_filepath = str(folder / "optimized.onnx")
+        key = "session.optimized_model_external_initializers_file_name"
+        options.add_session_config_entry(key, "weights")
 
 
 def provider_names(providers: Sequence[Any]) -> list[str]:

@@ -13,7 +13,7 @@ from onnxscript import ir
 from torch import fx
 
 from structio.executors.onnx_runtime import operands
-from structio.executors.onnx_runtime.form import SUSPECT, Form, Translation, cannot_run
+from structio.executors.onnx_runtime.form import MARK, SUSPECT, Form, Translation, cannot_run
 from structio.executors.onnx_runtime.rules import RULES, int8, library, static
 from structio.executors.onnx_runtime.values import (
     Call,
@@ -46,7 +46,8 @@ def translate(program: Program, form: Form) -> Translation:
         names += [f"x{i}" for i in range(len(program.inputs))]
         placeholders = dict(zip([*program.weights, *program.inputs], names, strict=True))
         values: dict[fx.Node, Any] = {}
-        for node in program.operations:
+        for position, node in enumerate(program.operations):
+            recorded = len(recorder.nodes)
             try:
                 for source in node.all_input_nodes:
                     if source not in values:
@@ -55,6 +56,7 @@ def translate(program: Program, form: Form) -> Translation:
                 values[node] = translator.emit(node.target, args, kwargs, node.meta.get("spec"))
             except Exception as error:
                 raise cannot_run(node, error) from error
+            _mark(recorder.nodes[recorded:], MARK.format(position))
         results: list[Value] = []
         for number, node in enumerate(program.outputs):
             value, spec = values[node], spec_of(node)
@@ -72,6 +74,14 @@ def translate(program: Program, form: Form) -> Translation:
     baked = [node for i, node in enumerate(program.weights) if i not in form.live]
     inputs, weights = ([values[n] for n in nodes if spec_of(n).numel] for nodes in (fed, baked))
     return _serialize(inputs, weights, results, recorder)
+
+
+def _mark(nodes: Sequence[Any], mark: str) -> None:
+    for number, node in enumerate(nodes):
+        node.name = f"{mark}{number}"
+        for position, value in enumerate(node.outputs):
+            if value.name != "":  # That stands for an output that is left out.
+                value.name = f"{node.name}_{position}"
 
 
 def _named(value: Value, name: str) -> Value:

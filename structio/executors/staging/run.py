@@ -39,6 +39,15 @@ class Staged:
         return self._program
 
     def bind(self, weights: Weights) -> Run:
+        return self.link(weights, self._binders)
+
+    def link(
+        self,
+        weights: Weights,
+        stages: Sequence[BindStage],
+        watch: Callable[[fx.Node, Callable[..., Any]], Callable[..., Any]] = lambda _, call: call,
+    ) -> Run:
+        """Join these stages. `watch` may wrap the kernel of each node that runs on the host."""
         source = Source()
         names = {node: f"v{i}" for i, node in enumerate(self._program.graph.nodes)}
         weight_index = {node: i for i, node in enumerate(self._program.weights)}
@@ -52,7 +61,7 @@ class Staged:
                 return source.bind(weights.live(weight_index[value]), "weight")
             return names[value]
 
-        binders, unclaimed = iter(self._binders), set[fx.Node]()
+        binders, unclaimed = iter(stages), set[fx.Node]()
         for step in self._steps:
             if isinstance(step, Stage):
                 run = source.bind(next(binders)(weights), "stage")
@@ -65,7 +74,7 @@ class Staged:
             else:
                 keywords = [f"{source.bind(k)}: {spell(v)}" for k, v in step.kwargs.items()]
                 arguments = [*map(spell, step.args), f"**{{{', '.join(keywords)}}}"]
-                kernel = source.bind(_kernel(step), "host")
+                kernel = source.bind(watch(step, _kernel(step)), "host")
                 source.add(f"{names[step]} = {kernel}({', '.join(arguments)})")
         results = []
         for node in self._program.outputs:

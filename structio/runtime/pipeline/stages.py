@@ -26,7 +26,12 @@ Kwargs = Mapping[str, Any]
 class Pipeline:
     """A call is padded to its bucket, split into steps, and each step given to the engine."""
 
-    def __init__(self, subject: Subject, options: Options) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        options: Options,
+        make_engine: Callable[[Subject, Options, Demands], Engine] = Engine,
+    ) -> None:
         self.options = options
         splits = options.device_iterations * options.replication_factor > 1
         vetters = [functools.partial(batching.vet, options)] if splits else []
@@ -35,7 +40,7 @@ class Pipeline:
             math.prod(len(bucket.sizes) for bucket in options.buckets),
             batching.shapes_note(options) if splits else "",
         )
-        self.engine = engine = Engine(subject, options, demands)
+        self.engine = engine = make_engine(subject, options, demands)
         self.call: Callable[..., Any] = engine.call
         self.batching = self.buckets = None
         if splits:
