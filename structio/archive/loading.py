@@ -33,8 +33,10 @@ from structio.state.places import Place
 from structio.trace.conditions import Conditions
 from structio.trace.record.recorder import default_generator
 from structio.trace.result import Leaf, Trace
+from structio.trace.traits import ArgumentTraits
 from structio.tree import kinds
 from structio.tree.edits import Edit
+from structio.tree.structure import Structure
 
 
 def read(filename: str | os.PathLike[str], classes: Iterable[Any]) -> Saved:
@@ -139,6 +141,7 @@ class _Reader:
             state=State([], {}),
             settings={SETTINGS[name]: decode(value) for name, value in data["settings"].items()},
             pinned={},
+            traits=_traits(data, arguments),
             label=typed(data["label"], str),
             distinct=typed(data["distinct"], bool),
             overlap=frozenset(map(integers, data["overlap"])),  # type: ignore[arg-type]
@@ -186,3 +189,11 @@ def _view(shape: Any, stride: Any, offset: Any, reading: Any = None) -> View:
         typed(vars(torch).get(name), torch.dtype)
         reading = name, typed(conjugate, bool), typed(negative, bool)
     return View(integers(shape), integers(stride), typed(offset, int), reading)
+
+
+def _traits(data: Any, arguments: Structure) -> ArgumentTraits:
+    offsets = dict(map(integers, data.get("offsets", [])))  # type: ignore[arg-type,var-annotated]
+    bare = integers(data.get("bare", []))
+    if any(item(arguments.nodes, node).kind is not kinds.TENSOR for node in (*offsets, *bare)):
+        raise ValueError("only a tensor has an offset or attributes")
+    return ArgumentTraits(offsets, {node: {} for node in bare}, any_name=True)

@@ -116,6 +116,8 @@ class _Writer:
                 raise ArchiveError(
                     f"Cannot save {path}: a {node.form.cls.__name__} cannot be rebuilt."
                 )
+        if problem := trace.traits.unsaveable():
+            raise ArchiveError(f"Cannot save a call with {problem}.")
         stored = list(trace.result.children(0))[1:]
         edits = [self._edit(trace, *edit, at) for edit, at in zip(trace.edits, stored, strict=True)]
         return {
@@ -144,6 +146,8 @@ class _Writer:
                 ]
                 for index, (output, outside, view, parameter) in trace.leaves.items()
             ],
+            "offsets": [[at, n] for at, n in trace.traits.offsets.items() if isinstance(at, int)],
+            "bare": list(trace.traits.attributes),
             "label": trace.label,
             "distinct": trace.distinct,
             "overlap": sorted(trace.overlap),

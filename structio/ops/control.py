@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from structio.errors import Error
-from structio.ops.harmless import harmless_result
-from structio.ops.hints import tracing
+from structio.ops.hints import Tryer, tracing
 from structio.ops.library import define
 
 Body = Callable[..., Tensor | Sequence[Tensor]]
@@ -50,7 +49,7 @@ def cond(
             raise ArgumentError(
                 f"cond takes a condition of one element, not of shape {list(condition.shape)}."
             )
-        if tracing.active and _selectable(branches, condition.device):
+        if tracing.try_body and _selectable(tracing.try_body, branches, condition.device):
             chosen = condition.reshape(()).bool()
             both = zip(*(_results("cond", body(*inputs)) for body, inputs in branches), strict=True)
             return [torch.where(chosen, a, b).contiguous() for a, b in both]
@@ -59,12 +58,14 @@ def cond(
     return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
 
-def _selectable(branches: list[tuple[Body, list[Tensor]]], device: torch.device) -> bool:
+def _selectable(
+    try_body: Tryer, branches: list[tuple[Body, list[Tensor]]], device: torch.device
+) -> bool:
     """Whether computing both branches and selecting cannot be told from taking one."""
     forms = []
     for body, inputs in branches:
         try:
-            results = _results("cond", harmless_result(body, inputs))
+            results = _results("cond", try_body(body, inputs))
         except ArgumentError:
             return False
         if any(result.device != device for result in results):

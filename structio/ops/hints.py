@@ -2,16 +2,20 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from structio.errors import Error
 
+#: Returns what a body gives for inputs, leaving no trace, or None if running it could be noticed.
+Tryer = Callable[[Callable[..., Any], Sequence[torch.Tensor]], Any]
+
 
 class _Tracing(threading.local):
     active = False
+    try_body: Tryer | None = None
 
 
 #: `tracing.active` is true in a thread while it traces a model.
@@ -19,13 +23,14 @@ tracing = _Tracing()
 
 
 @contextlib.contextmanager
-def as_if_tracing() -> Iterator[None]:
+def as_if_tracing(try_body: Tryer | None = None) -> Iterator[None]:
     """Have the model take the paths that it is traced on: inner wrappers run it as it is."""
-    outer, tracing.active = tracing.active, True
+    outer = tracing.active, tracing.try_body
+    tracing.active, tracing.try_body = True, try_body
     try:
         yield
     finally:
-        tracing.active = outer
+        tracing.active, tracing.try_body = outer
 
 
 def isRunningOnIpu() -> bool:

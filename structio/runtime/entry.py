@@ -119,6 +119,18 @@ class _Emitter:
         add(f"if ({stale}) and not variant.refresh(): return MISS")
         tensors = tuple_text([tensor_name(self.arguments, i) for i in self.distinct_leaves])
         add(f"if {IN_DUAL_LEVEL.format(bind(forward_ad))}: variant.refuse_tangents({tensors})")
+        self.check_traits()
+
+    def check_traits(self) -> None:
+        add, bind, traits = self.source.add, self.source.bind, self.trace.traits
+        name = bind(traits, "traits")
+        for index, owner in traits.identities.items():
+            add(f"if {name}.owners.get(id(v{index})) != {bind(owner)}: return MISS")
+        for outside, offset in traits.offsets.items():
+            add(f"if {self.object(outside)}.storage_offset() != {offset}: return MISS")
+        for index, attributes in traits.attributes.items():
+            some = "" if attributes else f"v{index}.__dict__ and "
+            add(f"if {some}{name}.other_attribute({index}, v{index}): return MISS")
 
     def run(self) -> None:
         add, bind, trace = self.source.add, self.source.bind, self.trace

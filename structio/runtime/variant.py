@@ -83,7 +83,9 @@ class Variant:
 
     def state_change(self) -> Changed | None:
         with self._lock:
-            return self.trace.state.rematch()
+            changed = self.trace.state.rematch()
+            self.trace.traits.follow()
+            return changed
 
     def refresh(self) -> bool:
         """Follow changes to the model's weights. Return False if its state has left the trace's."""
@@ -156,6 +158,8 @@ class Variant:
                 return Cause(Hurdle.ARGUMENTS, subject, "differs", "Pass it as .detach().")
         if changed := self.state_change():
             return Cause(Hurdle.STATE, changed.path, changed.detail, _STATE_REMEDY)
+        if found := trace.traits.difference(flat.objects, flat.structure.node_paths):
+            return Cause(Hurdle.ARGUMENTS, found[0], "differs", found[1])
         if trace.program.writes and self.overlap(*inputs_of(trace, call)) != trace.overlap:
             subject = "the overlap of the tensors that the model writes"
             return Cause(Hurdle.OVERLAP, subject, "differs", "Pass tensors that share no memory.")

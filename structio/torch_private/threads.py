@@ -1,8 +1,9 @@
 """What torch keeps for each thread: its modes, its dispatch keys and its switches."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -104,3 +105,16 @@ def restore_thread(state: dict[str, Any]) -> list[str]:
             changed.append(name)
             write(state[name])
     return changed
+
+
+@contextlib.contextmanager
+def modes_set_aside(*modes: object) -> Iterator[None]:
+    """Take these function and dispatch modes off their stacks, wherever they are in them."""
+    state = thread_state()
+    for name, stack in state.items():
+        if type(stack) is list:
+            _PARTS[name][1]([mode for mode in stack if mode not in modes])
+    try:
+        yield
+    finally:
+        restore_thread(state)

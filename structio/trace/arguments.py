@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 import torch
 
 from structio.errors import TraceError
+from structio.state.places import Place
 from structio.trace.record.escapes import Escapes
+from structio.trace.traits import ArgumentTraits, identity_candidates
 from structio.tree import kinds, weak
 from structio.tree.constants import same_constant, type_name
 from structio.tree.edits import Edit, difference, undo
@@ -41,7 +43,9 @@ class Sealed:
 class TracedArguments:
     """Stand-ins for the caller's objects: they show the same values, and take the changes."""
 
-    def __init__(self, flat: Flat, escapes: Escapes) -> None:
+    def __init__(self, flat: Flat, escapes: Escapes, themselves: Collection[int]) -> None:
+        """The tensors at the nodes `themselves` need no stand-in: the model can recognise them."""
+        self.themselves = themselves
         self.flat, self.escapes = flat, escapes
         self.structure = flat.structure
         self.objects: list[Any] = []
@@ -51,20 +55,33 @@ class TracedArguments:
         self.lent: set[int] = set()
         self._before: dict[int, Contents] = {}
         self._given: dict[int, Any] = {}
+        #: By node, the Python attributes that each tensor came with.
+        self._attributes: dict[int, dict[str, Any]] = {}
 
     def add_tensors(self) -> None:
         structure, memory = self.structure, self.escapes.recorder.memory
         for index, tensor in zip(structure.leaves, self.flat.tensors, strict=True):
             if index not in structure.same:
-                # A new object, so that a weight passed as an argument is still told from itself.
-                alias = tensor.detach()
-                if type(tensor) is torch.nn.Parameter:
-                    alias = torch.nn.Parameter(alias, requires_grad=False)
-                self._given[index] = alias
+                alias = self._given[index] = self._stand_in(index, tensor)
                 self.escapes.recorder.history.originals[id(alias)] = tensor
                 memory.add_external(alias, index, structure.node_paths[index])
                 if structure.nodes[index].kind is kinds.ARRAY:
                     self._given[index] = self.escapes.arrays.expose(alias, given=True)
+
+    def _stand_in(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        if self.structure.nodes[index].kind is kinds.TENSOR:
+            self._attributes[index] = dict(vars(tensor))
+        for name, value in vars(tensor).items():
+            path = f"{self.structure.node_paths[index]}.{name}"
+            self.escapes.observer.snapshot.add_root(value, path)
+        if index in self.themselves:
+            return tensor
+        # A new object, so that a weight passed as an argument is still told from itself.
+        alias = tensor.detach()
+        if type(tensor) is torch.nn.Parameter:
+            alias = torch.nn.Parameter(alias, requires_grad=False)
+        vars(alias).update(vars(tensor))
+        return alias
 
     def build(self) -> list[Any]:
         """Return a stand-in for each argument. Parsers run here, so their work is traced."""
@@ -119,6 +136,14 @@ class TracedArguments:
 
     def changes(self) -> Iterator[tuple[int, Edit, list[Any]]]:
         """Yield each change that the model has made to a container."""
+        for index, old in self._attributes.items():
+            new = vars(self._given[index])
+            for name in sorted(old.keys() | new.keys()):
+                if not name.startswith("_") and old.get(name, self) is not new.get(name, self):
+                    raise TraceError(
+                        f"The model changes the attribute {name} of the tensor "
+                        f"{self.structure.node_paths[index]}. Have it return that value instead."
+                    )
         for index, before in self._before.items():
             form = self.structure.nodes[index].form
             after = form.open(self.objects[index])
@@ -136,15 +161,42 @@ class TracedArguments:
         """Return each tensor's class and, if the model asked, whether it requires a gradient."""
         asked, found = self.escapes.asked_for_gradients, {}
         for index, tensor in zip(self.structure.leaves, self.flat.tensors, strict=True):
-            for name in filter(names.__contains__, vars(tensor)):
-                raise TraceError(
-                    f"The model may read the attribute {name} of the tensor "
-                    f"{self.structure.node_paths[index]}. Pass it as an argument of its own."
-                )
             found[index] = type(tensor), tensor.requires_grad if asked else None
         return found if asked or "Parameter" in names else {}
 
+    def traits(self) -> ArgumentTraits:
+        """Return what the model could tell about the tensors, beyond their values."""
+        snapshot, objects = self.escapes.observer.snapshot, self.flat.objects
+        traits = ArgumentTraits(names=snapshot.names, any_name=snapshot.reflects_on_tensors)
+        asked = (
+            e
+            for e in self.escapes.offsets
+            if isinstance(e.source, Place) or e.source in self._attributes
+        )
+        traits.offsets = {e.source: int(e.tensor.storage_offset()) for e in asked}
+        found = {index: traits.attributes_of(objects[index]) for index in self._attributes}
+        traits.attributes = {i: some for i, some in found.items() if some or snapshot.probes}
+        # Hashing a tensor calls `id` too.
+        if snapshot.compares_identity or "id" in snapshot.names or self.themselves:
+            traits.candidates = identity_candidates(snapshot.every_place(), "id" in snapshot.names)
+            traits.follow()
+        if traits.candidates:
+            traits.identities = {i: traits.owners.get(id(objects[i])) for i in self._attributes}
+        return traits
+
+    def recognised(self, failed: bool) -> set[int]:
+        """Return the tensors that the model holds too, if a stand-in may have misled it."""
+        if failed:  # `x in tensors` compares values, and raises, where it does not find x itself.
+            places = self.escapes.observer.snapshot.places
+            return {index for index in self._attributes if id(self.flat.objects[index]) in places}
+        return {index for index, owner in self.traits().identities.items() if owner is not None}
+
     def roll_back(self) -> None:
+        for index in self._attributes.keys() & self.themselves:
+            held = vars(self.flat.objects[index])
+            for name in held.keys() - self._attributes[index].keys():
+                del held[name]
+            held.update(self._attributes[index])
         for index in self.lent:
             form, value = self.structure.nodes[index].form, self.flat.objects[index]
             if index in self._before:

@@ -22,7 +22,8 @@ T = TypeVar("T")
 
 def run_cleanly(work: Callable[[], T], undo: Callable[[], None]) -> T:
     """Return `work()`. If it raises, restore the thread and call `undo`, perhaps twice."""
-    state, active, handled = thread_state(), tracing.active, sys.exc_info()[1]
+    state, handled = thread_state(), sys.exc_info()[1]
+    flags = tracing.active, tracing.try_body
     profiler: Any = sys.getprofile()
     following = is_following()
 
@@ -30,7 +31,7 @@ def run_cleanly(work: Callable[[], T], undo: Callable[[], None]) -> T:
         sys.setprofile(None)
         _release_guards(error, handled)
         restore_thread(state)
-        tracing.active = active
+        tracing.active, tracing.try_body = flags
         set_following(following)
         undo()
         sys.setprofile(profiler if callable(profiler) else None)

@@ -11,6 +11,7 @@ from structio.program import Program
 from structio.program.layout import View
 from structio.state.objects import State
 from structio.state.places import Place
+from structio.trace.traits import ArgumentTraits
 from structio.tree.edits import Edit
 from structio.tree.structure import Structure
 
@@ -49,6 +50,7 @@ class Trace:
     generators: Sequence[torch.Generator]
     #: By node, a tensor's class and its `requires_grad`, where the model could tell.
     flavours: Mapping[int, tuple[type, bool | None]] = field(default_factory=dict)
+    traits: ArgumentTraits = field(default_factory=ArgumentTraits)
 
     #: Tells this trace from any other, in a file too.
     label: str = field(default_factory=lambda: os.urandom(8).hex())

@@ -14,6 +14,7 @@ from structio.options import Options
 from structio.state.places import Place
 from structio.state.readers import CACHED_FUNCTION, tensors_near
 from structio.torch_private import dispatch
+from structio.torch_private.threads import modes_set_aside
 from structio.trace.arguments import TracedArguments
 from structio.trace.conditions import autocast_state
 from structio.trace.python import reliance
@@ -28,6 +29,7 @@ from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import Tape
 from structio.trace.recovery import run_cleanly
 from structio.trace.result import Leaf, Outside, Trace
+from structio.trace.trial import Noticeable, Trial
 from structio.tree import kinds
 from structio.tree.constants import EXACT, type_name
 from structio.tree.edits import Edit
@@ -43,17 +45,35 @@ def trace(
 ) -> Trace:
     """Trace `call(arguments)`, which runs the model in `roots`. Neither it nor they change."""
     # A change that no call would repeat, by another thread or to a cache, spoils a trace.
+    themselves: set[int] = set()
     for attempt in range(1, _ATTEMPTS + 1):
-        with contextlib.closing(_Tracer(flat, options)) as tracer:
+        with contextlib.closing(_Tracer(flat, options, themselves)) as tracer:
             work = functools.partial(tracer.attempt, roots, call, attempt)
             if finished := run_cleanly(functools.partial(observably, work), tracer.roll_back):
                 return finished
-            upset = tracer.snapshot.upset
+            upset, themselves = tracer.snapshot.upset, themselves | tracer.recognised
     raise TraceError(f"Another thread keeps changing {upset and upset.path} during the trace.")
 
 
+def _try_apart(body: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Any:
+    def attempt(tracer: "_Tracer") -> Any:
+        trial, results = Trial(tracer.recorder, tracer.snapshot), []
+        with as_if_tracing():
+            tracer.add_roots([body])
+            _, changes = tracer.run(lambda given: results.append(trial.run(body, given[0])))
+        harmless = not changes and not tracer.memory.shadowed and tracer.snapshot.upset is None
+        return results[0] if harmless else None
+
+    # If this body is the one to run, it will raise again.
+    with contextlib.suppress(Exception, Noticeable):
+        flat = take_apart(Arguments(inputs=tuple(inputs)))
+        with contextlib.closing(_Tracer(flat, Options())) as tracer:
+            return run_cleanly(functools.partial(attempt, tracer), tracer.roll_back)
+    return None
+
+
 class _Tracer:
-    def __init__(self, flat: Flat, options: Options) -> None:
+    def __init__(self, flat: Flat, options: Options, themselves: Collection[int] = ()) -> None:
         self.flat, self.options = flat, options
         self.snapshot = Snapshot()
         self.observer = Observer(self.snapshot, options.assume_constant)
@@ -61,7 +81,9 @@ class _Tracer:
         self.memory = Memory(Tape(), functools.partial(scripted.locate, self.snapshot))
         self.recorder = Recorder(self.memory, self.observer.origin)
         self.escapes = Escapes(self.recorder, self.observer)
-        self.arguments = TracedArguments(flat, self.escapes)
+        self.arguments = TracedArguments(flat, self.escapes, themselves)
+        #: The arguments that the model would have recognised as its own, but for their stand-ins.
+        self.recognised: set[int] = set()
         self._undone = False
         self.observer.refuse = self.recorder.refuse
 
@@ -74,13 +96,29 @@ class _Tracer:
         self, roots: Sequence[Any], call: Callable[[list[Any]], Any], number: int
     ) -> Trace | None:
         """Return the trace, unless it was spoilt."""
-        with as_if_tracing():
+        with as_if_tracing(self._try):
             self.add_roots(roots)
-            result, changes = self.run(call)
+            try:
+                result, changes = self.run(call)
+            except RuntimeError:
+                if self._misled(failed=True):
+                    return None
+                raise
+            if self._misled(failed=False):
+                return None
             upset = self.snapshot.upset
             if upset is None or (number > 1 and upset.form.cls is CACHED_FUNCTION):
                 return self.finish(result, changes)
         return None
+
+    def _misled(self, failed: bool) -> bool:
+        self.recognised = self.arguments.recognised(failed).difference(self.arguments.themselves)
+        return bool(self.recognised)
+
+    def _try(self, body: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Any:
+        """Return `body(*inputs)` as a throwaway trace finds it, or None if it could be noticed."""
+        with modes_set_aside(self.escapes, self.recorder.mode):
+            return self.recorder.aside(_try_apart, body, inputs)
 
     def add_roots(self, roots: Sequence[Any]) -> None:
         add, structure = self.snapshot.add_root, self.flat.structure
@@ -125,7 +163,9 @@ class _Tracer:
     def _rerun(self, call: Callable[[list[Any]], Any]) -> None:
         """Run the model as its next call would: on what the first run has left in it."""
         self.arguments.roll_back()
-        with contextlib.closing(_Tracer(self.flat, self.options)) as second:
+        with contextlib.closing(
+            _Tracer(self.flat, self.options, self.arguments.themselves)
+        ) as second:
             second.add_roots(self.roots)
             run_cleanly(functools.partial(second.run, call, again=True), second.roll_back)
 
@@ -191,6 +231,7 @@ class _Tracer:
             settings={setting: setting() for setting in settings},
             distinct=snapshot.compares_identity or len(edits) > len(model_edits),
             flavours=self.arguments.flavours(snapshot.names),
+            traits=self.arguments.traits(),
             generators=reliance.lasting_generators(snapshot, self.recorder.generators),
         )
 

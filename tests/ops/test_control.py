@@ -56,6 +56,7 @@ class Risky(nn.Module):
     def __init__(self, name):
         super().__init__()
         self.name, self.log, self.calls = name, [], 0
+        self.numbers = iter([1, 2, 3])
         self.register_buffer("total", torch.zeros(2))
         self.norm, self.hooked = nn.BatchNorm1d(1), nn.Identity()
         self.hooked.register_forward_hook(lambda *_: self.log.append("hook"))
@@ -94,6 +95,19 @@ class Risky(nn.Module):
         print("ran")
         return x
 
+    def advances(self, x):
+        for _ in self.numbers:
+            break
+        return x
+
+    def never_ends(self, x):
+        while x.sum() >= 0:
+            x = x + 1
+        return x
+
+    def recurses(self, x):
+        return self(x.sum() >= 0, x)[0]
+
     def changes_shape(self, x):
         return x.sum()
 
@@ -113,7 +127,8 @@ class Risky(nn.Module):
         return cond(flag, getattr(self, self.name), [x], lambda x: -x, [x])
 
     def effects(self):
-        return self.log, self.calls, self.total.tolist(), self.norm.running_mean.tolist()
+        tensors = self.total.tolist(), self.norm.running_mean.tolist()
+        return self.log, self.calls, tensors, self.numbers.__length_hint__()
 
 
 EFFECTS = [
@@ -123,7 +138,9 @@ EFFECTS = [
 ERRORS = ["raises", "mismatches", "indexes", "divides"]
 
 
-@pytest.mark.parametrize("name", [*EFFECTS, *ERRORS, "prints"])
+@pytest.mark.parametrize(
+    "name", [*EFFECTS, *ERRORS, "prints", "advances", "never_ends", "recurses"]
+)
 def test_the_untaken_body_has_no_effect(name, capsys):
     model = Risky(name)
     compiled, random_state = structio.inferenceModel(model), torch.get_rng_state()
@@ -154,6 +171,24 @@ def test_the_taken_body_raises(name):
     compiled(NO, x)
     with pytest.raises((KeyError, IndexError, RuntimeError)):
         compiled(YES, x)
+
+
+def test_the_untaken_body_leaves_the_variables_of_its_caller_alone():
+    def model(flag, x):
+        seen, count, y = [], 0, x + 1
+
+        def counts(a):
+            nonlocal count
+            count += 1
+            return a
+
+        for body in (counts, lambda a: seen.append(1) or a, lambda a: a + y.mul_(2)):
+            (x,) = cond(flag, body, [x], torch.neg, [x])
+        return x + y + count + len(seen)
+
+    compiled = structio.inferenceModel(model)
+    for flag in (NO, YES, NO):
+        assert torch.equal(compiled(flag, torch.ones(2)), model(flag, torch.ones(2)))
 
 
 def test_bodies_get_copies():

@@ -38,6 +38,8 @@ class Usage:
     acts: bool = True
     #: Whether it is one of torch's public functions, whose globals people patch and switch.
     in_torch: bool = False
+    #: Whether it can find an attribute absent, and carry on.
+    probes: bool = False
 
 
 def _strings(constants: object) -> list[str]:
@@ -79,6 +81,8 @@ def usage_of(code: CodeType, module: str) -> Usage:
         frozenset(reads),
         identity,
         "environ" in names or "getenv" in names,
+        probes=not names.isdisjoint(REFLECTION | _REFLECTIVE_NAMES)
+        or any(step.opname in ("POP_EXCEPT", "MATCH_CLASS") for step in steps),
     )
 
 

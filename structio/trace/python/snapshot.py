@@ -49,6 +49,9 @@ class Snapshot:
         #: The names loaded for more than `.append`.
         self.reads: set[str] = set()
         self.compares_identity = False
+        #: Whether the model's own code can find an attribute absent, and whether it has used
+        #: attributes that it does not spell while it had a tensor in hand.
+        self.probes = self.reflects_on_tensors = False
         #: A place that changed under the trace in a way that calls cannot repeat.
         self.upset: Place | None = None
         self._authors: list[types.CodeType] = []
@@ -87,6 +90,7 @@ class Snapshot:
             self._authors.append(code)
         self.reads |= usage.reads
         self.compares_identity |= usage.compares_identity
+        self.probes |= usage.probes
         self._learn(usage.names)
         for place in self._functions.pop(code, ()):
             self._want_closure(place)
@@ -112,6 +116,8 @@ class Snapshot:
         if is_library(variables.get("__name__")):  # As `inspect` holds a function's globals.
             values = [v for v in values if id(v) not in self._namespaces]
         values = [vars(v) if type(v) is types.ModuleType else v for v in values]
+        if usage.probes and any(issubclass(type(v), torch.Tensor) for v in values):
+            self.reflects_on_tensors = True
         values += [variables] if "globals" in usage.globals else []
         found = [self.places.get(id(v)) or self._namespaces.get(id(v)) for v in values]
         level = [place for place in found if place is not None]

@@ -106,8 +106,7 @@ def test_python_side_of_a_tensor_argument():
     for x in (randn(2), randn(2, requires_grad=True), nn.Parameter(randn(2)), randn(2)):
         assert compiled(x) == body(x)
     x.gain = 2
-    with pytest.raises(TraceError, match="attribute gain of the tensor x"):
-        inferenceModel(body)(x)
+    assert compiled(x) == body(x)
 
 
 def test_array_argument_of_a_library_model():

@@ -1,0 +1,93 @@
+"""What a model can tell about an argument beyond its values and layout.
+
+These traits are its identity, its offset in its storage and its Python attributes. A trace holds
+only those that its model could see, so that a call checks no others.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from structio.state.places import Place, state_form
+from structio.tree.constants import same_constant
+
+#: What an identity belongs to: one of the model's tensors, or a number that the model has kept.
+Owner = Place | int
+#: No object lies below this address.
+_LOWEST_ADDRESS = 1 << 16
+
+
+@dataclass(eq=False)
+class ArgumentTraits:
+    #: The storage offsets that the model asked for, by node or by place.
+    offsets: Mapping[int | Place, int] = field(default_factory=dict)
+    #: By node, the attributes that matter, for each argument on which the model may look for any.
+    attributes: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+    #: The attributes that the model's code spells. With `any_name`, every public one matters too.
+    names: Collection[str] = ()
+    any_name: bool = False
+    #: By node, what the argument is the same object as, if the model compares identities.
+    identities: Mapping[int, Owner | None] = field(default_factory=dict)
+    #: All that an argument could be the same object as.
+    candidates: Sequence[Owner] = ()
+    #: The candidates by identity.
+    owners: dict[int, Owner] = field(default_factory=dict)
+
+    def follow(self) -> None:
+        """Take note of the tensors that now stand at the model's places."""
+        self.owners = {c if isinstance(c, int) else id(c.obj): c for c in self.candidates}
+
+    def attributes_of(self, tensor: torch.Tensor) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(tensor).items()
+            if name in self.names or (self.any_name and not name.startswith("_"))
+        }
+
+    def other_attribute(self, node: int, tensor: torch.Tensor) -> str | None:
+        """Name an attribute that is not as it was in the trace."""
+        old, new = self.attributes[node], self.attributes_of(tensor)
+        changed = (name for name in old if name in new and not _same(old[name], new[name]))
+        return min(old.keys() ^ new.keys(), default=None) or next(changed, None)
+
+    def difference(self, objects: Sequence[Any], paths: Sequence[str]) -> tuple[str, str] | None:
+        """Name a trait in which a call differs from the trace's, and say how to avoid that."""
+        for node, owner in self.identities.items():
+            if self.owners.get(id(objects[node])) != owner:
+                return f"which of the model's tensors {paths[node]} is", "Pass its clone()."
+        for at, offset in self.offsets.items():
+            tensor, path = (at.obj, at.path) if isinstance(at, Place) else (objects[at], paths[at])
+            if tensor.storage_offset() != offset:
+                return f"the storage offset of {path}", "Use its clone()."
+        for node in self.attributes:
+            if name := self.other_attribute(node, objects[node]):
+                return f"the attribute {paths[node]}.{name}", "Pass it as an argument of its own."
+        return None
+
+    def unsaveable(self) -> str | None:
+        """Say what the trace relied on that a file has no counterpart for."""
+        if any(owner is not None for owner in self.identities.values()):
+            return "an argument that is one of the model's own tensors. Pass its clone()"
+        for name in (name for attributes in self.attributes.values() for name in attributes):
+            return f"a tensor with the attribute {name}. Pass that as an argument of its own"
+        return None
+
+
+def _same(old: Any, new: Any) -> bool:
+    return old is new or (state_form(old) is None and same_constant(old, new))
+
+
+def identity_candidates(places: Iterable[Place], calls_id: bool) -> list[Owner]:
+    """List the model's tensors and, if it calls `id`, the numbers that could have come from it."""
+    tensors: list[Owner] = []
+    numbers: list[Owner] = []
+    for place in places:
+        if place.is_tensor and (place.referrers or place.parent is None):
+            tensors.append(place)
+        if calls_id:
+            _, keys, items, attributes = place.relied_on(place.before)
+            held = (*(keys or ()), *items, *attributes.values())
+            numbers += (n for n in held if type(n) is int and n >= _LOWEST_ADDRESS and not n % 8)
+    return [*numbers, *tensors]
