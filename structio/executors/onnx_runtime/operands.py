@@ -13,13 +13,13 @@ from onnxscript import ir
 from torch import fx
 
 from structio.executors.onnx_runtime.form import Form
+from structio.executors.onnx_runtime.numbers import Number
 from structio.executors.onnx_runtime.values import (
     Value,
     cast,
-    constant,
     dtype_of,
     names,
-    number_as_tensor,
+    scalar,
 )
 from structio.torch_private.operators import Operator, schema_of
 
@@ -32,7 +32,7 @@ ANY_DTYPE = names(
 #: Operations whose rules see their operands as they are.
 _UNTOUCHED = ANY_DTYPE | names(
     """_to_copy to copy convert_element_type embedding index_select logical_and logical_or
-    logical_xor logical_not any all _is_any_true _is_all_true"""
+    logical_xor logical_not nonzero any all _is_any_true _is_all_true"""
 )
 #: Operations, besides the pointwise ones, that first convert their operands to the result's dtype.
 _IN_RESULT_DTYPE = names(
@@ -63,6 +63,26 @@ def name_of(target: Operator) -> str:
     return schema_of(target).name.removeprefix("aten::")
 
 
+def is_elementwise(target: Operator) -> bool:
+    return (
+        torch.Tag.pointwise in target.tags or name_of(target).removeprefix("prims::") in _UNTAGGED
+    )
+
+
+def _found(arguments: Any, kind: type) -> list[Any]:
+    items: list[Any] = []
+    fx.node.map_aggregate(arguments, items.append)
+    return [item for item in items if isinstance(item, kind)]
+
+
+def tensors_in(arguments: Any) -> list[Value]:
+    return _found(arguments, ir.Value)
+
+
+def numbers_in(arguments: Any) -> list[Number]:
+    return _found(arguments, Number)
+
+
 def as_aten(target: Operator, args: Any) -> tuple[Operator, Any]:
     """Replace a pointwise primitive, in which decompositions end, by its ATen namesake."""
     name = name_of(target).removeprefix("prims::")
@@ -89,7 +109,7 @@ def prepare(
     def wide(dtype: torch.dtype) -> torch.dtype:
         return dtype if form.native_half and dtype is torch.float16 else _WIDER.get(dtype, dtype)
 
-    elementwise = torch.Tag.pointwise in target.tags or name in _UNTAGGED
+    elementwise = is_elementwise(target)
     common = result if elementwise or name in _IN_RESULT_DTYPE else None
     if elementwise and result is torch.bool:
         common = _promoted([v for k, v in named.items() if k in _NUMBERS and v is not None])
@@ -101,9 +121,13 @@ def prepare(
             if parameter in _SELECTORS:
                 return _selector(item, wide(dtype_of(item)), parameter)
             return cast(cast(item, common or dtype_of(item)), wide(common or dtype_of(item)))
-        if common and elementwise and parameter in _NUMBERS and isinstance(item, int | float):
-            exact = number_as_tensor(item)
-            return constant((exact.to(common) if rounds else exact).to(wide(common)))
+        if (
+            common
+            and elementwise
+            and parameter in _NUMBERS
+            and isinstance(item, int | float | Number)
+        ):
+            return scalar(item, *[common] * rounds, wide(common))
         return item
 
     converted = {
@@ -125,6 +149,8 @@ def _promoted(items: list[Any]) -> torch.dtype:
     samples: list[Any] = [
         torch.empty((0,) if len(item.shape or ()) else (), dtype=dtype_of(item))
         if isinstance(item, ir.Value)
+        else item.kind()
+        if isinstance(item, Number)
         else item
         for item in items
     ]

@@ -13,6 +13,7 @@ from structio.errors import DeviceError, import_extra
 from structio.executors.onnx_runtime.form import ELEMENT_TYPES
 from structio.torch_private.storage import borrowed
 
+CPU = "CPUExecutionProvider"
 _CONFIG = {
     # Threads spin within a run and sleep between runs, when torch's need the cores.
     "session.force_spinning_stop": "1",
@@ -36,12 +37,15 @@ class Settings(NamedTuple):
     """How to open a session."""
 
     providers: Sequence[Any]
-    threads: int = 1
+    #: None for as many as torch has.
+    threads: int | None = 1
     config: Mapping[str, str] = {}
     #: The graph optimizers that must not run, or None if none of them may.
     disabled: frozenset[str] | None = None
     #: Whether sizes vary between runs.
     dynamic: bool = False
+    #: Whether the session keeps its own copy of each matrix, laid out for its kernels.
+    pack: bool = True
     #: A folder for the profiler's output and the optimized model, if the session is to be timed.
     profile: Path | None = None
 
@@ -49,7 +53,7 @@ class Settings(NamedTuple):
 def open_session(model: bytes, weights: Mapping[str, torch.Tensor], settings: Settings) -> Any:
     runtime = load_runtime()
     options = runtime.SessionOptions()
-    options.intra_op_num_threads = settings.threads
+    options.intra_op_num_threads = settings.threads or torch.get_num_threads()
     # Whatever it would log is also in the exception.
     options.log_severity_level = _FATAL_ONLY
     # It would keep a plan of memory for every shape that it has seen.
@@ -58,7 +62,8 @@ def open_session(model: bytes, weights: Mapping[str, torch.Tensor], settings: Se
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if settings.profile:
         _profile(options, settings.profile, settings.providers)
-    for key, value in {**_CONFIG, **settings.config}.items():
+    packing = {"session.disable_prepacking": str(int(not settings.pack))}
+    for key, value in {**_CONFIG, **packing, **settings.config}.items():
         options.add_session_config_entry(key, value)
     tensors = {name: w.cpu().resolve_neg().contiguous() for name, w in weights.items()}
     lent = _lend(options, tensors) if tensors else None
@@ -85,7 +90,7 @@ def open_session(model: bytes, weights: Mapping[str, torch.Tensor], settings: Se
 def _profile(options: Any, folder: Path, providers: Sequence[Any]) -> None:
     options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
     # A provider that compiles parts of the graph cannot save the result.
-    if set(provider_names(providers)) <= {"CPUExecutionProvider", "CUDAExecutionProvider"}:
+    if set(provider_names(providers)) <= {CPU, "CUDAExecutionProvider"}:
         options.optimized_model_filepath = str(folder / "optimized.onnx")
         key = "session.optimized_model_external_initializers_file_name"
         options.add_session_config_entry(key, "weights")

@@ -5,6 +5,8 @@ operand is made harmless, and an alarm, which the stage returns, says whether th
 """
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from structio.executors.staging.split import needs_host
 from structio.program import Program, origin_of, spec_of
 from structio.program.operators import DIVISIONS
 from structio.program.passes.editing import Editor, packet_of
-from structio.program.sizes import is_number
+from structio.program.sizes import READ_SIZE, is_number, varies
 from structio.torch_private.decompositions import EMBEDDING_BAGS
 from structio.torch_private.operators import named_arguments
 
@@ -24,15 +26,23 @@ aten = torch.ops.aten
 
 class _Range(NamedTuple):
     indices: fx.Node
-    size: int
+    #: A node, if it varies.
+    size: int | fx.Node
     #: Whether negative indices count from the end.
     wraps: bool = False
     #: A value that is allowed besides.
     ignored: int | None = None
 
 
-def _size(node: fx.Node, dim: int) -> int:
-    return (spec_of(node).shape or (1,))[dim]
+def _number(target: Any, *args: Any, example: int) -> fx.Node:
+    number: fx.Node = args[0].graph.call_function(target, args)
+    number.meta = {"origin": origin_of(args[0]), "spec": example}
+    return number
+
+
+def _size(node: fx.Node, dim: int) -> Any:
+    size = (spec_of(node).shape or (1,))[dim]
+    return _number(READ_SIZE, node, dim, example=size) if varies(size) else size
 
 
 def _along_dim(a: dict[str, Any], wraps: bool = False) -> Iterator[_Range]:
@@ -40,7 +50,14 @@ def _along_dim(a: dict[str, Any], wraps: bool = False) -> Iterator[_Range]:
 
 
 def _flat(a: dict[str, Any]) -> Iterator[_Range]:
-    yield _Range(a["index"], spec_of(a["self"]).numel, wraps=True)
+    shape = spec_of(a["self"]).shape
+    count: Any = math.prod(size for size in shape if not varies(size))
+    example = count
+    for dim, size in enumerate(shape):
+        if varies(size):
+            example = size * example
+            count = _number(operator.mul, _size(a["self"], dim), count, example=example)
+    yield _Range(a["index"], count, wraps=True)
 
 
 def _rows(a: dict[str, Any]) -> Iterator[_Range]:
@@ -48,7 +65,7 @@ def _rows(a: dict[str, Any]) -> Iterator[_Range]:
 
 
 def _classes(a: dict[str, Any]) -> Iterator[_Range]:
-    yield _Range(a["self"], spec_of(a["result"]).shape[-1])
+    yield _Range(a["self"], a["num_classes"])
 
 
 def _targets(a: dict[str, Any]) -> Iterator[_Range]:
@@ -96,6 +113,10 @@ _OF_TENSORS: dict[object, Any] = {
 }
 
 
+def is_guarded(node: fx.Node) -> bool:
+    return packet_of(node) in _RANGES or node.target in DIVISIONS
+
+
 def add_guards(program: Program, on_host: Callable[[fx.Node], bool] = needs_host) -> Program:
     """Return `program`, or a copy whose stages check their indices and divisors."""
 
@@ -103,14 +124,14 @@ def add_guards(program: Program, on_host: Callable[[fx.Node], bool] = needs_host
         return [
             (node, node.target)
             for node in candidate.operations
-            if (packet_of(node) in _RANGES or node.target in DIVISIONS) and not on_host(node)
+            if is_guarded(node) and not on_host(node)
         ]
 
     if exposed(program):
         program = program.copy()
     for node, target in exposed(program):
         family = target.overloadpacket
-        arguments = {**named_arguments(target, node.args, node.kwargs), "result": node}
+        arguments = named_arguments(target, node.args, node.kwargs)
         with program.graph.inserting_before(node):
             if target in DIVISIONS:
                 _guard_divisor(node)
@@ -123,13 +144,19 @@ def _guard_indices(node: fx.Node, ranges: list[_Range]) -> None:
     replacements = []
     for indices, size, wraps, ignored in ranges:
         add = functools.partial(_add, node, indices)
-        safe = add(aten.clamp.default, indices, -size if wraps else 0, size - 1)
+        test = functools.partial(add, dtype=torch.bool)
+        wide = Editor(node).cast(indices, torch.int64)
+        lowest = add(aten.add.Tensor, wide, size, dtype=torch.int64) if wraps else wide
+        wrong = test(
+            aten.logical_or.default,
+            test(aten.lt.Scalar, lowest, 0),
+            test(aten.ge.Scalar, wide, size),
+        )
         if ignored is not None:
-            skipped = add(aten.eq.Scalar, indices, ignored, dtype=torch.bool)
-            safe = add(aten.where.self, skipped, indices, safe)
-        problem = f"an index is out of range for a dimension of size {size}"
-        _alarm(node, add(aten.ne.Tensor, safe, indices, dtype=torch.bool), IndexError, problem)
-        replacements.append((indices, safe))
+            wrong = test(aten.logical_and.default, wrong, test(aten.ne.Scalar, wide, ignored))
+        where = f"a dimension of size {size}" if isinstance(size, int) else "its dimension"
+        _alarm(node, wrong, IndexError, f"an index is out of range for {where}")
+        replacements.append((indices, add(aten.masked_fill.Scalar, indices, wrong, 0)))
 
     def replace(argument: fx.Node) -> fx.Node:
         # In order, because `x[i, i]` takes one tensor twice, for dimensions of different sizes.

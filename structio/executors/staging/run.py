@@ -8,8 +8,9 @@ import torch
 from torch import fx
 
 from structio.executors.protocol import Run
-from structio.executors.staging.split import Stage, needs_host, split
+from structio.executors.staging.split import Stage, needs_host, number_spec, split
 from structio.program import CHECKS, Program, TensorSpec, is_random, spec_of
+from structio.program.sizes import is_number, varies
 from structio.source import Source
 from structio.state.weights import Weights
 
@@ -65,9 +66,11 @@ class Staged:
         for step in self._steps:
             if isinstance(step, Stage):
                 run = source.bind(next(binders)(weights), "stage")
-                inputs = ", ".join(names[node] + _plain(node) for node in step.inputs)
+                inputs = ", ".join(_entering(source, node, names[node]) for node in step.inputs)
                 source.add(f"{spell(step.outputs)} = {run}({inputs})")
                 for node in step.outputs:
+                    if is_number(node):
+                        source.add(f"{names[node]} = {names[node]}.item()")
                     if "alarm" in node.meta:
                         source.add(f"if {names[node]}: raise {source.bind(node.meta['alarm'])}()")
                 unclaimed.update(step.outputs)
@@ -87,18 +90,22 @@ class Staged:
         return source.define("run", ", ".join(names[node] for node in self._program.inputs))
 
 
-def _plain(node: fx.Node) -> str:
-    """Spell the calls after which a tensor's memory holds its values, in order."""
+def _entering(source: Source, node: fx.Node, name: str) -> str:
+    """Spell a stage's input: a tensor whose memory holds its values, in order."""
+    if is_number(node):
+        spec = number_spec(node)
+        wrap = functools.partial(torch.scalar_tensor, dtype=spec.dtype, device=spec.device)
+        return f"{source.bind(wrap, 'tensor')}({name})"
     dtype = spec_of(node).dtype
     lazy = ".resolve_conj()" * dtype.is_complex + ".resolve_neg()" * dtype.is_signed
-    return f"{lazy}.contiguous()"
+    return f"{name}{lazy}.contiguous()"
 
 
 def _kernel(node: fx.Node) -> Callable[..., Any]:
     target: Any = node.target
     if target in CHECKS:
         return CHECKS[target]
-    specs = [spec_of(a) if isinstance(a, fx.Node) else None for a in node.args]
+    specs = [spec_of(a) if isinstance(a, fx.Node) and not is_number(a) else None for a in node.args]
     return functools.partial(_draw, target, specs) if is_random(node) else target
 
 
@@ -112,6 +119,14 @@ def _draw(
 def _laid_out(value: Any, spec: TensorSpec | None) -> Any:
     if spec is None or value.stride() == spec.stride:
         return value
+    if varies(spec):
+        order = sorted(range(value.dim()), key=lambda dim: (-spec.stride[dim], dim))
+        if 0 in spec.stride or min(map(int, spec.shape)) < 2:
+            # These strides do not tell the order, which is most likely the usual one.
+            order.sort()
+        return torch.empty_permuted(value.shape, order, dtype=spec.dtype, device=spec.device).copy_(
+            value
+        )
     return torch.empty_like(
         torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device)
     ).copy_(value)

@@ -7,12 +7,18 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from structio.program import Program, has_side_effect, spec_of
+from structio.program import Program, TensorSpec, has_side_effect, spec_of
+from structio.program.sizes import READ_NUMBER, is_number
+
+CHECK_THAT = torch.ops.structio.check_that.default
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Part of a program. Its inputs are contiguous, and its outputs are distinct computed nodes."""
+    """Part of a program. Its inputs are contiguous, and its outputs are distinct computed nodes.
+
+    A number enters or leaves it as a tensor with no dimensions, on the CPU.
+    """
 
     program: Program
     #: Where each of its weights is among those of the whole program.
@@ -35,28 +41,42 @@ def _items(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if user.target is operator.getitem]
 
 
+def number_spec(node: fx.Node) -> TensorSpec:
+    """Describe the tensor in which a number crosses the edge of a stage."""
+    example = node.meta["spec"]
+    dtype = {bool: torch.bool, float: torch.float64}.get(type(example), torch.int64)
+    return TensorSpec(dtype, (), (), torch.device("cpu"))
+
+
 def split(program: Program, on_host: Callable[[fx.Node], bool]) -> list[Stage | fx.Node]:
     """Return stages and host nodes, in the order in which to run them.
 
     Each stage computes only what the next host node needs. So a check of a mask costs one small
-    stage, and leaves the rest of the model in one piece for the runtime to optimize.
+    stage, and leaves the rest of the model in one piece for the runtime to optimize. A check of a
+    number that `on_host` does not ask for waits until the stage that it lies in has run.
     """
     position = {node: i for i, node in enumerate(program.graph.nodes)}
     done = {*program.weights, *program.inputs}
     groups: list[list[fx.Node] | fx.Node] = []
     effects: list[fx.Node] = []
+    waiting: list[fx.Node] = []
 
     def compute(wanted: Iterable[fx.Node]) -> None:
         pending, group = [*wanted, *effects], []
-        effects.clear()
+        pending += (operand for check in waiting for operand in check.all_input_nodes)
         while pending:
             node = pending.pop()
             if node not in done:
                 done.add(node)
                 group.append(node)
                 pending += [*node.all_input_nodes, *_items(node), *node.meta.get("alarms", ())]
-        if group:
-            groups.append(sorted(group, key=position.__getitem__))
+        group.sort(key=position.__getitem__)
+        # Python needs no runtime for arithmetic on numbers.
+        groups.extend(group if all(map(is_number, group)) else [group])
+        groups.extend(waiting)
+        done.update(waiting)
+        effects.clear()
+        waiting.clear()
 
     for node in program.operations:
         if node.target is not operator.getitem and on_host(node):
@@ -64,7 +84,7 @@ def split(program: Program, on_host: Callable[[fx.Node], bool]) -> list[Stage | 
             groups += [node, *_items(node)]
             done.update([node, *_items(node)])
         elif has_side_effect(node):
-            effects.append(node)
+            (waiting if node.target is CHECK_THAT else effects).append(node)
     compute(program.outputs)
     return [_stage(program, group, done) if isinstance(group, list) else group for group in groups]
 
@@ -84,18 +104,31 @@ def _stage(program: Program, nodes: list[fx.Node], live: set[fx.Node]) -> Stage:
     graph, copies = fx.Graph(), {}
     for number, node in enumerate([*weights, *inputs]):
         copies[node] = graph.placeholder(f"in_{number}")
-        spec = spec_of(node) if node in weight_index else spec_of(node).dense()
+        spec = number_spec(node) if is_number(node) else spec_of(node)
+        spec = spec if node in weight_index else spec.dense()
         copies[node].meta = {"name": node.meta.get("name", node.name), "spec": spec}
+    for node in filter(is_number, inputs):
+        copies[node] = graph.call_function(READ_NUMBER, (copies[node],))
+        copies[node].meta = dict(node.meta)
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
+    for node in filter(is_number, outputs):
+        spec = number_spec(node)
+        place = {"dtype": spec.dtype, "device": spec.device}
+        copies[node] = graph.call_function(
+            torch.ops.aten.scalar_tensor.default, (copies[node],), place
+        )
+        copies[node].meta = {**node.meta, "spec": spec}
     graph.output([copies[node] for node in outputs])
     part = Program(graph, len(weights), exact=program.exact)
     return Stage(part, tuple(weight_index[n] for n in weights), tuple(inputs), tuple(outputs))
 
 
-def single_operations(program: Program) -> Iterator[tuple[fx.Node, Program]]:
-    """Yield each operation with a program of it alone, to find the one that a runtime refuses."""
+def single_operations(
+    program: Program, asked: Callable[[fx.Node], bool] = lambda _: True
+) -> Iterator[tuple[fx.Node, Program]]:
+    """Yield each operation with a program of it alone, to find those that a runtime refuses."""
     everything = set(program.graph.nodes)
     for node in program.operations:
-        if node.target is not operator.getitem:
+        if node.target is not operator.getitem and asked(node):
             yield node, _stage(program, [node, *_items(node)], everything).program

@@ -10,7 +10,7 @@ from torch import nn, randn
 
 import structio
 from structio import OnnxRuntime, Options
-from structio.executors.onnx_runtime import executor as executor_module
+from structio.executors.onnx_runtime import stage as stage_module
 from structio.executors.onnx_runtime.session import load_runtime
 
 _library = torch.library.Library("ort_test", "FRAGMENT")
@@ -24,8 +24,8 @@ def wrap(model, executor="onnxruntime", **options):
 
 @pytest.fixture
 def translations(monkeypatch):
-    made, translate = [], executor_module._translate
-    monkeypatch.setattr(executor_module, "_translate", lambda *a: made.append(a) or translate(*a))
+    made, translate = [], stage_module._translate
+    monkeypatch.setattr(stage_module, "_translate", lambda *a: made.append(a) or translate(*a))
     return made
 
 
@@ -111,7 +111,7 @@ def test_a_provider_that_fails_to_load_is_an_error(monkeypatch):
 
 
 def test_a_graph_that_an_optimizer_breaks_is_opened_without_any(monkeypatch):
-    monkeypatch.setattr(executor_module, "disabled_optimizers", lambda *_: frozenset())
+    monkeypatch.setattr(stage_module, "disabled_optimizers", lambda *_: frozenset())
     x = randn(4, dtype=torch.float64)
     assert torch.equal(wrap(lambda x: x.relu().clamp(-2, 1))(x), x.relu().clamp(-2, 1))
 

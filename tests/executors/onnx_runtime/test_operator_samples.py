@@ -1,5 +1,6 @@
 """torch's own samples for each operator: eager's answer, or an error, but never another answer."""
 
+import itertools
 import math
 import re
 
@@ -8,6 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import structio
+from structio.program import TensorSpec
+from structio.program.sizes import Size
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -27,6 +30,22 @@ EDGES = {
 }
 
 
+class KnowsNoSizes(structio.OnnxRuntime):
+    """Translates as if every size of every input and result could vary."""
+
+    def compile(self, program, context):
+        program, serial = program.copy(), itertools.count()
+
+        def unknown(spec):
+            if not isinstance(spec, TensorSpec):
+                return tuple(map(unknown, spec)) if isinstance(spec, tuple) else spec
+            return spec._replace(shape=tuple(Size(n, (f"u{next(serial)}",)) for n in spec.shape))
+
+        for node in (*program.inputs, *program.operations):
+            node.meta["spec"] = unknown(node.meta["spec"])
+        return super().compile(program, context)
+
+
 def with_values(tensor, values):
     tensor = tensor.clone()
     for place, value in zip(torch.randperm(tensor.numel()), values, strict=False):
@@ -39,7 +58,7 @@ def outcome(function, arguments):
     return function(pytree.tree_map_only(torch.Tensor, torch.clone, arguments))
 
 
-def compare(info, sample, edges):
+def compare(executor, info, sample, edges):
     """Return whether the sample ran. Raise if it, or a variant with `edges`, differs from eager."""
     operation = info.op
 
@@ -47,7 +66,7 @@ def compare(info, sample, edges):
         first, rest, keywords = arguments
         return operation(first, *rest, **keywords)
 
-    compiled = structio.inferenceModel(function, structio.Options("onnxruntime"))
+    compiled = structio.inferenceModel(function, structio.Options(executor))
     firsts = [sample.input]
     if isinstance(sample.input, torch.Tensor):
         firsts += [with_values(sample.input, values) for values in edges]
@@ -68,7 +87,8 @@ def compare(info, sample, edges):
 
 
 @pytest.mark.parametrize("dtype", EDGES, ids=str)
-def test_samples_agree_with_eager_and_most_of_them_run(dtype):
+@pytest.mark.parametrize("executor", [structio.OnnxRuntime, KnowsNoSizes])
+def test_samples_agree_with_eager_and_most_of_them_run(executor, dtype):
     from torch.testing._internal.common_methods_invocations import op_db
 
     ran, wrong = [], {}
@@ -80,7 +100,7 @@ def test_samples_agree_with_eager_and_most_of_them_run(dtype):
         edges = [] if FINITE_ONLY.search(info.name) else EDGES[dtype]
         for sample in samples[:: len(samples) // 4 + 1]:
             try:
-                ran.append(compare(info, sample, edges))
+                ran.append(compare(executor(), info, sample, edges))
             except Exception as error:
                 wrong[info.name] = repr(error)[:200]
     assert not wrong

@@ -6,12 +6,26 @@ where those differ from eager at some edge, or where a simpler graph is faster.
 
 from structio.executors.onnx_runtime.rules import (
     elementwise,
+    factories,
     indexing,
     layers,
     layout,
+    padding,
+    pooling,
     reductions,
-    windows,
+    resizing,
 )
 from structio.executors.onnx_runtime.values import RULES
 
-__all__ = ["RULES", "elementwise", "indexing", "layers", "layout", "reductions", "windows"]
+__all__ = [
+    "RULES",
+    "elementwise",
+    "factories",
+    "indexing",
+    "layers",
+    "layout",
+    "padding",
+    "pooling",
+    "reductions",
+    "resizing",
+]

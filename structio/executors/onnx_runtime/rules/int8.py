@@ -1,5 +1,6 @@
 """Quantized operations as ONNX's integer kernels."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from onnxscript import ir
 from torch import fx
 
 from structio.executors.onnx_runtime.form import Form
-from structio.executors.onnx_runtime.rules.windows import batched, pool_window, unbatched
+from structio.executors.onnx_runtime.rules.pooling import batched, pool_window, pooled
 from structio.executors.onnx_runtime.values import (
     Unsupported,
     Value,
@@ -79,12 +80,10 @@ def _conv2d(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
 def _linear(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
     # As a 1x1 convolution, because QLinearMatMul takes no bias. The runtime convolves with
     # channels last, so both transpositions cancel.
-    features, depth = shape_of(a["weight"])
-    rows = op.Transpose(
-        reshape(a["x"], [1, torch.Size(shape[:-1]).numel(), 1, depth]), perm=[0, 3, 1, 2]
-    )
+    (features, depth), leading = shape_of(a["weight"]), shape_of(a["x"])[:-1]
+    rows = op.Transpose(reshape(a["x"], [1, math.prod(leading), 1, depth]), perm=[0, 3, 1, 2])
     result = _layer(rows, reshape(a["weight"], [features, depth, 1, 1]), a, form)
-    return _clamped(reshape(op.Transpose(result, perm=[0, 2, 3, 1]), shape), a)
+    return _clamped(reshape(op.Transpose(result, perm=[0, 2, 3, 1]), [*leading, features]), a)
 
 
 def _pair(combine: Any, a: dict[str, Any], left: float, right: float) -> Value:
@@ -103,10 +102,8 @@ def _mean(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
 
 def _max_pool2d(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
     x = a["x"]
-    window = pool_window(
-        shape_of(x), shape, 2, a["kernel"], a["stride"], a["padding"], a["dilation"]
-    )
-    return unbatched(op.MaxPool(batched(x, 2), **window)[0], shape, 2)
+    window = pool_window(2, a["kernel"], a["stride"], a["padding"], a["dilation"], a["ceil_mode"])
+    return pooled(op.MaxPool(batched(x, 2), **window)[0], x, window, torch.uint8)
 
 
 KERNELS: dict[object, Callable[[dict[str, Any], Form, tuple[int, ...]], Value]] = {
@@ -131,7 +128,7 @@ class Unsigned:
         self._twins: dict[Value, Value] = {}
 
     def kernel(self, form: Form, target: Operator, args: Any, kwargs: Any, spec: TensorSpec) -> Any:
-        if not spec.numel:
+        if 0 in spec.shape:
             raise Unsupported
         named = named_arguments(target, args, kwargs)
         if target is not quantized.quantize:

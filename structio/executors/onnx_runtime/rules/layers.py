@@ -7,52 +7,87 @@ from typing import Any
 
 import torch
 
+from structio.executors.onnx_runtime import numbers
+from structio.executors.onnx_runtime.numbers import Numeric
 from structio.executors.onnx_runtime.rules import library
-from structio.executors.onnx_runtime.rules.layout import permuted
+from structio.executors.onnx_runtime.rules.factories import full
+from structio.executors.onnx_runtime.rules.layout import expand, gathered, permuted, transpose
+from structio.executors.onnx_runtime.rules.padding import without_zeros
+from structio.executors.onnx_runtime.rules.pooling import batched, slid, unbatched
 from structio.executors.onnx_runtime.values import (
     Call,
+    Shape,
     Unsupported,
     Value,
+    broadcast,
     cast,
-    constant,
+    described,
     dtype_of,
     ints,
     op,
     per_axis,
+    positions,
+    require_elements,
+    require_shape,
     reshape,
     rule,
     shape_of,
+    unsqueeze,
 )
 
 Ints = Sequence[int]
 
 
-@rule("matmul mm bmm mv dot")
+@rule("matmul mv dot mm")
 def _matmul(call: Call, a: Value, b: Value) -> Value:
+    if (weight := b.meta.get("transposed")) is not None and _suits_gemm(call, a):
+        return _linear(call, a, weight, None)
+    return _product(a, b)
+
+
+def _suits_gemm(call: Call, x: Value) -> bool:
+    return call.dtype is torch.float32 and 0 not in shape_of(x)
+
+
+def _product(a: Value, b: Value) -> Value:
     # The runtime's fusions ignore a transposition beside a vector, so vectors become matrices.
     added = [axis for axis, x in ((-2, a), (-1, b)) if len(shape_of(x)) == 1]
-    a = op.Unsqueeze(a, ints([0])) if -2 in added else a
-    b = op.Unsqueeze(b, ints([1])) if -1 in added else b
-    return op.Squeeze(op.MatMul(a, b), ints(added)) if added else op.MatMul(a, b)
+    a = unsqueeze(a, 0) if -2 in added else a
+    b = unsqueeze(b, 1) if -1 in added else b
+    left, right = shape_of(a), shape_of(b)
+    sides = [size for axis, size in ((-2, left[-2]), (-1, right[-1])) if axis not in added]
+    product = op.Squeeze(op.MatMul(a, b), ints(added)) if added else op.MatMul(a, b)
+    return described(product, dtype_of(a), [*broadcast(left[:-2], right[:-2]), *sides])
+
+
+@rule("bmm")
+def _bmm(call: Call, a: Value, b: Value) -> Value:
+    require_shape(shape_of(a)[:-2], shape_of(b)[:-2])
+    return _matmul(call, a, b)
 
 
 @rule("linear")
 def _linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
-    if call.dtype is torch.float32 and len(shape_of(weight)) == 2 and 0 not in shape_of(x):
+    (*leading, depth), features = shape_of(x), shape_of(weight)[:-1]
+    plain = len(features) == 1 and (bias is None or shape_of(bias) == features)
+    if plain and _suits_gemm(call, x):
         # Gemm reads the weight as it lies, which spares transposing it when the session opens.
-        rows = reshape(x, [math.prod(call.shape[:-1]), shape_of(x)[-1]])
-        if bias is None or shape_of(bias) == call.shape[-1:]:
-            return reshape(op.Gemm(rows, weight, bias, transB=1), call.shape)
-    product = _matmul(call, x, permuted(weight, range(len(shape_of(weight)))[::-1]))
+        count = math.prod(leading)
+        rows = op.Gemm(reshape(x, [count, depth]), weight, bias, transB=1)
+        return reshape(described(rows, call.dtype, [count, *features]), [*leading, *features])
+    product = _product(x, permuted(weight, range(len(shape_of(weight)))[::-1]))
     return product if bias is None else op.Add(product, bias)
 
 
 @rule("addmm.default baddbmm.default")
 def _addmm(call: Call, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
-    product = op.MatMul(a, b) if alpha == 1 else op.Mul(op.MatMul(a, b), call.scalar(alpha))
-    if beta == 0:
-        return product
-    return op.Add(product, bias if beta == 1 else op.Mul(bias, call.scalar(beta)))
+    product = _bmm(call, a, b)
+    shape = shape_of(product)
+    expand(bias, shape)  # For its requirements.
+    product = product if alpha == 1 else op.Mul(product, call.scalar(alpha))
+    if beta:
+        product = op.Add(product, bias if beta == 1 else op.Mul(bias, call.scalar(beta)))
+    return described(product, call.dtype, shape)
 
 
 @rule("convolution")
@@ -76,15 +111,26 @@ def _convolution(
         pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
     else:
         pads = per_axis(padding, rank) * 2
-    window = {"strides": per_axis(stride, rank), "pads": pads, "dilations": dilations}
-    batched = len(call.shape) == rank + 2
-    x = x if batched else reshape(x, [1, *shape_of(x)])
-    if transposed:
-        window["output_padding"] = per_axis(output_padding, rank)
-        if any(map(operator.ge, window["output_padding"], window["strides"])):
+    strides, whole = per_axis(stride, rank), batched(x, rank)
+    window = {"strides": strides, "pads": pads, "dilations": dilations, "kernel_shape": kernel}
+    if not transposed:
+        sizes = [shape_of(weight)[0], *slid(shape_of(whole)[2:], window)]
+        whole, zeros = without_zeros(whole, rank)
+        window["pads"] = list(map(operator.add, pads, zeros))
+    else:
+        extras = window["output_padding"] = per_axis(output_padding, rank)
+        if any(map(operator.ge, extras, strides)):
             raise Unsupported("it needs an output_padding below the stride")
-    result = (op.ConvTranspose if transposed else op.Conv)(x, weight, bias, group=groups, **window)
-    return result if batched else reshape(result, call.shape)
+        require_elements(shape_of(whole)[2:])
+        sizes = [shape_of(weight)[1] * groups] + [
+            (size - 1) * strides[i] + (dilations[i] * (kernel[i] - 1) + extras[i] + 1 - 2 * pads[i])
+            for i, size in enumerate(shape_of(whole)[2:])
+        ]
+        require_elements(sizes)
+    result = (op.ConvTranspose if transposed else op.Conv)(
+        whole, weight, bias, group=groups, **window
+    )
+    return unbatched(described(result, call.dtype, [shape_of(whole)[0], *sizes]), x)
 
 
 @rule("conv1d conv2d conv3d")
@@ -99,8 +145,8 @@ def _conv_transpose(call: Call, *arguments: Any) -> Value:
     return _convolution(call, x, weight, bias, stride, padding, dilation, True, extra, groups)
 
 
-def _or_filled(call: Call, value: Value | None, number: int, shape: Ints) -> Value:
-    return constant(torch.full(shape, number, dtype=call.dtype)) if value is None else value
+def _or_filled(call: Call, value: Value | None, number: int, shape: Shape) -> Value:
+    return full(call, shape, number) if value is None else value
 
 
 @rule("batch_norm")
@@ -108,37 +154,52 @@ def _batch_norm(call: Call, x: Value, weight: Value, bias: Value, *rest: Any) ->
     mean, variance, training, _, epsilon, _ = rest
     if training:
         raise Unsupported
-    channels = call.shape[1:2]
+    channels = shape_of(mean)
     affine = _or_filled(call, weight, 1, channels), _or_filled(call, bias, 0, channels)
-    return op.BatchNormalization(x, *affine, mean, variance, epsilon=epsilon)
+    result = op.BatchNormalization(x, *affine, mean, variance, epsilon=epsilon)
+    return described(result, call.dtype, shape_of(x))
 
 
 @rule("layer_norm")
 def _layer_norm(
     call: Call, x: Value, shape: Ints, weight: Value, bias: Value, epsilon: float, _: bool
 ) -> Value:
+    require_shape(shape_of(x)[-len(shape) :], shape)
     weight = _or_filled(call, weight, 1, shape)
-    return op.LayerNormalization(x, weight, bias, axis=-len(shape), epsilon=epsilon)[0]
+    result = op.LayerNormalization(x, weight, bias, axis=-len(shape), epsilon=epsilon)[0]
+    return described(result, call.dtype, shape_of(x))
 
 
 @rule("group_norm")
 def _group_norm(
     call: Call, x: Value, groups: int, weight: Value, bias: Value, epsilon: float, _: bool
 ) -> Value:
-    size = math.prod(call.shape[1:]) // groups
-    rows = reshape(x, [call.shape[0], groups, size])
-    result = reshape(_layer_norm(call, rows, [size], None, None, epsilon, False), call.shape)
-    channels = [call.shape[1], *[1] * (len(call.shape) - 2)]
-    result = result if weight is None else op.Mul(result, reshape(weight, channels))
-    return result if bias is None else op.Add(result, reshape(bias, channels))
+    shape = shape_of(x)
+    numbers.require(numbers.equal(shape[1] % groups, 0))
+    size = math.prod(shape[2:], start=shape[1] // groups)
+    rows = reshape(x, [shape[0], groups, size])
+    result = reshape(_layer_norm(call, rows, [size], None, None, epsilon, False), shape)
+    for combine, factor in ((op.Mul, weight), (op.Add, bias)):
+        if factor is not None:
+            result = combine(result, reshape(factor, [shape[1], *[1] * (len(shape) - 2)]))
+    return described(result, call.dtype, shape)
+
+
+@rule("instance_norm")
+def _instance_norm(call: Call, x: Value, weight: Value, bias: Value, *rest: Any) -> Value:
+    mean, _, from_input, _, epsilon, _ = rest
+    if mean is not None or not from_input:
+        raise Unsupported
+    return _group_norm(call, x, shape_of(x)[1], weight, bias, epsilon, False)
 
 
 @rule("rms_norm")
 def _rms_norm(call: Call, x: Value, shape: Ints, weight: Value, epsilon: float | None) -> Value:
+    require_shape(shape_of(x)[-len(shape) :], shape)
     offset = call.scalar(torch.finfo(call.dtype).eps if epsilon is None else epsilon)
     power = op.ReduceMean(op.Pow(x, call.scalar(2)), ints(range(-len(shape), 0)))
     result = op.Div(x, op.Sqrt(op.Add(power, offset)))
-    return result if weight is None else op.Mul(result, weight)
+    return described(result if weight is None else op.Mul(result, weight), call.dtype, shape_of(x))
 
 
 @rule("softmax _softmax")
@@ -157,18 +218,21 @@ def _log_softmax(call: Call, x: Value, dim: int, _: Any) -> Value:
     return op.Sub(shifted, op.Log(op.ReduceSum(op.Exp(shifted), ints([dim]))))
 
 
+def _shared_heads(x: Value, count: Numeric) -> Value:
+    own = shape_of(x)[-3]
+    numbers.require(numbers.equal(count % own, 0))
+    order = op.Div(positions(count), ints(numbers.larger(count // own, 1)))
+    return gathered(x, -3, described(order, torch.int64, [count]))
+
+
 @rule("scaled_dot_product_attention")
 def _attention(call: Call, query: Value, key: Value, value: Value, *options: Any) -> Value:
     mask, _, causal, scale, grouped = options
     (length, depth), sources = shape_of(query)[-2:], shape_of(key)[-2]
-    order = list(range(len(shape_of(key))))
+    require_elements([sources])
     if grouped:
-        heads = shape_of(query)[-3]
-        key, value = (
-            op.Gather(x, constant(torch.arange(heads) * shape_of(x)[-3] // heads), axis=-3)
-            for x in (key, value)
-        )
-    scores = op.MatMul(query, op.Transpose(key, perm=[*order[:-2], *order[:-3:-1]]))
+        key, value = (_shared_heads(x, shape_of(query)[-3]) for x in (key, value))
+    scores = op.MatMul(query, transpose(call, key, -2, -1))
     scores = op.Mul(scores, call.scalar(depth**-0.5 if scale is None else scale))
     hidden, zero = call.scalar(-math.inf), call.scalar(0)
     if causal:
@@ -191,7 +255,7 @@ def _attention(call: Call, query: Value, key: Value, value: Value, *options: Any
 
 @rule("lstm.input")
 def _lstm(call: Call, x: Value, state: Sequence[Value], *rest: Any) -> Any:
-    if shape_of(state[0]) != shape_of(state[1]):
+    if shape_of(state[0])[-1] != shape_of(state[1])[-1]:
         raise Unsupported("its LSTM has no projection")
     numbered = {str(i): value for i, value in enumerate((x, state, *rest))}
     return library.call(call, torch.ops.aten.lstm.input, numbered)

@@ -1,4 +1,4 @@
-"""Rules for operations that move elements. Shapes are fixed, so every bound is a constant."""
+"""Rules for operations that move elements."""
 
 import itertools
 import math
@@ -7,28 +7,60 @@ from typing import Any
 
 import torch
 
+from structio.executors.onnx_runtime import numbers
+from structio.executors.onnx_runtime.numbers import Numeric
 from structio.executors.onnx_runtime.values import (
     Call,
+    Shape,
     Value,
     cast,
-    constant,
     described,
     dtype_of,
     ints,
+    is_fixed,
     op,
+    positions,
+    replaced,
+    require_shape,
     reshape,
     rule,
     shape_of,
+    unsqueeze,
 )
 
+#: As the end of a slice, this lies beyond every tensor.
+_END = 2**62
 
-@rule(
-    """reshape view.default _unsafe_view view_copy.default squeeze unsqueeze flatten unflatten clone
-    contiguous alias detach lift_fresh lift_fresh_copy prims::squeeze prims::split_dim
-    prims::collapse_view prims::view_of prims::reshape prims::clone"""
-)
-def _reshape(call: Call, x: Value, *_: Any) -> Value:
+
+@rule("flatten unflatten prims::split_dim prims::collapse_view")
+def _regroup(call: Call, x: Value, *_: Any) -> Value:
     return reshape(x, call.shape)
+
+
+@rule("reshape view.default _unsafe_view view_copy.default prims::reshape")
+def _reshape(call: Call, x: Value, shape: Shape) -> Value:
+    return reshape(x, call.shape if -1 in shape else shape)
+
+
+@rule("clone contiguous alias detach lift_fresh lift_fresh_copy prims::view_of prims::clone")
+def _same(call: Call, x: Value, *_: Any) -> Value:
+    return x
+
+
+@rule("squeeze prims::squeeze")
+def _squeeze(call: Call, x: Value, dims: int | Sequence[int] | None = None) -> Value:
+    shape = shape_of(x)
+    if len(shape) == len(call.shape):
+        return x
+    named = range(len(shape)) if dims is None else [dims] if isinstance(dims, int) else dims
+    axes = {dim % len(shape) for dim in named if shape[dim] == 1 or not is_fixed([shape[dim]])}
+    if len(axes) != len(shape) - len(call.shape):
+        return reshape(x, call.shape)
+    kept = [size for axis, size in enumerate(shape) if axis not in axes]
+    return described(op.Squeeze(x, ints(sorted(axes))), dtype_of(x), kept)
+
+
+rule("unsqueeze")(lambda _, x, dim: unsqueeze(x, dim))
 
 
 @rule("_to_copy to prims::convert_element_type")
@@ -39,27 +71,65 @@ def _convert(call: Call, x: Value, *_: Any) -> Value:
     return cast(x, call.dtype)
 
 
-def expand(x: Value, shape: Sequence[int]) -> Value:
+def expand(x: Value, shape: Shape) -> Value:
     if shape_of(x) == tuple(shape):
         return x
+    for size in shape:
+        numbers.require_at_least(size, 0)
+    # ONNX broadcasts both ways.
+    for found, wanted in zip(reversed(shape_of(x)), reversed(shape), strict=False):
+        if found != 1 and found != wanted and numbers.low(wanted) < 2:
+            numbers.require(numbers.equal(numbers.choose(numbers.equal(wanted, 1), found, 1), 1))
     dtype = torch.float32 if dtype_of(x) is torch.bfloat16 else dtype_of(x)
     return described(op.Expand(cast(x, dtype), ints(shape)), dtype, shape)
 
 
 @rule("expand expand_copy broadcast_to")
-def _expand(call: Call, x: Value, *_: Any) -> Value:
-    return expand(x, call.shape)
+def _expand(call: Call, x: Value, shape: Shape, *_: Any) -> Value:
+    own = shape_of(x)
+    return expand(x, [own[i] if n == -1 else n for i, n in enumerate(shape, -len(shape))])
 
 
 @rule("prims::broadcast_in_dim")
-def _broadcast_in_dim(call: Call, x: Value, _: Any, dims: Sequence[int]) -> Value:
+def _broadcast_in_dim(call: Call, x: Value, shape: Shape, dims: Sequence[int]) -> Value:
     sizes = dict(zip(dims, shape_of(x), strict=True))
-    return expand(reshape(x, [sizes.get(dim, 1) for dim in range(len(call.shape))]), call.shape)
+    return expand(reshape(x, [sizes.get(dim, 1) for dim in range(len(shape))]), shape)
 
 
 @rule("copy fill")
-def _copy(call: Call, _: Value, source: Value, *__: Any) -> Value:
-    return expand(_convert(call, source), call.shape)
+def _copy(call: Call, x: Value, source: Value, *_: Any) -> Value:
+    return expand(_convert(call, source), shape_of(x))
+
+
+@rule("repeat")
+def _repeat(call: Call, x: Value, counts: Shape) -> Value:
+    shape = [1] * (len(counts) - len(shape_of(x))) + [*shape_of(x)]
+    for count in counts:
+        numbers.require_at_least(count, 0)
+    tiled = op.Tile(reshape(x, shape), ints(counts)) if counts else x
+    return described(tiled, dtype_of(x), [a * b for a, b in zip(shape, counts, strict=True)])
+
+
+@rule("repeat_interleave.self_int")
+def _repeat_each(call: Call, x: Value, count: Numeric, dim: int | None, *_: Any) -> Value:
+    x, dim = (flat(x), 0) if dim is None else (x, dim % len(shape_of(x)))
+    shape, spread = shape_of(x), unsqueeze(x, dim + 1)
+    spread = expand(spread, replaced(shape_of(spread), dim + 1, count))
+    return reshape(spread, replaced(shape, dim, shape[dim] * count))
+
+
+def flat(x: Value) -> Value:
+    return reshape(x, [math.prod(shape_of(x))])
+
+
+def permuted(x: Value, order: Sequence[int]) -> Value:
+    if list(order) == sorted(order):
+        return x
+    shape = [shape_of(x)[dim] for dim in order]
+    result = described(op.Transpose(x, perm=list(order)), dtype_of(x), shape)
+    if len(order) == 2:
+        result.meta["transposed"] = x
+    return result
 
 
 @rule("permute permute_copy prims::transpose")
@@ -67,52 +137,61 @@ def _permute(call: Call, x: Value, dims: Sequence[int]) -> Value:
     return permuted(x, [dim % len(dims) for dim in dims])
 
 
-def permuted(x: Value, order: Sequence[int]) -> Value:
-    if list(order) == sorted(order):
-        return x
-    shape = [shape_of(x)[dim] for dim in order]
-    return described(op.Transpose(x, perm=list(order)), dtype_of(x), shape)
-
-
 @rule("transpose t")
-def _transpose(call: Call, x: Value, first: int = 0, second: int = -1) -> Value:
-    order = list(range(len(call.shape)))
+def transpose(call: Call, x: Value, first: int = 0, second: int = -1) -> Value:
+    order = list(range(len(shape_of(x))))
     if order:
         order[first], order[second] = order[second], order[first]
-    return _permute(call, x, order)
+    return permuted(x, order)
 
 
-def sliced(x: Value, dim: int, span: range) -> Value:
-    shape = list(shape_of(x))
-    if span == range(shape[dim]):
+def sliced(x: Value, dim: int, start: Numeric, end: Numeric = None, step: Numeric = 1) -> Value:
+    """Slice along one dimension, as Python does."""
+    length, count = shape_of(x)[dim], None
+    start, end = 0 if start is None else start, _END if end is None else end
+    if (start, step) == (0, 1) and (end is length or (is_fixed([end]) and end >= _END)):
         return x
-    shape[dim] = len(span)
-    bounds = (ints([n]) for n in (span.start, span.stop, dim, span.step))
-    return described(op.Slice(x, *bounds), dtype_of(x), shape)
+    if is_fixed([length, start, end, step]):
+        count = len(range(length)[start:end:step])
+        if count == length:
+            return x
+    numbers.require_at_least(step, 1)
+    result = op.Slice(x, *(ints([n]) for n in (start, end, dim, step)))
+    return described(result, dtype_of(x), replaced(shape_of(x), dim, count))
 
 
-@rule("slice slice_copy")
-def _slice(call: Call, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
-    return sliced(x, dim, range(shape_of(x)[dim])[start:end:step])
+rule("slice slice_copy")(lambda _, *arguments: sliced(*arguments))
 
 
 @rule("narrow.default narrow_copy")
-def _narrow(call: Call, x: Value, dim: int, start: int, length: int) -> Value:
-    return sliced(x, dim, range(shape_of(x)[dim])[start:][:length])
+def _narrow(call: Call, x: Value, dim: int, start: Numeric, length: Numeric) -> Value:
+    result = sliced(sliced(x, dim, start), dim, 0, length)
+    require_shape([shape_of(result)[dim]], [length])
+    return result
+
+
+def gathered(x: Value, dim: int, index: Value) -> Value:
+    shape = list(shape_of(x))
+    dim %= len(shape)
+    shape[dim : dim + 1] = shape_of(index)
+    return described(op.Gather(x, index, axis=dim), dtype_of(x), shape)
 
 
 @rule("select select_copy")
-def _select(call: Call, x: Value, dim: int, index: int) -> Value:
-    return op.Gather(x, ints(index % shape_of(x)[dim]), axis=dim)
+def _select(call: Call, x: Value, dim: int, index: Numeric) -> Value:
+    return gathered(x, dim, ints(index))
 
 
 @rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
-def _split(call: Call, x: Value, sizes: int | Sequence[int], dim: int) -> list[Value]:
+def _split(call: Call, x: Value, sizes: Numeric | Shape, dim: int) -> list[Value]:
     length = shape_of(x)[dim]
-    if isinstance(sizes, int):
+    if not isinstance(sizes, Sequence):
         sizes = [min(sizes, length - start) for start in range(0, length, sizes)]
+    for size in sizes:
+        numbers.require_at_least(size, 0)
+    require_shape([sum(sizes)], [length])
     edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return [sliced(x, dim, range(start, end)) for start, end in edges]
+    return [sliced(x, dim, start, end) for start, end in edges]
 
 
 @rule("unbind")
@@ -120,91 +199,84 @@ def _unbind(call: Call, x: Value, dim: int) -> list[Value]:
     return [_select(call, x, dim, index) for index in range(shape_of(x)[dim])]
 
 
+@rule("unfold unfold_copy")
+def _unfold(call: Call, x: Value, dim: int, size: Numeric, step: Numeric) -> Value:
+    if not shape_of(x):
+        return sliced(flat(x), 0, 0, size)
+    rank, length = len(shape_of(x)), shape_of(x)[dim]
+    numbers.require(length >= size)
+    starts = unsqueeze(sliced(positions(length - size + 1), 0, 0, None, step), 1)
+    index = described(op.Add(starts, positions(size)), torch.int64, [shape_of(starts)[0], size])
+    inner = dim % rank + 1
+    return permuted(gathered(x, dim, index), [*range(inner), *range(inner + 1, rank + 1), inner])
+
+
 @rule("cat prims::cat")
 def _cat(call: Call, tensors: Sequence[Value], dim: int) -> Value:
-    parts = [cast(x, call.dtype) for x in tensors if 0 not in shape_of(x)]
-    return op.Concat(*parts, axis=dim) if len(parts) > 1 else parts[0]
+    parts = []
+    for x in tensors:
+        if len(shape_of(x)) != len(call.shape):
+            # An empty vector joins anything.
+            require_shape(shape_of(x), [0])
+        elif shape_of(x)[dim] != 0 or not is_fixed(call.shape):
+            parts.append(cast(x, call.dtype))
+    if len(parts) == 1:
+        return parts[0]
+    shape = replaced(shape_of(parts[0]), dim, sum(shape_of(x)[dim] for x in parts))
+    return described(op.Concat(*parts, axis=dim), call.dtype, shape)
 
 
 @rule("stack")
 def _stack(call: Call, tensors: Sequence[Value], dim: int) -> Value:
-    shape = list(call.shape)
-    shape[dim] = 1
-    return _cat(call, [reshape(x, shape) for x in tensors], dim)
+    return _cat(call, [unsqueeze(x, dim) for x in tensors], dim)
 
 
 @rule("slice_scatter")
-def _slice_scatter(
-    call: Call, x: Value, source: Value, dim: int, start: int | None, end: int | None, step: int
-) -> Value:
-    length = call.shape[dim]
-    span = range(length)[start:end:step]
-    if not span:
-        return x
+def _slice_scatter(call: Call, x: Value, source: Value, dim: int, *span: Numeric) -> Value:
+    start, _, step = span
+    shape, count = shape_of(x), shape_of(source)[dim]
+    require_shape(shape_of(source), shape_of(sliced(x, dim, *span)))
     if step == 1:
-        before, after = sliced(x, dim, range(span.start)), sliced(x, dim, range(span.stop, length))
-        return _cat(call, [before, source, after], dim)
-    order = torch.arange(length)
-    order[list(span)] = length + torch.arange(len(span))
-    return op.Gather(op.Concat(x, source, axis=dim), constant(order), axis=dim)
+        before = sliced(x, dim, 0, 0 if start is None else start)
+        after = sliced(x, dim, shape_of(before)[dim] + count)
+        parts = [part for part in (before, source, after) if shape_of(part)[dim] != 0]
+        return described(op.Concat(*parts, axis=dim), call.dtype, shape)
+    every = positions(shape[dim])
+    order = op.ScatterElements(every, sliced(every, 0, *span), positions(count, shape[dim]))
+    return described(op.Gather(op.Concat(x, source, axis=dim), order, axis=dim), call.dtype, shape)
 
 
 @rule("select_scatter")
-def _select_scatter(call: Call, x: Value, source: Value, dim: int, index: int) -> Value:
-    shape, index = list(call.shape), index % call.shape[dim]
-    shape[dim] = 1
-    return _slice_scatter(call, x, reshape(source, shape), dim, index, index + 1, 1)
+def _select_scatter(call: Call, x: Value, source: Value, dim: int, index: Numeric) -> Value:
+    start = numbers.choose(index >= 0, index, index + shape_of(x)[dim])
+    numbers.require(start >= 0)
+    return _slice_scatter(call, x, unsqueeze(source, dim), dim, start, start + 1, 1)
 
 
 @rule("flip prims::rev")
 def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
-    for dim in dims if call.shape else ():
-        x = op.Slice(x, ints([-1]), ints([-call.shape[dim] - 1]), ints([dim]), ints([-1]))
-    return x
+    shape = shape_of(x)
+    for dim in dims if shape else ():
+        x = op.Slice(x, ints([-1]), ints([-_END]), ints([dim]), ints([-1]))
+    return described(x, call.dtype, shape)
 
 
 @rule("roll")
-def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
-    if not dims or not call.shape:
-        x, shifts, dims = reshape(x, [math.prod(call.shape)]), shifts[:1], [0]
-    for shift, dim in zip(shifts, dims, strict=True):
-        length = shape_of(x)[dim]
-        parts = [
-            sliced(x, dim, range(-shift % length, length)),
-            sliced(x, dim, range(-shift % length)),
-        ]
-        x = described(_cat(call, parts, dim), call.dtype, shape_of(x))
-    return reshape(x, call.shape)
-
-
-@rule("constant_pad_nd")
-def _constant_pad(call: Call, x: Value, pad: Sequence[int], value: float | None) -> Value:
-    fill = call.scalar(value or 0)
-    if 0 in shape_of(x) or not pad:
-        return expand(fill if pad else x, call.shape)
-    rest = [0] * (len(call.shape) - len(pad) // 2)
-    padded = op.Pad(x, ints([max(n, 0) for n in (*rest, *pad[-2::-2], *rest, *pad[::-2])]), fill)
-    if min(pad) >= 0:
-        return padded
-    starts = [max(-n, 0) for n in (*rest, *pad[-2::-2])]
-    ends = [start + size for start, size in zip(starts, call.shape, strict=True)]
-    return op.Slice(padded, ints(starts), ints(ends))
-
-
-@rule("pad")
-def _pad(call: Call, x: Value, pad: Sequence[int], mode: str, value: float | None) -> Value:
-    if mode == "constant":
-        return _constant_pad(call, x, pad, value)
+def _roll(call: Call, x: Value, shifts: Shape, dims: Sequence[int]) -> Value:
     shape = shape_of(x)
-    for axis in range(len(pad) // 2):
-        sides = list(pad[2 * axis : 2 * axis + 2])
-        if any(sides):
-            positions = torch.arange(shape[-1 - axis], dtype=torch.float64).view(1, 1, -1)
-            order = torch.nn.functional.pad(positions, sides, mode).view(-1).long()
-            x = op.Gather(x, constant(order), axis=-1 - axis)
-    return x
+    if not dims or not shape:
+        x, shifts, dims = flat(x), shifts[:1], [0]
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -shift % numbers.larger(shape_of(x)[dim], 1)
+        if cut != 0:
+            joined = op.Concat(sliced(x, dim, cut), sliced(x, dim, 0, cut), axis=dim)
+            x = described(joined, call.dtype, shape_of(x))
+    return reshape(x, shape)
 
 
-for _rank in "123":
-    rule(f"reflection_pad{_rank}d")(lambda call, x, pad: _pad(call, x, pad, "reflect", None))
-    rule(f"replication_pad{_rank}d")(lambda call, x, pad: _pad(call, x, pad, "replicate", None))
+@rule("tril")
+def _triangle(call: Call, x: Value, diagonal: Numeric, upper: int = 0) -> Value:
+    return described(op.Trilu(x, ints(diagonal), upper=upper), call.dtype, shape_of(x))
+
+
+rule("triu")(lambda call, x, diagonal: _triangle(call, x, diagonal, 1))

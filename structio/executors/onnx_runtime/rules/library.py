@@ -7,7 +7,7 @@ import torch
 from onnxscript.function_libs.torch_lib import ops, registration
 
 from structio.executors.onnx_runtime.form import ELEMENT_TYPES
-from structio.executors.onnx_runtime.operands import name_of
+from structio.executors.onnx_runtime.operands import name_of, numbers_in
 from structio.executors.onnx_runtime.values import Call, Unsupported, names
 from structio.torch_private.operators import Operator
 
@@ -18,7 +18,7 @@ del ops  # Importing it fills the registry.
 _VERIFIED = names(
     """abs neg acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh exp exp2 log log2
     log10 sqrt rsqrt reciprocal isinf isfinite elu celu selu leaky_relu hardsigmoid hardswish mish
-    _prelu_kernel glu index _unsafe_index repeat tril triu col2im masked_scatter
+    _prelu_kernel glu col2im masked_scatter
     grid_sampler_2d gru"""
 )
 
@@ -35,7 +35,7 @@ def call(_: Call, target: Operator, named: dict[str, Any]) -> Any:
     options = ("dtype", "layout", "device", "pin_memory", "memory_format")
     values = [value for name, value in named.items() if name not in options]
     keywords = [name for name in parameters if name not in options]
-    if len(values) > len(keywords):
+    if len(values) > len(keywords) or numbers_in(values):
         raise Unsupported
     first, *rest = map(_plain, values)
     try:

@@ -1,32 +1,39 @@
 """Rules for reductions and sorting. The runtime's comparisons skip NaN, where eager's keep it."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from structio.executors.onnx_runtime.rules.elementwise import larger, smaller
-from structio.executors.onnx_runtime.rules.layout import sliced
+from structio.executors.onnx_runtime import numbers
+from structio.executors.onnx_runtime.numbers import Numeric
+from structio.executors.onnx_runtime.rules.layout import flat, sliced
 from structio.executors.onnx_runtime.values import (
     Call,
+    Shape,
     Unsupported,
     Value,
     cast,
     described,
     dtype_of,
     ints,
+    is_fixed,
     like,
     op,
+    replaced,
+    require_elements,
     reshape,
     rule,
+    scalar,
     shape_of,
+    unsqueeze,
 )
 
 Dims = Sequence[int] | int | None
-#: Longer sums are taken in float64. Up to here, the relative error stays near 1e-5.
-_LONGEST_SUM = 1024
+#: The runtime adds in order, so that rounding errors pile up. Longer sums than these are taken in
+#: float64: along the last axes, where it keeps several totals, along others, and over an image.
+_LONGEST_ROW, _LONGEST_COLUMN, _LARGEST_IMAGE = 8192, 1024, 16384
 
 
 def _axes(x: Value, dims: Dims) -> list[int]:
@@ -35,20 +42,29 @@ def _axes(x: Value, dims: Dims) -> list[int]:
     return sorted(dim % rank for dim in listed) if rank else []
 
 
-def _reduce(operator: Any, x: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
+def _reduced(x: Value, axes: Sequence[int], like: Shape) -> list[Numeric]:
+    """Return the shape of a reduction, which keeps the dimensions if a result `like` this does."""
+    shape, keep = shape_of(x), len(like) == len(shape_of(x))
+    return [1 if axis in axes else n for axis, n in enumerate(shape) if keep or axis not in axes]
+
+
+def _reduce(operator: Any, x: Value, axes: Sequence[int], like: Shape) -> Value:
     if not axes:
         return x
-    return reshape(operator(x, ints(axes), keepdims=1), shape)
+    result = operator(x, ints(axes), keepdims=int(len(like) == len(shape_of(x))))
+    return described(result, dtype_of(x), _reduced(x, axes, like))
 
 
-def _is_long(x: Value, axes: Sequence[int]) -> bool:
-    return math.prod(shape_of(x)[axis] for axis in axes) > _LONGEST_SUM
+def _sizes(x: Value, axes: Sequence[int]) -> list[Numeric]:
+    return [shape_of(x)[axis] for axis in axes]
 
 
-def _add_up(operator: Any, x: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
-    """Take a sum or a mean. The runtime adds in order, so that rounding errors pile up."""
-    wide = cast(x, torch.float64) if _is_long(x, axes) else x
-    return cast(_reduce(operator, wide, axes, shape), dtype_of(x))
+def _add_up(operator: Any, x: Value, axes: Sequence[int], like: Shape) -> Value:
+    """Take a sum or a mean."""
+    count = math.prod(_sizes(x, axes))
+    last = min(axes, default=0) + len(axes) == len(shape_of(x))
+    short = is_fixed([count]) and count <= (_LONGEST_ROW if last else _LONGEST_COLUMN)
+    return cast(_reduce(operator, x if short else cast(x, torch.float64), axes, like), dtype_of(x))
 
 
 def _square(x: Value) -> Value:
@@ -60,43 +76,48 @@ def _dims(arguments: Sequence[Any]) -> Dims:
     return arguments[0] if arguments and not isinstance(arguments[0], torch.dtype) else None
 
 
-def _pairwise(combine: Any, x: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
-    """Reduce by halves. The runtime's integer reductions saturate, or go through float64."""
-    for axis in axes:
-        while (length := shape_of(x)[axis]) > 1:
-            half = length // 2
-            left, right = sliced(x, axis, range(half)), sliced(x, axis, range(half, 2 * half))
-            merged = combine(left, right)
-            if length % 2:
-                merged = op.Concat(merged, sliced(x, axis, range(length - 1, length)), axis=axis)
-            sizes = [length - half if i == axis else n for i, n in enumerate(shape_of(x))]
-            x = described(merged, dtype_of(x), sizes)
-    return reshape(x, shape)
-
-
 @rule("sum prims::sum")
 def _sum(call: Call, x: Value, *rest: Any) -> Value:
     axes = _axes(x, _dims(rest))
     if call.dtype.is_floating_point:
         return _add_up(op.ReduceSum, x, axes, call.shape)
+    # The runtime's integer reductions saturate, or go through float64.
+    require_elements(_sizes(x, axes))
+    shape = _reduced(x, axes, call.shape)
     for axis in axes:
         x = op.Slice(op.CumSum(x, ints(axis)), ints([-1]), ints([2**62]), ints([axis]))
-    return reshape(x, call.shape)
+    return reshape(x, shape)
 
 
 @rule("prod prims::prod")
 def _prod(call: Call, x: Value, *rest: Any) -> Value:
-    return _pairwise(op.Mul, x, _axes(x, _dims(rest)), call.shape)
+    axes = _axes(x, _dims(rest))
+    if call.dtype.is_floating_point:
+        return _reduce(op.ReduceProd, x, axes, call.shape)
+    shape = _reduced(x, axes, call.shape)
+    for axis in axes:
+        while (length := shape_of(x)[axis]) > 1:
+            half = length // 2
+            merged = op.Mul(sliced(x, axis, 0, half), sliced(x, axis, half, 2 * half))
+            if length % 2:
+                merged = op.Concat(merged, sliced(x, axis, -1), axis=axis)
+            x = described(merged, dtype_of(x), replaced(shape_of(x), axis, length - half))
+    return reshape(x, shape)
 
 
 @rule("mean")
 def mean(call: Call, x: Value, *rest: Any) -> Value:
     axes, shape = _axes(x, _dims(rest)), shape_of(x)
-    if len(shape) == 4 and axes == [2, 3] and call.dtype is torch.float32 and not _is_long(x, axes):
-        # This kernel takes the blocked layout in which the runtime convolves.
-        return reshape(
-            described(op.GlobalAveragePool(x), call.dtype, [*shape[:2], 1, 1]), call.shape
-        )
+    require_elements(_sizes(x, axes))
+    if len(shape) == 4 and axes == [2, 3] and call.dtype is torch.float32:
+        large = shape[2] * shape[3] > _LARGEST_IMAGE
+        unsure = isinstance(large, numbers.Number) and not call.form.careful
+        if unsure:
+            call.suspect(scalar(large))
+        if unsure or large is False:
+            # This kernel takes the blocked layout in which the runtime convolves.
+            pooled = described(op.GlobalAveragePool(x), call.dtype, [*shape[:2], 1, 1])
+            return reshape(pooled, _reduced(x, axes, call.shape))
     return _add_up(op.ReduceMean, x, axes, call.shape)
 
 
@@ -108,7 +129,12 @@ def _cumsum(call: Call, x: Value, dim: int, _: Any) -> Value:
 
 
 def _any(x: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
-    return cast(_reduce(op.ReduceMax, cast(x, torch.int32), axes, shape), torch.bool)
+    found = _reduce(op.ReduceMax, cast(x, torch.int32), axes, shape)
+    return described(op.Greater(found, like(found, 0)), torch.bool, shape_of(found))
+
+
+def _test(operator: Any, x: Value) -> Value:
+    return described(operator(x), torch.bool, shape_of(x))
 
 
 def _truth_axes(x: Value, rest: Sequence[Any]) -> list[int]:
@@ -123,33 +149,40 @@ def _any_rule(call: Call, x: Value, *rest: Any) -> Value:
 
 @rule("all _is_all_true")
 def _all(call: Call, x: Value, *rest: Any) -> Value:
-    return op.Not(_any(op.Not(cast(x, torch.bool)), _truth_axes(x, rest), call.shape))
+    return _test(op.Not, _any(_test(op.Not, cast(x, torch.bool)), _truth_axes(x, rest), call.shape))
 
 
 def _extreme(largest: bool, x: Value, axes: Sequence[int], shape: Sequence[int]) -> Value:
+    require_elements(_sizes(x, axes))
+    if dtype_of(x) is torch.int64:
+        # Some releases' ReduceMax and ReduceMin misjudge values that need more than 31 bits.
+        sizes = _reduced(x, axes, shape)
+        for axis in axes:
+            x = op.GatherElements(x, (op.ArgMax if largest else op.ArgMin)(x, axis=axis), axis=axis)
+        return reshape(x, sizes)
     found = _reduce(op.ReduceMax if largest else op.ReduceMin, x, axes, shape)
     if not dtype_of(x).is_floating_point:
         return found
-    return op.Where(_any(op.IsNaN(x), axes, shape), like(x, math.nan), found)
+    return op.Where(_any(_test(op.IsNaN, x), axes, shape), like(x, math.nan), found)
 
 
 def _position(largest: bool, x: Value, dim: int | None, shape: Sequence[int]) -> Value:
     if dim is None or not shape_of(x):
-        x, dim = reshape(x, [math.prod(shape_of(x))]), 0
+        x, dim, sizes = flat(x), 0, [1] * len(shape)
+    else:
+        sizes = _reduced(x, _axes(x, dim), shape)
+    require_elements([shape_of(x)[dim]])
     found = (op.ArgMax if largest else op.ArgMin)(x, axis=dim)
     if dtype_of(x).is_floating_point:
         lost = cast(op.IsNaN(x), torch.int32)
         any_lost = cast(op.ReduceMax(lost, ints([dim])), torch.bool)
         found = op.Where(any_lost, op.ArgMax(lost, axis=dim), found)
-    return reshape(found, shape)
+    return reshape(found, sizes)
 
 
 def _extremes(name: str, largest: bool) -> None:
     @rule(f"a{name} {name}.default prims::a{name}")
     def values(call: Call, x: Value, *rest: Any) -> Value:
-        if call.dtype is torch.int64:
-            pick = functools.partial(larger if largest else smaller, call)
-            return _pairwise(pick, x, _axes(x, _dims(rest)), call.shape)
         return _extreme(largest, x, _axes(x, _dims(rest)), call.shape)
 
     @rule(f"arg{name}")
@@ -171,12 +204,12 @@ def _sort(call: Call, x: Value, _: bool, dim: int, descending: bool) -> list[Val
         return [x, ints(0)]
 
     def ordered(keys: Value) -> Value:
-        return op.TopK(keys, ints([call.shape[dim]]), axis=dim, largest=int(descending))[1]
+        return op.TopK(keys, ints([shape_of(x)[dim]]), axis=dim, largest=int(descending))[1]
 
     if not call.dtype.is_floating_point:
         order = ordered(x)
     else:
-        lost = op.IsNaN(x)
+        lost = _test(op.IsNaN, x)
         order = ordered(op.Where(lost, like(x, 0), x))
         if call.form.careful:
             # NaN sorts above infinity: a second stable sort puts it there.
@@ -187,14 +220,31 @@ def _sort(call: Call, x: Value, _: bool, dim: int, descending: bool) -> list[Val
     return [op.GatherElements(x, order, axis=dim), order]
 
 
-@rule("prims::var")
+@rule("prims::var var.correction")
 def _variance(call: Call, x: Value, dims: Dims, correction: float | None, *_: Any) -> Value:
     axes = _axes(x, dims)
-    count = math.prod(shape_of(x)[axis] for axis in axes)
-    kept = [1 if axis in axes else size for axis, size in enumerate(shape_of(x))]
+    count, kept = math.prod(_sizes(x, axes)), shape_of(x)
     centered = described(op.Sub(x, _add_up(op.ReduceMean, x, axes, kept)), call.dtype, shape_of(x))
     total = _add_up(op.ReduceSum, _square(centered), axes, call.shape)
-    return op.Div(total, call.scalar(max(count - (1 if correction is None else correction), 0)))
+    return op.Div(
+        total, call.scalar(numbers.larger(count - (1 if correction is None else correction), 0))
+    )
+
+
+@rule("std.correction")
+def _deviation(call: Call, x: Value, *rest: Any) -> Value:
+    return op.Sqrt(_variance(call, x, *rest))
+
+
+@rule("logsumexp")
+def _log_sum_exp(call: Call, x: Value, dims: Dims, _: bool) -> Value:
+    axes = _axes(x, dims)
+    require_elements(_sizes(x, axes))
+    top = _reduce(op.ReduceMax, x, axes, shape_of(x))
+    top = op.Where(op.Less(op.Abs(top), like(x, math.inf)), top, like(x, 0))
+    powers = described(op.Exp(op.Sub(x, top)), call.dtype, shape_of(x))
+    total = op.Add(op.Log(_add_up(op.ReduceSum, powers, axes, shape_of(x))), top)
+    return reshape(total, _reduced(x, axes, call.shape))
 
 
 @rule("linalg_vector_norm")
@@ -206,7 +256,7 @@ def _vector_norm(call: Call, x: Value, order: float, dims: Dims, *_: Any) -> Val
 
 def _count_below(call: Call, edges: Value, x: Value, right: bool) -> Value:
     """Count the sorted `edges` that come before each element. NaN comes after them all."""
-    if math.prod(call.shape) * shape_of(edges)[-1] > 2**26:
+    if math.prod(shape_of(x)) * shape_of(edges)[-1] > 2**26:
         raise Unsupported("it would compare each value with each boundary, and they are too many")
     common = torch.promote_types(dtype_of(edges), dtype_of(x))
     rows = reshape(cast(edges, common), [*shape_of(edges)[:-1], 1, shape_of(edges)[-1]])
@@ -231,8 +281,9 @@ def _searchsorted(call: Call, edges: Value, x: Value, *options: Any) -> Value:
 @rule("isin.Tensor_Tensor")
 def _isin(call: Call, x: Value, pool: Value, _: bool, invert: bool) -> Value:
     common = torch.promote_types(dtype_of(pool), dtype_of(x))
-    candidates = reshape(cast(pool, common), [math.prod(shape_of(pool))])
-    same = op.Equal(reshape(cast(x, common), [*call.shape, 1]), candidates)
+    candidates = flat(cast(pool, common))
+    same = op.Equal(unsqueeze(cast(x, common), -1), candidates)
+    same = described(same, torch.bool, [*shape_of(x), *shape_of(candidates)])
     found = _any(same, [len(call.shape)], call.shape)
     return op.Not(found) if invert else found
 

@@ -7,7 +7,7 @@ import torch
 from onnxscript import ir
 from torch import fx
 
-from structio.executors.onnx_runtime.operands import name_of
+from structio.executors.onnx_runtime.operands import name_of, numbers_in, tensors_in
 from structio.executors.onnx_runtime.values import (
     Unsupported,
     Value,
@@ -16,6 +16,7 @@ from structio.executors.onnx_runtime.values import (
     described,
     dtype_of,
     ints,
+    is_fixed,
     names,
     op,
     reshape,
@@ -24,22 +25,18 @@ from structio.executors.onnx_runtime.values import (
 from structio.program import TensorSpec
 from structio.torch_private.operators import Operator, named_arguments
 
-#: Operations that read only the shape and dtype of their tensor.
-_FILLS = names(
-    """zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty
-    new_empty_strided zero"""
-)
 #: Operations each of whose results is an element of an operand, or zero, whatever the values.
 MOVES = names(
-    """diagonal diagonal_copy diagonal_scatter diag_embed unfold unfold_copy im2col
+    """diagonal diagonal_copy diagonal_scatter diag_embed im2col
     channel_shuffle native_channel_shuffle rot90 block_diag"""
 )
 
 
-def _tensors(arguments: Any) -> list[Value]:
-    found: list[Any] = []
-    fx.node.map_aggregate(arguments, found.append)
-    return [item for item in found if isinstance(item, ir.Value)]
+def all_fixed(args: Any, kwargs: Any, spec: Any) -> bool:
+    """Whether no size or number varies, among an operation's arguments and results."""
+    shapes = [s.shape for s in ([spec] if isinstance(spec, TensorSpec) else spec) if s is not None]
+    shapes += map(shape_of, tensors_in((args, kwargs)))
+    return all(map(is_fixed, shapes)) and not numbers_in((args, kwargs))
 
 
 def _eagerly(target: Operator, args: Any, kwargs: Any, stand_in: Any) -> Any:
@@ -55,12 +52,14 @@ def _eagerly(target: Operator, args: Any, kwargs: Any, stand_in: Any) -> Any:
 def fold(target: Operator, args: Any, kwargs: Any, spec: Any) -> Any:
     """Translate an operation whose results depend on no tensor's values."""
     specs = [spec] if isinstance(spec, TensorSpec) else spec
+    if not all_fixed(args, kwargs, spec):
+        raise Unsupported
     if all(s is not None and not s.numel for s in specs):
         results = [torch.empty(s.shape, dtype=s.dtype) for s in specs]
-    elif name_of(target) in _FILLS or (
+    elif (
         # Another library's operation may keep state of its own.
         target.namespace in ("aten", "prims")
-        and all(0 in shape_of(value) for value in _tensors((args, kwargs)))
+        and all(0 in shape_of(value) for value in tensors_in((args, kwargs)))
     ):
         found = _eagerly(
             target, args, kwargs, lambda v: torch.zeros(shape_of(v), dtype=dtype_of(v))
@@ -89,6 +88,8 @@ def _compact(tensor: torch.Tensor) -> Value:
 
 def gather(target: Operator, args: Any, kwargs: Any, spec: TensorSpec) -> Value:
     """Move the elements' numbers as eager would move the elements, then gather by them."""
+    if not all_fixed(args, kwargs, spec):
+        raise Unsupported
     parts, count = [constant(torch.zeros(1, dtype=spec.dtype))], 1
 
     def numbered(value: Value) -> torch.Tensor:

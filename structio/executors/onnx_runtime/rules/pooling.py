@@ -1,0 +1,192 @@
+"""Rules for pooling."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from structio.executors.onnx_runtime import numbers
+from structio.executors.onnx_runtime.numbers import Numeric
+from structio.executors.onnx_runtime.rules.reductions import mean
+from structio.executors.onnx_runtime.rules.resizing import separable
+from structio.executors.onnx_runtime.values import (
+    Call,
+    Shape,
+    Unsupported,
+    Value,
+    cast,
+    constant,
+    described,
+    ints,
+    op,
+    per_axis,
+    reshape,
+    rule,
+    shape_of,
+    unsqueeze,
+)
+
+Ints = Sequence[int]
+Window = dict[str, Any]
+
+
+def pool_window(
+    rank: int, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> Window:
+    """Describe a pool to ONNX. In place of `ceil_mode`, the end gets more padding."""
+    kernel, strides = per_axis(kernel, rank), per_axis(stride or kernel, rank)
+    starts, dilations = per_axis(padding, rank), per_axis(dilation, rank)
+    ends = [
+        # No window starts in the padding at the end.
+        min(start + step - 1, gap * (size - 1)) if ceil_mode else start
+        for start, step, gap, size in zip(starts, strides, dilations, kernel, strict=True)
+    ]
+    pads = starts + ends
+    return {"kernel_shape": kernel, "strides": strides, "pads": pads, "dilations": dilations}
+
+
+def slid(sizes: Shape, window: Window) -> list[Numeric]:
+    """Count the places of a window along each axis. The runtime would not refuse too few."""
+    counts = []
+    for axis, size in enumerate(sizes):
+        step, gap, taps = (window[key][axis] for key in ("strides", "dilations", "kernel_shape"))
+        reach = gap * (taps - 1) + 1 - sum(window["pads"][axis :: len(sizes)])
+        numbers.require_at_least(size, reach if reach > 1 else 1)
+        counts.append((size + (step - reach)) // step)
+    return counts
+
+
+def batched(x: Value, rank: int) -> Value:
+    return x if len(shape_of(x)) == rank + 2 else unsqueeze(x, 0)
+
+
+def unbatched(result: Value, like: Value) -> Value:
+    # Even a Reshape that does nothing takes the runtime out of its blocked layout.
+    return reshape(result, shape_of(result)[-len(shape_of(like)) :])
+
+
+def pooled(result: Value, x: Value, window: Window, dtype: torch.dtype) -> Value:
+    """Describe what a pool gives for `batched(x)`, and return it with the rank of `x`."""
+    rank, shape = len(window["strides"]), [1, *shape_of(x)]
+    sizes = [*shape[-rank - 2 : -rank], *slid(shape[-rank:], window)]
+    return unbatched(described(result, dtype, sizes), x)
+
+
+def _max_pool(call: Call, rank: int, image: Value, *geometry: Any) -> Value:
+    x, window = batched(image, rank), pool_window(rank, *geometry)
+    options = dict(window)
+    pads = options.pop("pads")
+    if not call.dtype.is_floating_point:
+        raise Unsupported("it pools only floats")
+    fits = all(pad < size for pad, size in zip(pads, options["kernel_shape"] * 2, strict=True))
+    if not call.form.careful and fits and call.dtype is torch.float32:
+        # A mean is the one reduction that takes the blocked layout in which the runtime convolves.
+        call.suspect_unless_finite(op.GlobalAveragePool(x))
+        return pooled(op.MaxPool(x, **window)[0], image, window, call.dtype)
+    edges = ints([0, 0, *pads[:rank], 0, 0, *pads[rank:]])
+    lowest = call.scalar(-math.inf)
+
+    def largest(values: Value, fill: Value) -> Value:
+        return op.MaxPool(op.Pad(values, edges, fill), **options)[0]
+
+    def meets(condition: Value) -> Value:
+        return cast(largest(cast(condition, call.dtype), call.scalar(0)), torch.bool)
+
+    found = op.Where(meets(op.Greater(x, lowest)), largest(x, lowest), lowest)
+    found = op.Where(meets(op.IsNaN(x)), call.scalar(math.nan), found)
+    return pooled(found, image, window, call.dtype)
+
+
+def _max_pool_positions(call: Call, rank: int, x: Value, *window: Any) -> list[Value]:
+    sizes = shape_of(x)[-rank:]
+    options = pool_window(rank, *window)
+    pads, count = options["pads"], math.prod(sizes)
+    sides = [pad for axis in reversed(range(rank)) for pad in (pads[axis], pads[rank + axis])]
+    places = functional.pad(torch.arange(count).view(sizes), sides, value=-1)
+    for axis in range(rank):
+        size, step, gap = (options[k][axis] for k in ("kernel_shape", "strides", "dilations"))
+        places = places.unfold(axis, gap * (size - 1) + 1, step)[..., ::gap]
+    return _window_maxima(call, x, places.flatten(rank))
+
+
+@rule("adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max_pool(call: Call, x: Value, counts: Ints) -> list[Value]:
+    sizes = shape_of(x)[-len(counts) :]
+    numbers = torch.arange(math.prod(sizes)).view(sizes)
+    spans = [
+        [slice(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+        for size, count in zip(sizes, counts, strict=True)
+    ]
+    windows = [numbers[span].flatten() for span in itertools.product(*spans)]
+    places = torch.nn.utils.rnn.pad_sequence(windows, batch_first=True, padding_value=-1)
+    return _window_maxima(call, x, places.view(*counts, -1))
+
+
+def _window_maxima(call: Call, x: Value, places: torch.Tensor) -> list[Value]:
+    """Gather each window's `places`, so that ties and NaN resolve as in eager's scan."""
+    rank = places.dim() - 1
+    count = math.prod(shape_of(x)[-rank:])
+    # Padding repeats the window's first element, which changes neither answer.
+    first = places.gather(-1, (places >= 0).int().argmax(-1, keepdim=True))
+    index = constant(torch.where(places < 0, first, places))
+    leading = shape_of(x)[:-rank]
+    shape = [*leading, *places.shape]
+    values = op.Gather(reshape(x, [*leading, count]), index, axis=-1)
+    chosen = op.ArgMax(values, axis=-1)
+    if call.dtype.is_floating_point:
+        lost = op.Where(op.IsNaN(values), index, ints(-1))
+        any_lost = op.GreaterOrEqual(op.ReduceMax(lost, ints([-1])), ints(0))
+        chosen = op.Where(any_lost, op.ArgMax(lost, axis=-1), chosen)
+    sources = (values, op.Expand(index, ints(shape)))
+    return [reshape(op.GatherElements(s, chosen, axis=-1), shape[:-1]) for s in sources]
+
+
+def _avg_pool(call: Call, rank: int, image: Value, *geometry: Any) -> Value:
+    kernel, stride, padding, ceil_mode, include_pad, *divisor = geometry
+    if not call.dtype.is_floating_point:
+        raise Unsupported("it averages only floats")
+    x, window = batched(image, rank), pool_window(rank, kernel, stride, padding, [1], ceil_mode)
+    options = {key: window[key] for key in ("kernel_shape", "strides", "pads")}
+    starts, ends = window["pads"][:rank], window["pads"][rank:]
+    if any(divisor):
+        total = op.AveragePool(x, count_include_pad=1, **options)
+        result = op.Mul(total, call.scalar(math.prod(window["kernel_shape"]) / divisor[0]))
+    elif include_pad and starts != ends:
+        # The padding that was asked for counts, and that for `ceil_mode` does not.
+        options["pads"] = [0] * rank + [b - a for a, b in zip(starts, ends, strict=True)]
+        result = op.AveragePool(op.Pad(x, ints([0, 0, *starts] * 2)), **options)
+    else:
+        result = op.AveragePool(x, count_include_pad=int(include_pad), **options)
+    return pooled(result, image, window, call.dtype)
+
+
+@rule(
+    """adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d
+    _adaptive_avg_pool3d"""
+)
+def _adaptive_avg_pool(call: Call, x: Value, sizes: Ints) -> Value:
+    rank = len(sizes)
+    pairs = list(zip(shape_of(x)[-rank:], sizes, strict=True))
+    if all(size == 1 for size in sizes):
+        return mean(call, x, range(-rank, 0), True)
+    if call.dtype is not torch.float64 and not any(before % after for before, after in pairs):
+        kernel = [before // after for before, after in pairs]
+        return _avg_pool(call, rank, x, kernel, kernel, [0], False, True)
+    return separable(
+        call, x, rank, lambda lines, axis: functional.adaptive_avg_pool2d(lines, (1, sizes[axis]))
+    )
+
+
+def _register(rank: int) -> None:
+    rule(f"max_pool{rank}d")(lambda call, *rest: _max_pool(call, rank, *rest))
+    rule(f"max_pool{rank}d_with_indices")(
+        lambda call, *rest: _max_pool_positions(call, rank, *rest)
+    )
+    rule(f"avg_pool{rank}d")(lambda call, *rest: _avg_pool(call, rank, *rest))
+
+
+for _rank in (1, 2, 3):
+    _register(_rank)

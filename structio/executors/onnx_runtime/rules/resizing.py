@@ -1,0 +1,159 @@
+"""Rules for resizing."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from structio.executors.onnx_runtime.numbers import Numeric
+from structio.executors.onnx_runtime.rules.layout import gathered
+from structio.executors.onnx_runtime.values import (
+    Call,
+    Shape,
+    Unsupported,
+    Value,
+    cast,
+    constant,
+    described,
+    dtype_of,
+    ints,
+    is_fixed,
+    op,
+    positions,
+    replaced,
+    require_elements,
+    rule,
+    scalar,
+    shape_of,
+)
+
+Ints = Sequence[int]
+#: The longest axis for which `separable` builds its square matrix.
+_LONGEST = 8192
+Scales = Sequence[float | None]
+
+
+def separable(call: Call, x: Value, rank: int, resize: Callable[..., torch.Tensor]) -> Value:
+    """Resample axis by axis, with the weights that eager's `resize(image, axis)` gives a line."""
+    for axis in range(-1, -rank - 1, -1):
+        length = shape_of(x)[axis]
+        if length > _LONGEST or not call.result.is_floating_point:
+            raise Unsupported(f"it resamples only floats, of sizes up to {_LONGEST}")
+        lines = torch.eye(length, dtype=torch.promote_types(call.dtype, torch.float32))
+        matrix = resize(lines.view(1, length, 1, length), axis).view(length, -1).T
+        taps = matrix.abs().topk(int((matrix != 0).sum(1).max())).indices
+        weights = matrix.gather(1, taps)
+        factors = constant(weights.to(call.dtype).view(*taps.shape, *[1] * (-axis - 1)))
+        terms = op.Mul(op.Gather(x, constant(taps), axis=axis), factors)
+        if not weights.all():
+            # Zero times infinity is not zero.
+            terms = op.Where(op.Equal(factors, call.scalar(0)), call.scalar(0), terms)
+        shape = replaced(shape_of(x), axis, len(matrix))
+        x = described(op.ReduceSum(terms, ints([axis]), keepdims=0), call.dtype, shape)
+    return x
+
+
+def _geometry(x: Value, sizes: Shape | None, scales: Scales | None) -> tuple[Shape, Scales]:
+    """Return the size and the scale of each resized axis, from the one that is given."""
+    before = shape_of(x)[2:]
+    scales = scales or [None] * len(before)
+    if sizes is None:
+        pairs: Any = zip(before, scales, strict=True)
+        sizes = [n * int(s) if s == int(s) else math.floor(n * s) for n, s in pairs]
+    require_elements([*before, *sizes])
+    return sizes, scales
+
+
+def _follows_sizes(x: Value, sizes: Shape, scales: Scales) -> bool:
+    """Whether each scale is the ratio of the sizes, on every call."""
+    return all(
+        scale is None or (scale == int(scale) and before * int(scale) == after)
+        for before, after, scale in zip(shape_of(x)[2:], sizes, scales, strict=True)
+    )
+
+
+def _resize(x: Value, sizes: Shape, **options: str) -> Value:
+    shape = [*shape_of(x)[:2], *sizes]
+    factors = [
+        next((f for f in (1, 2, 4, 8) if before * f == after), None)
+        for before, after in zip(shape_of(x), shape, strict=True)
+    ]
+    # With constant factors the runtime can stay in its blocked layout.
+    how = [None, ints(shape)] if None in factors else [constant(torch.tensor(factors).float())]
+    return described(op.Resize(x, None, *how, **options), dtype_of(x), shape)
+
+
+def _nearest(name: str) -> Callable[..., Value]:
+    def nearest(call: Call, x: Value, sizes: Shape | None, scales: Scales | None) -> Value:
+        sizes, scales = _geometry(x, sizes, scales)
+        before = shape_of(x)[2:]
+        regular = _follows_sizes(x, sizes, scales) and call.dtype is not torch.float64
+        if regular and all(
+            b in (a, a * 2, a * 4, a * 8) for a, b in zip(before, sizes, strict=True)
+        ):
+            corner = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            return _resize(x, sizes, mode="nearest", **corner)
+        for axis in range(-len(sizes), 0):
+            if is_fixed([*before, *sizes]):
+                order = _picked_by_eager(name, call, before, sizes, scales, axis)
+            elif regular and name == "upsample_nearest":
+                order = _picked(before[axis], sizes[axis])
+            else:
+                raise Unsupported("eager's kernels pick other elements for other sizes")
+            x = gathered(x, axis, order)
+        return x
+
+    return nearest
+
+
+def _picked_by_eager(
+    name: str, call: Call, before: Shape, sizes: Shape, scales: Scales, axis: int
+) -> Value:
+    """Eager has several kernels, which pick other elements. Ask the one that it would use."""
+    rank, dtype = len(sizes), torch.promote_types(call.dtype, torch.float32)
+    line = torch.arange(before[axis], dtype=dtype).view(-1, *[1] * (-axis - 1))
+    resize = getattr(torch.ops.aten, f"{name}{rank}d").default
+    picked = resize(line.expand(1, 1, *before).contiguous(), sizes, *scales)
+    return constant(picked.movedim(axis, -1)[(0,) * (rank + 1)].long())
+
+
+def _picked(before: Numeric, after: Numeric) -> Value:
+    ratio = op.Div(scalar(before, torch.float32), scalar(after, torch.float32))
+    order = cast(op.Mul(cast(positions(after), torch.float32), ratio), torch.int64)
+    return described(op.Min(order, ints(before - 1)), torch.int64, [after])
+
+
+def _interpolation(name: str, linear: bool = False) -> Callable[..., Value]:
+    resize = getattr(torch.ops.aten, name).default
+
+    def interpolate(call: Call, x: Value, sizes: Shape, corners: bool, scales: Scales) -> Value:
+        if not call.result.is_floating_point:
+            # Not `Unsupported`, for torch's decomposition also rounds otherwise than its kernel.
+            raise NotImplementedError("it interpolates only floats")
+        sizes, scales = _geometry(x, sizes, scales)
+        plain = corners or _follows_sizes(x, sizes, scales)
+        if linear and plain and call.dtype is torch.float32:
+            mode = "align_corners" if corners else "half_pixel"
+            return _resize(x, sizes, mode="linear", coordinate_transformation_mode=mode)
+
+        def along(lines: torch.Tensor, axis: int) -> Any:
+            return resize(lines, [1, sizes[axis]], corners, None, scales[axis])
+
+        return separable(call, x, len(sizes), along)
+
+    return interpolate
+
+
+def _register(name: str, function: Callable[..., Value], leading: int) -> None:
+    """Register both overloads: one takes its scales as a list, and the other one by one."""
+    rule(f"{name}.vec")(function)
+    rule(f"{name}.default")(lambda *a: function(*a[:leading], a[leading:]))
+
+
+for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    for _name in ("upsample_nearest", "_upsample_nearest_exact"):
+        _register(f"{_name}{_rank}d", _nearest(_name), 3)
+    _register(f"upsample_{_linear}{_rank}d", _interpolation("upsample_bilinear2d", True), 4)
+for _name in ("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
+    _register(_name, _interpolation(_name), 4)
