@@ -86,6 +86,7 @@ class _Tracer:
         self.recognised: set[int] = set()
         self._undone = False
         self.observer.refuse = self.recorder.refuse
+        self.observer.on_loaded = self.memory.add_constant
 
     def close(self) -> None:
         """Break the cycles between the parts, which would keep the call's tensors alive."""

@@ -10,14 +10,16 @@ import torch
 
 from structio.program import Origin
 from structio.state.libraries import is_library, is_ours
+from structio.state.readers import tensors_near
 from structio.torch_private import dispatch
+from structio.torch_private.tensors import unsupported_tensor
 from structio.trace.python import printing
 from structio.trace.python.bytecode import REFLECTION, Usage, usage_of
 from structio.trace.python.collector import collector, following_the_collector
 from structio.trace.python.flow import Flow
 from structio.trace.python.settings import KEEPERS, Setting, asks_torch, settings_behind
 from structio.trace.python.snapshot import Snapshot
-from structio.trace.python.sources import Source, native_source, python_source
+from structio.trace.python.sources import READ, TENSOR_LOADERS, Source, native_source, python_source
 from structio.trace.python.texts import Texts
 from structio.trace.python.world import World
 
@@ -45,6 +47,8 @@ class Observer:
         self.refuse: Callable[[str], object] = lambda problem: None
         #: Told of each function of an extension that the model calls.
         self.on_extension: Callable[[types.FrameType, Any], None] | None = None
+        #: Told of each tensor that the model loads from a file.
+        self.on_loaded: Callable[[torch.Tensor], object] = lambda tensor: None
         self._flow = Flow()
         self.texts = Texts(self._flow)
         self.world = World(snapshot, self._flow, self.origin, assume_constant)
@@ -57,6 +61,8 @@ class Observer:
         #: The frame of a call that goes unobserved, and the event that began that call.
         self._aside: types.FrameType | None = None
         self._aside_event = ""
+        #: While a loader builds tensors from raw memory, what hides that from the modes.
+        self._loading: contextlib.ExitStack | None = None
         self._top: types.FrameType | None = None
         self._hidden: Any = None
         self._module_names: dict[int, str] = {}
@@ -114,11 +120,28 @@ class Observer:
             if values and event == "return" and result is not None:  # As `pformat` returns a text.
                 for value in values:
                     self._flow.returned(value, frame)
+            if self._loading is not None:
+                with self._loading:
+                    for tensor in tensors_near(result):
+                        if not unsupported_tensor(tensor):
+                            self.on_loaded(tensor)
+                self._loading = None
+
+    def _load(self, frame: types.FrameType) -> None:
+        self.world.python_call(frame, READ)
+        self._flow.python_call(frame)
+        self._aside, self._aside_event = frame, "call"
+        self._loading = self._exits.enter_context(contextlib.ExitStack())
+        self._loading.enter_context(dispatch.unobserved())
 
     def _python_call(self, frame: types.FrameType, usage: Usage | None) -> None:
         if usage is _NEW:
-            if printing.code_prints(frame.f_code, str(frame.f_globals.get("__name__"))):
+            module = str(frame.f_globals.get("__name__"))
+            if printing.code_prints(frame.f_code, module):
                 self._step_aside(frame, "call")
+                return
+            if (module, frame.f_code.co_name) in TENSOR_LOADERS:
+                self._load(frame)
                 return
             usage = self._enter(frame)
         if self._flow.sites:

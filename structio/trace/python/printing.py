@@ -25,14 +25,16 @@ def is_console(stream: object) -> bool:
 def code_prints(code: CodeType, module: str) -> bool:
     """Whether a function written in Python is such, or is someone's replacement for one."""
     dotted = f"{module}."
-    if dotted.startswith(_STANDARD):
-        return module.startswith("_frozen") or is_library(module)
+    if dotted.startswith((*_STANDARD, *_OTHERS)):
+        # A decorator's wrapper, or a generator, may run the model's own code.
+        wraps = set(code.co_freevars) - {"__class__"} or code.co_flags & inspect.CO_GENERATOR
+        return not wraps and (dotted.startswith(_OTHERS) or is_library(module))
     if dotted.startswith("tqdm."):
         return code.co_name.startswith(_PROGRESS)
     if code.co_name in ("write", "flush"):
         methods = (getattr(stream, code.co_name, None) for stream in (sys.stdout, sys.stderr))
         return any(code is getattr(method, "__code__", None) for method in methods)
-    return dotted.startswith(_OTHERS) or code is getattr(builtins.print, "__code__", None)
+    return code is getattr(builtins.print, "__code__", None)
 
 
 def prints(function: Any) -> bool:

@@ -238,7 +238,8 @@ class Snapshot:
     def _meet(self, value: Any, parent: Place | None, step: Any) -> None:
         inside = False
         while parent is not None and (type(step) is not str or parent.form.cls in _CALLERS):
-            parent, step, inside = parent.parent, parent.step, True
+            step, inside = parent.step, True
+            parent = parent.parent
         self.met.append((step, value, inside))
 
     def _open_library(self, variables: dict[str, Any]) -> None:

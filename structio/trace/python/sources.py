@@ -91,6 +91,9 @@ _PYTHON = _table(
     ),
     ("random", "seed", RANDOM),
 )
+_RANDOM_MODULES = ("random", "numpy.random", "numpy.random.mtrand")
+#: Functions that read tensors from a file, by module and name.
+TENSOR_LOADERS = frozenset({("torch.serialization", "load"), ("safetensors.torch", "load_file")})
 
 
 def _look_up(table: dict[tuple[str, str], Source | None], module: str, name: str) -> Source | None:
@@ -104,7 +107,7 @@ def python_source(module: str, name: str) -> Source | None:
 def native_source(function: Any) -> Source | None:
     """Say what a built-in function or method reaches, if anything."""
     if inspect.ismethoddescriptor(function) and hasattr(function, "__objclass__"):
-        owner = function.__objclass__
+        owner: Any = function.__objclass__
     elif inspect.isbuiltin(function):
         owner = function.__self__
     else:
@@ -133,7 +136,9 @@ class Position(NamedTuple):
 
 def holder_of(value: Any) -> Any:
     """Return the object on which a method, or a module of random numbers, works."""
-    if inspect.ismodule(value) and value.__name__ in ("random", "numpy.random"):
+    if type(value).__name__ == "cython_function_or_method":
+        value = sys.modules.get(value.__module__, value)  # As `numpy.random.seed` is no method.
+    if inspect.ismodule(value) and vars(value).get("__name__") in _RANDOM_MODULES:
         value = vars(value).get("random")
     return value.__self__ if inspect.isbuiltin(value) or inspect.ismethod(value) else value
 
@@ -148,7 +153,20 @@ def position_of(holder: Any) -> Position | None:
         return None
     if issubclass(cls, numpy.RandomState):
         return Position(RANDOM, lambda: holder.get_state(legacy=False), holder.set_state)
+    if issubclass(cls, numpy.SeedSequence):
+        return Position(RANDOM, lambda: holder.state, lambda s: cls.__init__(holder, **s))
     if issubclass(cls, numpy.Generator | numpy.BitGenerator):
-        bits = getattr(holder, "bit_generator", holder)
-        return Position(RANDOM, lambda: bits.state, lambda state: setattr(bits, "state", state))
+        return _position_of_bits(getattr(holder, "bit_generator", holder))
     return None
+
+
+def _position_of_bits(bits: Any) -> Position:
+    """Spawning a generator moves only its sequence of seeds."""
+    seeds = position_of(getattr(bits, "seed_seq", None))
+
+    def put(state: Any) -> None:
+        bits.state = state[0]
+        if seeds:
+            seeds.put(state[1])
+
+    return Position(RANDOM, lambda: (bits.state, seeds and seeds.get()), put)

@@ -4,10 +4,12 @@ import collections
 import contextlib
 import functools
 import io
+import mmap
+import queue
 import re
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from structio.errors import TraceError
@@ -26,7 +28,10 @@ _HOUSEKEEPING = (
     *("tqdm.", "torch._", "torch.profiler.", "structio.", "inspect.", "linecache."),
     *("importlib.metadata.", "importlib.util."),
 )
+_NAMING = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _WRITING_MODE = re.compile(r"[rbt]*[wax][bt+]*")
+#: Objects whose contents the model can get at with no call.
+_SHARED = (mmap.mmap, queue.Queue)
 _IN_MEMORY = (io.StringIO, io.BytesIO)
 
 
@@ -45,6 +50,12 @@ class Use(NamedTuple):
         return TraceError(text)
 
 
+class _Held(NamedTuple):
+    holder: Any
+    position: Position
+    before: Any
+
+
 class World:
     """Stops what would do harm before it happens. Notes the rest in `use`, to be judged later."""
 
@@ -59,12 +70,15 @@ class World:
         self._assume_constant = assume_constant
         self._times: list[tuple[Value, Origin]] = []
         #: By identity, the generators and streams in the model's reach, and where each stood.
-        self._held: dict[int, tuple[Position, Any]] = {}
+        self._held: dict[int, _Held] = {}
         #: The names that lead to a source, each with the sources inside what it holds.
         self._behind: dict[str, list[Any]] = {"open": [], "input": []}
         #: By identity, where the model's code first spells an object.
         self._mentions: dict[int, Origin] = {}
+        self._codes: list[CodeType] = []
         self._had_numpy = "numpy.random" in sys.modules
+        #: NumPy's generators that the model may seed, which can leave one where it already was.
+        self._seeded: set[int] = set()
 
     def take_in(self) -> None:
         """Look at the values that the snapshot has come upon, before the model can use them."""
@@ -73,15 +87,18 @@ class World:
             name, value, inside = met.pop()
             holder = holder_of(_function_of(value))
             position = sources.position_of(holder)
-            if position or native_source(_function_of(value)):
+            if position or native_source(_function_of(value)) or issubclass(type(value), _SHARED):
                 self._behind.setdefault(name, []).extend([value] * inside)
             if position and id(holder) not in self._held and _has_content(holder):
                 with contextlib.suppress(OSError, ValueError):
-                    self._held[id(holder)] = position, position.get()
+                    self._held[id(holder)] = _Held(holder, position, position.get())
 
     def enter(self, frame: FrameType, usage: Usage) -> None:
         """Look for what a function of the model could use with no event to show it."""
-        if self._assume_constant or usage.names.isdisjoint(self._behind):
+        code = frame.f_code
+        self._codes.append(code)
+        names = usage.names.union(code.co_freevars)
+        if self._assume_constant or names.isdisjoint(self._behind):
             return
         body, module = body_of(frame.f_code), self._origin().module
         for chain in body.chains:
@@ -90,7 +107,16 @@ class World:
             origin = Origin(module, frame.f_code.co_filename, body.line(chain.last))
             for value in (*values, *inside):
                 self._mentions.setdefault(id(holder_of(_function_of(value))), origin)
-            for value in (values[-1], *inside):
+            *_, before, end = None, *values
+            if last.op != "LOAD_CONST" and last.value in ("seed", "set_state"):
+                self._seeded.update(
+                    {id(holder_of(end)), id(holder_of(before))}.intersection(self._held)
+                )
+            if type(end) is mmap.mmap:
+                self._note(frame, sources.READ, origin)
+            if issubclass(type(before), queue.Queue) and last.value == "queue":
+                self._note(frame, sources.QUEUE, origin)
+            for value in (end, *inside):
                 source = self._silent_source(value)
                 # Code in C, such as `map` or a partial, calls a built-in function with no event.
                 if source and (_function_of(value) is not value or body.is_passed(chain)):
@@ -100,7 +126,9 @@ class World:
         """Say what a value reaches, unless the position of a generator will tell of its use."""
         holder = holder_of(function := _function_of(value))
         if issubclass(type(value), io.IOBase) and _has_content(value):
-            return sources.READ if id(value) in self._held else sources.INPUT
+            # What is read from a file that cannot tell its position cannot be put back.
+            read = sources.READ._replace(harmless=id(value) in self._held)
+            return read if value.seekable() else sources.INPUT
         source = None if is_console(holder) else native_source(function)
         return None if source is sources.RANDOM and id(holder) in self._held else source
 
@@ -155,30 +183,48 @@ class World:
         if self._assume_constant:
             return
         uses = [Use(sources.CLOCK, origin) for value, origin in self._times if value.read]
-        for identity, (position, before) in self._held.items():
+        for holder, position, before in self._held.values():
             if position.differs_from(before):
-                uses.append(Use(position.source, self._mentions.get(identity, Origin())))
+                origin = self._mentions.get(id(holder)) or self._first_line_with(type(holder))
+                uses.append(Use(position.source, origin))
         if not self._had_numpy and "numpy.random" in sys.modules:
             uses.append(Use(sources.RANDOM, Origin()))  # Only a second run can tell.
         self.use = self.use or next(iter(uses), None)
+
+    def _first_line_with(self, cls: type) -> Origin:
+        """Find where the model's code spells a method of a class."""
+        for body in map(body_of, self._codes):
+            for at, step in enumerate(body.steps):
+                if step.op.startswith(_NAMING) and callable(getattr(cls, step.value, None)):
+                    return Origin("", body.code.co_filename, body.line(at))
+        return Origin()
 
     def judge(self, run_again: Callable[[], object] | None) -> None:
         """Refuse a use of the world, unless a second run shows that the model made it only once.
 
         With no `run_again`, this is the second run.
         """
-        if self.use is not None:
-            if run_again is None:
-                raise self.use.refusal()
+        if run_again is None and self.use is not None:
+            raise self.use.refusal()
+        if run_again is not None and (self.use is not None or self._seeded):
             try:
-                run_again()
+                self._with_other_seeds(run_again)
             except Exception as error:
-                elsewhere = isinstance(error, TraceError) and str(self.use.origin) not in str(error)
-                raise (error if elsewhere else self.use.refusal()) from None
+                if self.use is None or isinstance(error, TraceError):
+                    raise
+                raise self.use.refusal() from None
         self._held.clear()  # Generators and streams stay where eager would leave them.
 
+    def _with_other_seeds(self, run: Callable[[], object]) -> None:
+        """Run with each generator that the model may seed moved on, so that seeding it shows."""
+        with contextlib.ExitStack() as stack:
+            for holder, position, _ in map(self._held.__getitem__, self._seeded):
+                stack.callback(position.put, position.get())
+                holder.random()
+            run()
+
     def roll_back(self) -> None:
-        for position, before in self._held.values():
+        for _, position, before in self._held.values():
             if position.differs_from(before):
                 with contextlib.suppress(OSError, ValueError):
                     position.put(before)

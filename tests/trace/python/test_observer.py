@@ -5,7 +5,9 @@ import io
 import pdb
 import sys
 
+import pytest
 import torch
+import typing_extensions
 
 from structio import inferenceModel
 from tests.helpers import Fn
@@ -18,6 +20,15 @@ def follows_state(first_call):
     assert compiled.cache_info().traces == 1
     model.gain = 3
     return compiled(torch.tensor(1)) == 3
+
+
+@pytest.mark.filterwarnings("ignore:old")
+def test_decorator_that_warns_hides_no_state():
+    model = Fn(typing_extensions.deprecated("old")(lambda m, x: x * m.gain), gain=2)
+    compiled = inferenceModel(model)
+    assert compiled(torch.tensor(1)) == 2
+    model.gain = 3
+    assert compiled(torch.tensor(1)) == 3
 
 
 def test_first_call_at_a_debuggers_prompt():

@@ -5,6 +5,7 @@ import datetime
 import functools
 import io
 import logging
+import mmap
 import os
 import pickle
 import queue
@@ -39,6 +40,12 @@ def refusal(body, action, **attributes):
     return str(caught.value)
 
 
+def imported():
+    from numpy.random import rand
+
+    return rand()
+
+
 DRAWS = {
     "module": lambda m: random.random(),
     "written in Python": lambda m: random.gauss(0, 1),
@@ -55,6 +62,9 @@ DRAWS = {
     "generator in a list": lambda m: m.generators[0].integers(9),
     "random state": lambda m: m.legacy.rand(),
     "unseeded generator": lambda m: np.random.default_rng().random(),
+    "spawned generator": lambda m: m.generator.spawn(1)[0].random(),
+    "imported in the call": lambda m: imported(),
+    "numpy function": lambda m: m.function(),
     "secrets": lambda m: secrets.randbelow(9),
     "urandom": lambda m: os.urandom(1)[0],
     "mapped urandom": lambda m: next(map(os.urandom, [1]))[0],
@@ -71,6 +81,7 @@ def test_draw_is_refused_and_undone(name):
         "legacy": np.random.RandomState(0),
     }
     others = {"partial": functools.partial(random.random), "alias": np.random.rand, "kind": "randn"}
+    others["function"] = np.random.ranf
     before = pickle.dumps((held, random.getstate(), np.random.get_state()))
     assert "assume_constant=True" in refusal(DRAWS[name], "draws random", **held, **others)
     assert pickle.dumps((held, random.getstate(), np.random.get_state())) == before
@@ -94,6 +105,15 @@ def test_clock_is_refused(body):
     table = collections.defaultdict(time.time)
     held = {"clock": time.time, "partial": functools.partial(time.time), "table": table}
     refusal(body, "reads the clock", **held)
+
+
+def test_seeding_is_refused_even_where_it_changes_nothing():
+    def body(m):
+        np.random.seed(0)
+        return np.random.rand()
+
+    body(None)
+    refusal(body, "draws random")
 
 
 def test_error_has_the_line_of_the_draw():
@@ -176,6 +196,12 @@ def test_queue_is_left_as_it_was(cls, body):
     held.put(1)
     refusal(body, "uses a queue", queue=held, get=functools.partial(held.get))
     assert (held.qsize(), held.get()) == (1, 1)
+
+
+def test_contents_reached_with_no_call_are_refused():
+    refusal(lambda m: len(m.pending.queue), "uses a queue", pending=queue.Queue())
+    with mmap.mmap(-1, 4) as memory:
+        refusal(lambda m: m.memory[0], "reads a file", memory=memory)
 
 
 def test_socket_is_left_unread():
@@ -287,6 +313,24 @@ def test_table_in_an_attribute_is_read_again_once_dropped(path):
     assert compiled(X).tolist() == [2, 2]
     model.store.table = None
     assert [compiled(X).tolist() for _ in range(2)] == [[7, 7]] * 2
+
+
+@pytest.mark.parametrize("form", ["torch", "safetensors"])
+def test_tensors_may_be_loaded_once(form, path):
+    library = pytest.importorskip("safetensors.torch") if form != "torch" else None
+    save, load = (library.save_file, library.load_file) if library else (torch.save, torch.load)
+    save({"gain": torch.ones(2)}, path)
+    refusal(lambda m: load(path)["gain"], "reads a file")
+
+    def body(m, x):
+        if m.table is None:
+            m.table = load(path)
+        return x + m.table["gain"]
+
+    cached = functools.cache(lambda: load(path))
+    for model in (Fn(body, table=None), lambda x: x + cached()["gain"]):
+        compiled = inferenceModel(model)
+        assert [compiled(X).tolist() for _ in range(3)] == [[1, 1]] * 3
 
 
 def test_table_drawn_once_advances_the_generator_once():
