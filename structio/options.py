@@ -76,6 +76,7 @@ class Bucket:
         object.__setattr__(self, "pad", copy.copy(self.pad))
 
 
+_PRECISIONS = (None, "bfloat16", "float16", "int8")
 _COUNTS = """max_signatures cache_max_bytes device_iterations replication_factor
     output_return_period""".split()
 
@@ -93,7 +94,7 @@ class Options:
     _: KW_ONLY
     #: The size to which `cache_dir` is held.
     cache_max_bytes: int = 4 << 30
-    #: "bfloat16", "float16" or an `Int8`.
+    #: "bfloat16", "float16", "int8" or an `Int8`.
     precision: str | Int8 | None = None
     buckets: Sequence[Bucket] = ()
     device_iterations: int = 1
@@ -124,9 +125,10 @@ class Options:
             raise Error(f"randomSeed takes an integer of up to 64 bits, not {seed!r}.")
         if not isinstance(self.cache_dir, str | os.PathLike | None):
             raise Error(f"cache_dir takes the path of a folder, not {self.cache_dir!r}.")
-        if self.precision not in (None, "bfloat16", "float16") and type(self.precision) is not Int8:
+        if self.precision not in _PRECISIONS and type(self.precision) is not Int8:
             raise Error(
-                f"precision takes 'bfloat16', 'float16' or Int8(samples), not {self.precision!r}."
+                "precision takes 'bfloat16', 'float16', 'int8' or Int8(samples), "
+                f"not {self.precision!r}."
             )
         if not isinstance(self.assume_constant, bool):
             raise Error(f"assume_constant takes True or False, not {self.assume_constant!r}.")

@@ -9,8 +9,9 @@ from torch import fx
 
 from structio.errors import ArchiveError
 from structio.program import CHECKS, Program, TensorSpec, has_side_effect, origin_of, spec_of
+from structio.program.operators import is_view
 from structio.program.serial import item
-from structio.torch_private.operators import Operator, is_dispatched, is_view, schema_of
+from structio.torch_private.operators import Operator, is_dispatched, schema_of
 
 
 def vet_operation(allowed: Sequence[Any], op: Operator) -> None:

@@ -1,6 +1,6 @@
 """Device operations, control flow, and what each operation is in plain ATen."""
 
-from structio.ops import quantized
+from structio.ops import per_row, quantized
 from structio.ops.control import cond, for_loop, nop
 from structio.ops.decompose import decompose
 from structio.ops.gating import moe_gating_top_k_softmax
@@ -18,5 +18,6 @@ __all__ = [
     "for_loop",
     "moe_gating_top_k_softmax",
     "nop",
+    "per_row",
     "quantized",
 ]

@@ -1,11 +1,21 @@
 """From a float `Program` to an int8 one, in front of any executor.
 
-For `Int8(samples)`, `selection` picks the nodes that run in int8, `calibration` finds their
-tensors' ranges, and `convert` writes the program of `structio.ops.quantized` operations.
+For `precision="int8"`, `per_row` is the whole rewrite. For `Int8(samples)`, `selection` picks the
+nodes that run in int8, `calibration` finds their tensors' ranges, and `convert` writes the program.
 """
 
 from structio.quantize.calibration import Calibration, Sample, identity_of
 from structio.quantize.convert import convert, quantize_program
 from structio.quantize.grid import WeightFormat
+from structio.quantize.per_row import split_rounding, with_int8_rows
 
-__all__ = ["Calibration", "Sample", "WeightFormat", "convert", "identity_of", "quantize_program"]
+__all__ = [
+    "Calibration",
+    "Sample",
+    "WeightFormat",
+    "convert",
+    "identity_of",
+    "quantize_program",
+    "split_rounding",
+    "with_int8_rows",
+]

@@ -1,21 +1,18 @@
 """Rewrite a float program with int8 operations."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, fx
 
-from structio.errors import DeviceError
 from structio.ops import quantized
-from structio.program import CHECKS, Program, origin_of, spec_of
-from structio.program.passes.precision import needed_exactly
+from structio.program import Program, origin_of, spec_of
 from structio.quantize.builder import Builder, Value
 from structio.quantize.calibration import Calibration, Sample
 from structio.quantize.grid import WeightFormat
-from structio.quantize.layers import RULES as LAYER_RULES
+from structio.quantize.review import review
 from structio.quantize.rewrite import weight_name
-from structio.quantize.selection import Selection, select
+from structio.quantize.selection import select
 
 
 def quantize_program(
@@ -36,7 +33,7 @@ def convert(
 ) -> tuple[Program, list[Tensor]]:
     target = select(program)
     program = target.program
-    _review(target)
+    review(program, target.leaders, "Int8", "operation to quantize")
     grids, means = calibration.measure(target)
     builder = Builder(program, weights, means, form)
     floats = dict(builder.placeholders)
@@ -74,21 +71,3 @@ def convert(
         elif node not in absorbed:
             floats[node] = builder.graph.node_copy(node, as_float)
     return builder.finish([as_float(node) for node in program.outputs])
-
-
-def _review(target: Selection) -> None:
-    for tensor in target.leaders:
-        if (device := spec_of(tensor).device).type != "cpu":
-            raise DeviceError(
-                f"Int8 takes tensors on the CPU, but the one at {origin_of(tensor)} is on {device}."
-            )
-    exact = needed_exactly(target.program)
-    if any(node.target in LAYER_RULES for node in exact):
-        checks = [node for node in target.program.operations if node.target in CHECKS]
-        warnings.warn(
-            f"Python reads a computed value at {origin_of(checks[-1])}, so Int8 leaves the layers "
-            "that lead to it in float. Move that step out of the model to quantize them.",
-            stacklevel=2,
-        )
-    elif not target.rewrites:
-        warnings.warn("Int8 found no operation to quantize: the model runs as it is.", stacklevel=2)

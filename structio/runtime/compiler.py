@@ -54,12 +54,20 @@ def compile_program(
 
             calibration = functools.partial(_calibration, subject, precision.samples)
             return Quantized(executor, program, context, calibration)
+        if precision == "int8":
+            from structio.runtime.quantized import Rounded
+
+            return Rounded(executor, program, context)
         return executor.compile(at_precision(program, precision), context)
 
 
 def at_precision(program: Program, precision: str | None) -> Program:
     if precision is None:
         return program
+    if precision == "int8":
+        from structio.quantize import with_int8_rows
+
+        return with_int8_rows(program)
     from structio.program.passes.precision import with_precision
 
     return with_precision(program, getattr(torch, precision))

@@ -26,7 +26,7 @@ def _contents(pipeline: Pipeline) -> Saved:
     options, subject, buckets = pipeline.options, pipeline.engine.subject, pipeline.buckets
     model, variants = subject.model, _current_variants(pipeline.engine)
     named: dict[str, Any] = {}
-    if quantized := isinstance(options.precision, Int8):
+    if quantized := isinstance(options.precision, Int8) or options.precision == "int8":
         options = dataclasses.replace(options, precision=None)
     elif hasattr(model, "state_dict"):
         named = model.state_dict(keep_vars=True)
@@ -38,7 +38,9 @@ def _contents(pipeline: Pipeline) -> Saved:
     return Saved(
         parameters=subject.parameters,
         options=options,
-        variants=[(v.conditions, _in_int8(v) if quantized else v.trace) for v in variants],
+        variants=[
+            (v.conditions, _in_int8(v, pipeline.engine) if quantized else v.trace) for v in variants
+        ],
         trims=trims,
         weights={name: tensor_place(t) for name, t in named.items() if isinstance(t, torch.Tensor)},
         in_training=unsteady and bool(getattr(model, "training", False)),
@@ -60,7 +62,11 @@ def _current_variants(engine: Engine) -> list[Variant]:
     return found
 
 
-def _in_int8(variant: Variant) -> Trace:
-    executable: Any = variant.executable
-    program, weights = executable.lowered(Weights(variant.weight_tensors()))
-    return dataclasses.replace(variant.trace, program=program, weights=weights)
+def _in_int8(variant: Variant, engine: Engine) -> Trace:
+    from structio.runtime.quantized import Rounding
+
+    trace, calibrated = variant.trace, isinstance(engine.options.precision, Int8)
+    source: Any = variant.executable if calibrated else Rounding(trace.program)
+    program, parts = source.lowered(Weights(variant.weight_tensors(), engine.cache.store))
+    weights = [trace.weights[part] if isinstance(part, int) else part for part in parts]
+    return dataclasses.replace(trace, program=program, weights=weights)

@@ -98,6 +98,7 @@ class Weights:
         self._derived: dict[Hashable, _Derived] = {}
         self._watches: dict[int, Watch] = {}
         self._unwatchable: set[int] = set()
+        self._inner: list[Weights] = []
         self._quick = _NO_QUICK_TEST
 
     def __len__(self) -> int:
@@ -157,8 +158,19 @@ class Weights:
         result: T = derived.value
         return result
 
+    def inner(self, parts: Sequence[int | torch.Tensor]) -> "Weights":
+        """Return the weights of a rewritten program: some of these, by index, and new tensors.
+
+        They last as long as these do, and a change to them is a change to these.
+        """
+        tensors = [self._tensors[part] if isinstance(part, int) else part for part in parts]
+        self._inner.append(Weights(tensors, self._store))
+        return self._inner[-1]
+
     def changed(self) -> bool:
         """Whether to bind again: a watched weight was written, or any weight's memory has moved."""
+        if self._inner and any(map(Weights.changed, self._inner)):
+            return True
         armings, evidence, tensors, addresses, written, write_counts = self._quick
         if (
             evidence.stands()

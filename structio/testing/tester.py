@@ -64,16 +64,21 @@ class Tester:
         self._reference = Reference(self._executor)
         self._stages: dict[str, _Stage] = {}
 
-    def quantize(self, precision: Int8 | None = None, *, per_channel: bool | None = None) -> Self:
-        """Quantize with `precision`, or the options' `Int8`, or else on the example call."""
+    def quantize(
+        self, precision: Int8 | str | None = None, *, per_channel: bool | None = None
+    ) -> Self:
+        """Quantize with `precision`, or with the options' own, or else on the example call."""
         self._begin("quantize")
         chosen = self._options.precision if precision is None else precision
         if chosen is None:
             chosen = Int8([self._call.as_sample(self.model)])
-        if not isinstance(chosen, Int8):
-            raise Error(f"quantize() needs an Int8 as its precision, not {chosen!r}.")
-        if per_channel is not None:
-            chosen = dataclasses.replace(chosen, per_channel=per_channel)
+        if isinstance(chosen, Int8):
+            if per_channel is not None:
+                chosen = dataclasses.replace(chosen, per_channel=per_channel)
+        elif chosen != "int8":
+            raise Error(f"quantize() needs an Int8 as its precision, or 'int8', not {chosen!r}.")
+        elif per_channel is False:
+            raise Error("'int8' always has a scale for each channel. Only an Int8 can do without.")
         options = dataclasses.replace(self._options, precision=chosen)
         self._stages["quantize"] = self._compile(self._reference, options)
         self._options = options
@@ -254,11 +259,15 @@ class Tester:
             if wanted.is_floating_point() and wanted.numel():
                 step = (ones[path].double() - zeros[path].double()).nan_to_num(0)
             apart = expected is not eager and path in eager and eager[path].shape == wanted.shape
+            quantization = Deviation.of(wanted, eager[path]) if apart else None
+            if self._options.precision == "int8" and quantization and quantization.snr > 0:
+                # Results are floats, which one row rounded the other way moves by about this.
+                step = torch.tensor(quantization.largest)
             comparisons.append(
                 OutputComparison(
                     path,
                     lowering=Deviation.of(actual[path], wanted),
-                    quantization=Deviation.of(wanted, eager[path]) if apart else None,
+                    quantization=quantization,
                     step=step.max().item(),
                     failed=tolerance.count_beyond(actual[path], wanted, step),
                     count=wanted.numel(),

@@ -21,25 +21,29 @@ class Window(NamedTuple):
 
 
 class Convolution:
-    """`clamp(round(conv2d(x - x_zero, weight) * scale + bias + zero), low, high)`, packed."""
+    """`conv2d(x - x_zero, weight) * scale`, packed for images of about this `shape`.
+
+    The result is float32. With an `ending` of `(bias, (zero, low, high))`, it is
+    `clamp(round(that + bias + zero), low, high)` in uint8.
+    """
 
     def __init__(
         self,
         weight: Tensor,
         scale: Tensor,
-        bias: Tensor,
-        window: Window,
         shape: Sequence[int],
-        x_zero: int,
-        ending: Sequence[int],
+        window: Window = Window(),  # noqa: B008
+        x_zero: int = 0,
+        ending: tuple[Tensor, Sequence[int]] | None = None,
     ) -> None:
-        zero, low, high = ending
         packed = _onednn.qconv_prepack(weight.contiguous(), scale, 1.0, x_zero, *window, shape)
         weight_zero = scale.new_zeros(len(scale), dtype=torch.int64)
+        bias, (zero, low, high) = ending or (None, (0, 0, 255))
         clamp = ("none", []) if (low, high) == (0, 255) else ("hardtanh", [low, high])
         # The kernel is a tenth quicker with the result's zero point in the bias.
-        layer = (packed, scale, weight_zero, bias + zero, *window)
-        self._arguments = (1.0, x_zero, *layer, 1.0, 0, None, *clamp, "")
+        layer = (packed, scale, weight_zero, None if bias is None else bias + zero, *window)
+        dtype = None if ending else torch.float32
+        self._arguments = (1.0, x_zero, *layer, 1.0, 0, dtype, *clamp, "")
 
     def __call__(self, x: Tensor) -> Tensor:
         result: Tensor = _onednn.qconv_pointwise.default(x, *self._arguments)
@@ -65,5 +69,5 @@ def saturates() -> bool:
     x = torch.full((1, 16, 4, 4), 255, dtype=torch.uint8, device="cpu")
     weight = x.new_full((16, 16, 1, 1), 127, dtype=torch.int8)
     scale = x.new_full((16,), 1 / (255 * 16), dtype=torch.float32)
-    convolve = Convolution(weight, scale, scale * 0, Window(), x.shape, 0, (0, 0, 255))
-    return bool((convolve(x) != 127).any())
+    convolve = Convolution(weight, scale, x.shape)
+    return bool((convolve(x).round() != 127).any())

@@ -46,6 +46,3 @@ def named_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
 def declares_view(op: Operator) -> bool:
     """Whether the schema says that the result may share memory with the first argument."""
     return any(r.alias_info is not None and not r.alias_info.is_write for r in op._schema.returns)
-
-
-is_view = declares_view

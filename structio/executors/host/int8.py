@@ -66,12 +66,6 @@ def _shifted(values: Sequence[int]) -> list[int]:
     return [value + _SHIFT for value in values]
 
 
-def _once(edit: Editor, function: Callable[..., Any], *args: Any) -> fx.Node:
-    node = edit.call(function, *args, like=spec_of(edit.node))
-    node.meta["spec"] = None
-    return node
-
-
 def pack_layer(
     weight: Tensor,
     bias: Tensor,
@@ -86,7 +80,7 @@ def pack_layer(
 
     def pack(weight: Tensor, channels: int) -> Convolution:
         image = (shape[0], channels, *shape[2:])
-        return Convolution(weight, scale, offset, Window(*window), image, zeros[0], zeros[1:])
+        return Convolution(weight, scale, image, Window(*window), zeros[0], (offset, zeros[1:]))
 
     if weight.shape[1] == 1 or weight.int().abs().max() <= weight_limit():
         return pack(weight, shape[1])
@@ -110,7 +104,7 @@ def _conv2d(edit: Editor, known: set[fx.Node], x: fx.Node, *rest: Any) -> fx.Nod
     tensors, window, zeros = rest[:3], rest[3:7], _shifted(rest[7:])
     if not known.issuperset(tensors) or reads_only_padding(edit.node):
         return None
-    layer = _once(edit, pack_layer, *tensors, window, shape_of(x), zeros)
+    layer = edit.compute(pack_layer, *tensors, window, shape_of(x), zeros)
     return _signed(edit, int8_conv2d, _unsigned(edit, x), layer)
 
 
@@ -119,7 +113,7 @@ def _linear(edit: Editor, known: set[fx.Node], x: fx.Node, *rest: Any) -> fx.Nod
     if not known.issuperset(tensors):
         return None
     shape = (1, width, 1, math.prod(rows))
-    layer = _once(edit, pack_layer, *tensors, (), shape, _shifted(rest[3:]))
+    layer = edit.compute(pack_layer, *tensors, (), shape, _shifted(rest[3:]))
     return _signed(edit, int8_linear, _unsigned(edit, x), layer)
 
 

@@ -9,8 +9,9 @@ from structio.executors.host.code import Code, Tick, generate
 from structio.executors.host.layouts import drop_copies, pin_layouts
 from structio.executors.host.linear import lower_small_linear
 from structio.executors.host.packing import lower_to_onednn
+from structio.executors.host.per_row import use_row_kernels
 from structio.executors.host.widening import widen_products
-from structio.ops import quantized
+from structio.ops import per_row, quantized
 from structio.program import Program, passes
 from structio.program.passes import Fold, Pass
 from structio.program.passes.weight_only import find_folds, keep_live
@@ -61,6 +62,8 @@ def make_plan(program: Program, live: Collection[int] = ()) -> Plan:
         from structio.executors.host.int8 import use_int8_kernels
 
         use_int8_kernels(program)
+    if program.graph.find_nodes(op="call_function", target=per_row.linear):
+        use_row_kernels(program)
     folds = find_folds(program)
     return Plan(program, folds, write_code(program, folds))
 

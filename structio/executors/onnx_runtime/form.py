@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from structio.errors import DeviceError
-from structio.ops import quantized
+from structio.ops import per_row, quantized
 from structio.program import origin_of
 
 #: ONNX's `TensorProto.DataType` for each dtype that ONNX Runtime computes with.
@@ -35,6 +35,7 @@ INT8_KERNELS = (
     quantized.mul,
     quantized.mean,
     quantized.max_pool2d,
+    per_row.linear,
 )
 #: The fast AVX2 kernel adds two products in 16 bits, which larger weights can overflow.
 INT8_WEIGHT_LIMIT = 64

@@ -32,7 +32,8 @@ ANY_DTYPE = names(
 #: Operations whose rules see their operands as they are.
 _UNTOUCHED = ANY_DTYPE | names(
     """_to_copy to copy convert_element_type embedding index_select logical_and logical_or
-    logical_xor logical_not nonzero any all _is_any_true _is_all_true"""
+    logical_xor logical_not nonzero any all _is_any_true _is_all_true
+    structio::int8_linear_per_row"""
 )
 #: Operations, besides the pointwise ones, that first convert their operands to the result's dtype.
 _IN_RESULT_DTYPE = names(

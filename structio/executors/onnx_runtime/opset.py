@@ -41,3 +41,11 @@ def once(key: Hashable, make: Callable[[], T]) -> T:
         _made[key] = make()
     made: T = _made[key]
     return made
+
+
+def microsoft(name: str, *operands: Value) -> Value:
+    """Record one of the operators that ONNX Runtime has beyond the standard's."""
+    node = onnxscript.ir.Node("com.microsoft", name, operands)
+    recorder: Any = onnxscript.evaluator.default()
+    recorder.nodes.append(node)
+    return node.outputs[0]

@@ -153,7 +153,7 @@ def _serialize(
         ir.serde.deserialize_function(function.to_function_proto())
         for function in recorder.functions.values()
     ]
-    imports = {function.domain: 1 for function in functions} | {"": op.version}
+    imports = {each.domain: 1 for each in (*functions, *recorder.nodes)} | {"": op.version}
     graph = ir.Graph(
         inputs,
         outputs,

@@ -210,7 +210,7 @@ def _gating(result: object, x: TensorSpec, finished: object, k: int) -> Work:
 _SOFTMAX = 5
 
 _TABLE: list[tuple[Cost, str]] = [
-    (_linear, "linear structio.int8_linear"),
+    (_linear, "linear structio.int8_linear structio.int8_linear_per_row"),
     (_matmul, "matmul mm bmm mv dot vdot _int_mm _scaled_mm structio.batch_matmul"),
     (_added_matmul, "addmm addmv baddbmm addbmm _addmm_activation"),
     (_conv, "conv1d conv2d conv3d structio.int8_conv2d"),

@@ -38,10 +38,10 @@ def merge_projections(program: Program) -> None:
     for layers in groups.values():
         size = sum(spec_of(layer).nbytes for layer in layers)
         if len(layers) > 1 and size <= _LARGEST_RESULT_BYTES:
-            _merge(layers)
+            merge_layers(layers)
 
 
-def _merge(layers: Sequence[fx.Node]) -> None:
+def merge_layers(layers: Sequence[fx.Node]) -> None:
     edit = Editor(layers[0])
     inputs, weights, biases = zip(*(arguments_of(n).values() for n in layers), strict=True)
     width = sum(shape_of(weight)[0] for weight in weights)

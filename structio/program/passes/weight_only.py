@@ -132,9 +132,11 @@ def find_folds(program: Program) -> list[Fold]:
     return folds
 
 
-def split_weight_only(program: Program) -> tuple[Program, list[Fold]]:
+def split_weight_only(
+    program: Program, folds: list[Fold] | None = None
+) -> tuple[Program, list[Fold]]:
     """Return a program without weight-only work, whose weights are the folds' results, in order."""
-    folds = find_folds(program)
+    folds = find_folds(program) if folds is None else folds
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in (result for fold in folds for result in fold.results):

@@ -9,8 +9,10 @@ from onnxscript import ir
 from torch import fx
 
 from structio.executors.onnx_runtime.form import Form
+from structio.executors.onnx_runtime.opset import microsoft
 from structio.executors.onnx_runtime.rules.pooling import batched, pool_window, pooled
 from structio.executors.onnx_runtime.values import (
+    Call,
     Unsupported,
     Value,
     cast,
@@ -20,9 +22,10 @@ from structio.executors.onnx_runtime.values import (
     op,
     per_axis,
     reshape,
+    rule,
     shape_of,
 )
-from structio.ops import quantized
+from structio.ops import per_row, quantized
 from structio.program import TensorSpec
 from structio.torch_private.operators import Operator, named_arguments
 
@@ -116,6 +119,30 @@ KERNELS: dict[object, Callable[[dict[str, Any], Form, tuple[int, ...]], Value]] 
     quantized.mean: _mean,
     quantized.max_pool2d: _max_pool2d,
 }
+
+
+@rule("structio::int8_linear_per_row")
+def _per_row(
+    call: Call, x: Value, weight: Value, scale: Value, bias: Value | None, block: int
+) -> Value:
+    """Nothing here reads a size but the weight's, and the runtime folds the steps on weights."""
+    last, inputs = ints([-1]), shape_of(weight)[1]
+    if block > 1:
+        rows = [0] * (len(shape_of(x)) - 1)
+        blocks = op.Reshape(x, ints([*rows, inputs // block, block]))
+        x = op.Reshape(op.MatMul(blocks, constant(per_row.hadamard(block))), ints([*rows, inputs]))
+    low = op.ReduceMin(x, last)
+    span, most = op.Sub(op.ReduceMax(x, last), low), _scale(per_row.LAST_LEVEL)
+    density = op.Div(most, op.Add(span, _scale(per_row.LEAST_SPAN)))
+    # With a scale for each row, QuantizeLinear would run on one thread.
+    levels = op.QuantizeLinear(op.Mul(op.Sub(x, low), density), _scale(1), _point(-_SHIFT))
+    total = microsoft("MatMulIntegerToFloat", levels, op.Transpose(weight), _scale(1), scale)
+    # The minimum and maximum pass over NaN, which a row's sum does not.
+    row_sum = op.ReduceSum(x, last)
+    low = op.Add(low, op.Sub(row_sum, row_sum))
+    sums = op.Mul(op.ReduceSum(cast(weight, torch.float32), last, keepdims=0), scale)
+    result = op.Add(op.Mul(total, op.Div(span, most)), op.Mul(low, sums))
+    return result if bias is None else op.Add(result, bias)
 
 
 class Unsigned:

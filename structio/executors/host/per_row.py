@@ -1,0 +1,117 @@
+"""Run the layers of `precision="int8"` on oneDNN's and FBGEMM's kernels."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, fx
+
+from structio.executors.host.kernels import allocates
+from structio.ops import per_row
+from structio.program import Program, spec_of
+from structio.program.passes.editing import Editor, arguments_of, calls
+from structio.program.passes.weight_only import weight_only_nodes
+from structio.torch_private import fbgemm, onednn_int8
+
+#: The sums for this many outputs fit the registers of AVX2.
+_STRIP = 96
+#: oneDNN chooses a layout for some number of rows, and keeps it for all others.
+_TYPICAL_ROWS = 128
+
+_hadamard = functools.cache(per_row.hadamard)
+
+
+@functools.lru_cache(maxsize=16)
+def _strip_rows(strips: int, inputs: int) -> tuple[Tensor, Tensor]:
+    """Return the indices and offsets that add up all rows of each strip."""
+    indices = torch.arange(strips * inputs, dtype=torch.int32, device="cpu")
+    return indices, indices[::inputs].clone()
+
+
+class RowLayer:
+    """One layer. Its weights are packed for one row, and for several, when each first comes.
+
+    Both ways round the input alike, so a row's result does not depend on how many come with it.
+    """
+
+    def __init__(self, weight: Tensor, scale: Tensor, bias: Tensor | None, block: int) -> None:
+        self.weight, self.scale = weight, scale
+        self.bias = None if bias is None else bias.clone()
+        self.outputs, self.inputs = weight.shape
+        self.block, self.rotation = block, _hadamard(block) if block > 1 else None
+
+    @functools.cached_property
+    def one_row(self) -> Callable[[Tensor], Tensor]:
+        """Take the row as factors for a sum of embeddings, which runs at the speed of memory.
+
+        The table is the transposed matrix, cut into strips. oneDNN would take as long again to
+        set itself up as a small layer takes to read.
+        """
+        pack, unpack, add_up = fbgemm.kernels()
+        outputs, inputs, scale, bias = self.outputs, self.inputs, self.scale, self.bias
+        strips = -(-outputs // _STRIP)
+        padded = torch.constant_pad_nd(self.weight, [0, 0, 0, strips * _STRIP - outputs])
+        table = padded.new_empty((strips, inputs, _STRIP + fbgemm.TAIL), dtype=torch.uint8)
+        table[..., :_STRIP] = (padded.view(torch.uint8) ^ 128).view(strips, _STRIP, inputs).mT
+        table[..., _STRIP:] = scale.new_tensor([1, -128]).view(torch.uint8)
+        arguments = table.flatten(0, 1), *_strip_rows(strips, inputs), False, 0, False
+        zeros = scale.new_zeros(strips, 1)
+
+        def multiply(x: Tensor) -> Tensor:
+            # This repeats the rounded row for each strip, and puts back any NaN.
+            factors = torch.addcmul(unpack(pack(x)), x, zeros).view(-1)
+            total = add_up(*arguments, factors).as_strided((outputs,), (1,))
+            return total.mul_(scale) if bias is None else torch.addcmul(bias, total, scale)
+
+        return multiply
+
+    @functools.cached_property
+    def several_rows(self) -> Callable[[Tensor], Tensor]:
+        """Take the packed rows as pixels. The bytes after their levels meet weights of zero."""
+        pack = fbgemm.kernels()[0]
+        outputs, width, bias = self.outputs, self.inputs + fbgemm.TAIL, self.bias
+        kernel = torch.constant_pad_nd(self.weight, [0, fbgemm.TAIL])[:, :, None, None]
+        convolve = onednn_int8.Convolution(kernel, self.scale, (1, width, _TYPICAL_ROWS, 1))
+        sums = self.weight.sum(1) * self.scale
+
+        def multiply(x: Tensor) -> Tensor:
+            packed, rows = pack(x), len(x)
+            image = packed.as_strided((1, width, rows, 1), (rows * width, 1, width, width))
+            total = convolve(image).as_strided((rows, outputs), (outputs, 1))
+            step, low = packed.view(torch.float32)[:, -2:, None].unbind(1)
+            # Zero times a row's sum is NaN if any of its values is.
+            low = torch.add(low, x.sum(1, True), alpha=0)
+            total = (
+                total.mul_(step) if bias is None else torch.addcmul(bias, total, step, out=total)
+            )
+            return total.addcmul_(low, sums)
+
+        return multiply
+
+
+@allocates
+def int8_linear_per_row(x: Tensor, layer: RowLayer) -> Tensor:
+    shape = *x.shape[:-1], layer.outputs
+    if not (count := x.numel()):
+        return x.new_empty(shape)
+    if layer.rotation is not None:
+        x = torch.mm(x.reshape(-1, layer.block), layer.rotation)
+    multiply = layer.one_row if count == layer.inputs else layer.several_rows
+    return multiply(x.reshape(-1, layer.inputs).contiguous()).view(shape)
+
+
+def use_row_kernels(program: Program) -> None:
+    """A pass. Without the kernels, or with weights that vary, a layer runs as its reference."""
+    if not (onednn_int8.available() and fbgemm.available()):
+        return
+    known = weight_only_nodes(program)
+    for node in calls(program, {per_row.linear}):
+        x, weight, scale, bias, block = arguments_of(node).values()
+        if node in known or not known.issuperset((weight, scale)):
+            continue
+        edit = Editor(node)
+        layer = edit.compute(RowLayer, weight, scale, bias if bias in known else None, block)
+        result: fx.Node = edit.call(int8_linear_per_row, x, layer, like=spec_of(node))
+        if bias is not None and bias not in known:
+            result = edit.call(torch.ops.aten.add.Tensor, result, bias)
+        edit.replace(result)

@@ -1,0 +1,206 @@
+"""`precision="int8"`: round the weights of linear layers now, and their inputs as the call runs.
+
+No values are read, so the rewrite is valid for any weights and any number of rows. What can be
+told about outliers is told from the program's form: see `_quantize`.
+"""
+
+import math
+import operator
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from structio.ops import per_row
+from structio.program import Program, passes, spec_of
+from structio.program.operators import RESHAPING, SLICING
+from structio.program.passes import Fold
+from structio.program.passes.editing import Editor, arguments_of, aten, calls, operand_of, shape_of
+from structio.program.passes.layers import is_plain_linear
+from structio.program.passes.precision import needed_exactly
+from structio.program.passes.projections import merge_layers
+from structio.program.passes.weight_only import find_folds, weight_only_nodes
+from structio.program.sizes import is_number
+from structio.quantize.review import review
+from structio.quantize.rewrite import weight_name
+from structio.torch_private.bindings import CAST
+
+_PASSES = (
+    passes.remove_dead_code,
+    passes.collapse_views,
+    passes.share_common_subexpressions,
+    passes.recognise_linear,
+    passes.recognise_activations,
+    passes.fold_batch_norm,
+    passes.compute_only_used_rows,
+    passes.share_common_subexpressions,
+)
+#: A smaller layer does not earn back the work on its rows, and a narrow one often gives the answer.
+_FEWEST_WEIGHTS = 256 * 256
+_FEWEST_CHANNELS = 64
+#: A layer with this many outputs for each input scores a vocabulary.
+_VOCABULARY = 16
+#: Rotating blocks of this size takes as long as 128 more outputs would.
+_LARGEST_BLOCK = 64
+
+
+def with_int8_rows(program: Program) -> Program:
+    """Return a program whose large linear layers run in int8, with the same weights and results."""
+    program = passes.apply_passes(program, _PASSES)
+    _merge_siblings(program)
+    known = weight_only_nodes(program)
+    layers = [node for node in _layers(program, known) if _is_large(*shape_of(operand_of(node, 1)))]
+    # A program from an int8 file has no more to give.
+    if not any(calls(program, {per_row.linear})):
+        review(program, layers, 'precision="int8"', "linear layer with 65,536 weights or more")
+    for node in layers:
+        _quantize(node, known)
+    return passes.apply_passes(program, passes.EXACT_PASSES)
+
+
+def split_rounding(program: Program) -> tuple[Program, list[Fold]]:
+    """Return a program that takes its int8 weights ready made, and how to compute each weight."""
+    folds = [
+        fold
+        for fold in find_folds(program)
+        if any(node.target is per_row.round_weight for node in fold.operations)
+    ]
+    done = {node for fold in folds for node in fold.operations}
+    kept = [
+        Fold((index,), (weight,), (), (weight,))
+        for index, weight in enumerate(program.weights)
+        if not done.issuperset(weight.users)
+    ]
+    program, folds = passes.split_weight_only(program, [*kept, *folds])
+    for new, old in zip(program.weights, (n for fold in folds for n in fold.results), strict=True):
+        new.meta["name"] = weight_name(old) + ".int8" * (old in done)
+    return program, folds
+
+
+def _layers(program: Program, known: set[fx.Node]) -> list[fx.Node]:
+    excluded = known | needed_exactly(program)
+    return [
+        node
+        for node in filter(is_plain_linear, calls(program, {aten.linear.default}))
+        if node not in excluded and node.args[1] in known and spec_of(node).dtype.is_floating_point
+    ]
+
+
+def _is_large(outputs: int, inputs: int) -> bool:
+    # Kernels take four inputs at a time.
+    wide = min(outputs, inputs) >= _FEWEST_CHANNELS and inputs % 4 == 0
+    return wide and outputs * inputs >= _FEWEST_WEIGHTS
+
+
+def _merge_siblings(program: Program) -> None:
+    """Make one layer of those that read the same input, which is then rounded once."""
+    groups: dict[tuple[fx.Node, bool], list[fx.Node]] = {}
+    for node in _layers(program, weight_only_nodes(program)):
+        x, weight, bias = arguments_of(node).values()
+        stored = all(w is None or w.op == "placeholder" for w in (weight, bias))
+        if stored and shape_of(weight)[0] >= _FEWEST_CHANNELS:
+            groups.setdefault((x, bias is None), []).append(node)
+    for layers in groups.values():
+        outputs = sum(shape_of(layer)[-1] for layer in layers)
+        if len(layers) > 1 and _is_large(outputs, shape_of(operand_of(layers[0], 1))[1]):
+            merge_layers(layers)
+
+
+class _Norm(NamedTuple):
+    """The last step of a norm, which scales and shifts each channel."""
+
+    node: fx.Node
+    gain: fx.Node
+    shift: fx.Node | None
+    #: Whether the layer alone reads its result, as in a pre-norm transformer.
+    private: bool
+
+
+def _norm_before(x: fx.Node, known: set[fx.Node]) -> _Norm | None:
+    channels, private = shape_of(x)[-1:], len(x.users) == 1
+    while _keeps_channels(x):
+        x = operand_of(x)
+        private = private and len(x.users) == 1
+    if x.target in (aten.layer_norm.default, aten.rms_norm.default):
+        gain, shift = arguments_of(x)["weight"], arguments_of(x).get("bias")
+    elif x.target is aten.mul.Tensor and _is_product_of_tensors(x):
+        gain, shift = next(filter(known.__contains__, x.all_input_nodes), None), None
+    else:
+        return None
+    fits = all(t in known and shape_of(t) == channels for t in (gain, shift or gain))
+    return _Norm(x, gain, shift, private) if fits else None
+
+
+def _keeps_channels(node: fx.Node) -> bool:
+    if node.target not in RESHAPING | SLICING and node.target is not CAST:
+        return False
+    shape = shape_of(operand_of(node))
+    cuts = node.target in SLICING and arguments_of(node)["dim"] % len(shape) == len(shape) - 1
+    return not cuts and shape[-1:] == shape_of(node)[-1:]
+
+
+def _is_product_of_tensors(node: fx.Node) -> bool:
+    return all(isinstance(x, fx.Node) and not is_number(x) for x in node.args)
+
+
+def _is_gated(x: fx.Node, known: set[fx.Node]) -> bool:
+    """Whether `x` is a product of two activations, of which a few are far larger than the rest."""
+    while _keeps_channels(x):
+        x = operand_of(x)
+    product = x.target is aten.mul.Tensor and _is_product_of_tensors(x)
+    return product and known.isdisjoint(x.all_input_nodes)
+
+
+def _quantize(node: fx.Node, known: set[fx.Node]) -> None:
+    """Rewrite one layer.
+
+    Outliers come after a gate, and after the norms of a pre-norm transformer. There the input is
+    rotated, and after a norm it is also balanced against the weights. A layer that scores a
+    vocabulary gets both, and what all of its words have in common is computed in float.
+    """
+    edit, spec = Editor(node), spec_of(node)
+    source = operand_of(node)
+    norm, gated = _norm_before(source, known), _is_gated(source, known)
+    x, weight, bias = (t and edit.cast(t, torch.float32) for t in arguments_of(node).values())
+    outputs, inputs = shape_of(weight)
+    common = None
+    if vocabulary := outputs >= _VOCABULARY * inputs:
+        mean = edit.call(aten.mean.dim, weight, [0], True, shape=(1, inputs))
+        mean = edit.call(aten.nan_to_num.default, mean, 0, 0, 0)
+        weight = edit.call(aten.sub.Tensor, weight, mean)
+        common = edit.call(aten.linear.default, x, mean, shape=(*spec.shape[:-1], 1))
+    if balanced := vocabulary or (norm is not None and norm.private):
+        terms = (t and edit.cast(t, torch.float32) for t in (norm[1:3] if norm else (None, None)))
+        factors = edit.call(per_row.balance, weight, *terms, shape=(inputs,))
+        weight = edit.call(aten.mul.Tensor, weight, factors)
+        if norm and not vocabulary and spec_of(norm.gain).dtype == spec.dtype == torch.float32:
+            _divide_norm(norm, factors)
+        else:
+            x = edit.call(aten.div.Tensor, x, factors)
+    block = math.gcd(inputs, _LARGEST_BLOCK) if balanced or gated else 1
+
+    matrix = spec_of(weight).dense()
+    parts = matrix._replace(dtype=torch.int8), matrix.dense([outputs])
+    both = edit.compute(per_row.round_weight, weight, block)
+    both.meta["spec"] = parts
+    rounded = (edit.call(operator.getitem, both, i, like=part) for i, part in enumerate(parts))
+    result = edit.call(per_row.linear, x, *rounded, bias, block, shape=spec.shape)
+    if common is not None:
+        result = edit.call(aten.add.Tensor, result, common)
+    edit.replace(edit.cast(result, spec.dtype))
+
+
+def _divide_norm(norm: _Norm, factors: fx.Node) -> None:
+    """Divide a norm's result by way of its weights, which costs a call nothing."""
+    _hoist(factors, norm.node)
+    for term in {norm.gain: None, norm.shift or norm.gain: None}:
+        divided = Editor(norm.node).call(aten.div.Tensor, term, factors)
+        norm.node.replace_input_with(term, divided)
+
+
+def _hoist(node: fx.Node, before: fx.Node) -> None:
+    """Move a weight-only node, and those that it needs, ahead of another."""
+    if node > before:
+        for source in node.all_input_nodes:
+            _hoist(source, before)
+        before.prepend(node)
