@@ -33,7 +33,8 @@ def colours(report: Totals, run: Timeline) -> dict[str, str]:
     if isinstance(report.profile, Stopwatch):
         names = {event.name for event in run.events if event.in_model}
         slowest = [name for name in report.by_operation() if name in names]
-        return dict(zip(slowest, _OPERATION_COLOURS, strict=False))
+        chosen = dict(zip(slowest, _OPERATION_COLOURS, strict=False))
+        return chosen | ({"others": _COLOURS[LAUNCH]} if len(chosen) < len(slowest) else {})
     limits = {event.limit for event in run.events}
     return {name: colour for name, colour in _palette(report.profile).items() if name in limits}
 
@@ -53,7 +54,11 @@ def timeline(run: Timeline, report: Totals) -> str:
         y = rows[within if event.in_model else around]
         colour = palette.get(event.name if report.measured else event.limit, _COLOURS[LAUNCH])
         paint = f'class="event" fill="{colour}"'
+        if report.measured and not event.in_model:
+            paint = 'class="module"'
         marks.append(_box(start, y, end - start, 26, paint, _about(event, profile)))
+        if report.measured and not event.in_model and _fits(event.name, end - start):
+            marks.append(_text((start + end) / 2, y + 17, event.name, "middle"))
     depth = _telling_depth(run)
     inside = (span for span in spans if span[0].in_model)
     for module, group in itertools.groupby(inside, lambda span: span[0].module(depth)):
@@ -61,7 +66,7 @@ def timeline(run: Timeline, report: Totals) -> str:
         start, width = members[0][1], members[-1][2] - members[0][1]
         marks.append(_box(start, _TOP, width, 26, 'class="module"', module))
         for label in (module, f"…{module.rpartition('.')[2]}"):
-            if 6.5 * len(label) + 4 < width:
+            if _fits(label, width):
                 marks.append(_text(start + width / 2, _TOP + 17, label, "middle"))
                 break
     bottom = _TOP + 94
@@ -145,14 +150,19 @@ def _about(event: Event, profile: Hardware | Stopwatch) -> str:
     return "\n".join([*lines, str(event.origin)] if event.in_model else lines)
 
 
+def _fits(label: str, width: float) -> bool:
+    return 6.5 * len(label) + 4 < width
+
+
 def _telling_depth(run: Timeline) -> int:
     """Find the depth at which no module takes most of the time, or give up at four."""
+    events = [event for event in run.events if event.in_model]
     for depth in range(1, 4):
         cycles: dict[str, int] = {}
-        for event in run.events:
+        for event in events:
             module = event.module(depth)
             cycles[module] = cycles.get(module, 0) + event.cycles
-        if 2 * max(cycles.values(), default=0) <= run.cycles:
+        if 2 * max(cycles.values(), default=0) <= sum(cycles.values()):
             return depth
     return 4
 
