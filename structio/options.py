@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from typing_extensions import Self
 
+from structio.dims import declared_sizes
 from structio.errors import Error, did_you_mean
 from structio.poptorch_names import OMITTED_OPTIONS, refuse_name
 
@@ -77,6 +78,11 @@ class Bucket:
 
 
 _PRECISIONS = (None, "bfloat16", "float16", "int8")
+class _Default(int):
+    """Tells a number that was left as it is from the same one given."""
+
+
+_ONE = _Default(1)
 _COUNTS = """max_signatures cache_max_bytes device_iterations replication_factor
     output_return_period""".split()
 
@@ -87,11 +93,14 @@ class Options:
 
     #: A registered name or an `Executor`.
     executor: Any = "host"
-    #: How many signatures compile before a further one raises. `None` takes any number.
-    max_signatures: int | None = 1
+    #: How many signatures compile before a further one raises. `None` takes any number, and is the
+    #: default with `dynamic=True`.
+    max_signatures: int | None = _ONE
     #: A folder in which executors keep their compiles between processes.
     cache_dir: str | os.PathLike[str] | None = None
     _: KW_ONLY
+    #: True if any size or number may vary, or else `{path: {dim: torch.export.Dim(...)}}`.
+    dynamic: bool | Mapping[str, Any] = False
     #: The size to which `cache_dir` is held.
     cache_max_bytes: int = 4 << 30
     #: "bfloat16", "float16", "int8" or an `Int8`.
@@ -115,8 +124,13 @@ class Options:
         return object.__new__(cls)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.dynamic, bool):
+            declared_sizes(self.dynamic)
+            self.dynamic = {path: copy.copy(dims) for path, dims in self.dynamic.items()}
+        elif self.dynamic and type(self.max_signatures) is _Default:
+            self.max_signatures = None
         for name in _COUNTS:
-            if name != "max_signatures" or self.max_signatures is not None:
+            if name != "max_signatures" or not isinstance(self.max_signatures, _Default | None):
                 setattr(self, name, _positive(name, getattr(self, name)))
         if not isinstance(self.output_mode, OutputMode):
             raise Error(f"outputMode takes a structio.OutputMode, not {self.output_mode!r}.")

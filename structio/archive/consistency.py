@@ -98,7 +98,7 @@ def _check_result(trace: Trace, arguments: Structure) -> None:
 def _check_leaf(
     leaf: Leaf, node: Node, outputs: Sequence[TensorSpec], arguments: Structure
 ) -> None:
-    output, outside, view, parameter = leaf
+    output, outside, view, parameter, _ = leaf
     require(not isinstance(outside, torch.Tensor), "a result is a program's constant")
     require(not parameter or node.kind is kinds.TENSOR, "an array is a parameter")
     if isinstance(outside, Place) and not outside.is_tensor and view is None:

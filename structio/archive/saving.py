@@ -144,7 +144,7 @@ class _Writer:
                     view,
                     parameter,
                 ]
-                for index, (output, outside, view, parameter) in trace.leaves.items()
+                for index, (output, outside, view, parameter, _) in trace.leaves.items()
             ],
             "offsets": [[at, n] for at, n in trace.traits.offsets.items() if isinstance(at, int)],
             "bare": list(trace.traits.attributes),

@@ -54,6 +54,11 @@ class Traits(NamedTuple):
     #: The largest magnitude that `Int8(samples)` gives a weight. Kernels that add pairs of
     #: products in 16 bits ask for 64.
     int8_weight_limit: int = 127
+    #: Whether it compiles `dynamic` programs. If not, it gets a fixed-shape one for each shape.
+    takes_sizes: bool = False
+    #: Whether its results are meant to differ from eager's by more than bfloat16's rounding. If
+    #: not, the first result of each executable is compared with eager's.
+    approximate: bool = False
 
 
 class Extras(NamedTuple):

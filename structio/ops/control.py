@@ -52,7 +52,8 @@ def cond(
         if tracing.try_body and _selectable(tracing.try_body, branches, condition.device):
             chosen = condition.reshape(()).bool()
             both = zip(*(_results("cond", body(*inputs)) for body, inputs in branches), strict=True)
-            return [torch.where(chosen, a, b).contiguous() for a, b in both]
+            # Where sizes vary, comparing them holds later calls to their being equal.
+            return [torch.where(chosen, a, b).contiguous() for a, b in both if a.shape == b.shape]
     body, inputs = branches[0 if condition else 1]
     results = _results("cond", body(*_copies(inputs)))
     return [result.clone(memory_format=torch.contiguous_format) for result in results]

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +38,10 @@ class TensorSpec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    def example(self) -> "TensorSpec":
+        """Return the spec with the sizes of the traced call."""
+        return self._replace(shape=tuple(map(int, self.shape)))
 
     def dense(self, shape: Sequence[int] | None = None) -> "TensorSpec":
         """Describe a contiguous tensor like this one, or like this one in another shape."""
@@ -130,14 +134,23 @@ class Program:
 
     def run(self, weights: Sequence[torch.Tensor], *inputs: torch.Tensor) -> list[torch.Tensor]:
         """Interpret the graph, node by node. This defines what an executor has to compute."""
-        values: dict[fx.Node, Any] = dict(
-            zip(self._placeholders(), (*weights, *inputs), strict=True)
-        )
+        outputs = self.interpret([*weights, *inputs])
+        return [output.clone(memory_format=torch.contiguous_format) for output in outputs]
+
+    def interpret(
+        self,
+        tensors: Sequence[torch.Tensor],
+        call: Callable[[Any, Any, Any], Any] = lambda node, a, k: node.target(*a, **k),
+    ) -> list[torch.Tensor]:
+        """Run on the weights and inputs, getting each result from `call(node, args, kwargs)`."""
+        values: dict[fx.Node, Any] = dict(zip(self._placeholders(), tensors, strict=True))
+        last_use = {source: node for node in self.graph.nodes for source in node.all_input_nodes}
         for node in self.operations:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            target: Any = node.target
-            values[node] = target(*args, **kwargs)
-        return [values[n].clone(memory_format=torch.contiguous_format) for n in self.outputs]
+            values[node] = call(node, *fx.node.map_arg((node.args, node.kwargs), values.get))
+            for source in node.all_input_nodes:
+                if last_use[source] is node:
+                    del values[source]
+        return [values[node] for node in self.outputs]
 
     def __str__(self) -> str:
         return str(self.graph)

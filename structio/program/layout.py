@@ -54,6 +54,7 @@ def span(shape: Sequence[int], stride: Sequence[int]) -> int:
 
 def memory_order(spec: TensorSpec) -> list[int] | None:
     """Return the permutation that makes a tensor contiguous, or None if it has gaps or repeats."""
+    spec = spec.example()
     order = list(range(len(spec.shape)))
     for candidate in (order, sorted(order, key=lambda dim: -spec.stride[dim])):
         expected = 1
@@ -68,6 +69,7 @@ def memory_order(spec: TensorSpec) -> list[int] | None:
 
 def repeats_elements(spec: TensorSpec) -> bool:
     """Whether two of a tensor's elements are the same memory."""
+    spec = spec.example()
     reach = 0
     for step, size in sorted(zip(spec.stride, spec.shape, strict=True)):
         if size > 1 and step <= reach:
@@ -82,6 +84,7 @@ def repeats_elements(spec: TensorSpec) -> bool:
 
 def positions(base: TensorSpec, view: View) -> torch.Tensor:
     """For each element of `view`, its row-major position in `base`, or -1 if it lies outside."""
+    base = base.example()
 
     def offsets(shape: Sequence[int], stride: Sequence[int]) -> torch.Tensor:
         every = torch.arange(span(shape, stride), device="cpu")
@@ -120,3 +123,24 @@ def overlaps(
         reaching.append(entry)
         reach = max(reach, end)
     return frozenset(found)
+
+
+def private_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy a tensor, with its very strides."""
+    whole = tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
+    return whole.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def arrangement(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Describe a layout whatever the sizes: the order of the dimensions, and the gaps between them.
+
+    It is empty for a contiguous tensor.
+    """
+    if tensor.is_contiguous():
+        return ()
+    sides = zip(tensor.stride(), tensor.shape, range(tensor.dim()), strict=True)
+    found, reach = [], 1
+    for step, size, dim in sorted(side for side in sides if side[1] > 1):
+        found += [dim, (step > reach) - (step < reach)]
+        reach = step * size or reach
+    return tuple(found)

@@ -12,6 +12,7 @@ from torch import fx
 
 from structio.program.functional import define_if_functional_form
 from structio.program.graph import Origin, Program, TensorSpec, origin_of
+from structio.program.sizes import ARITHMETIC, Size, is_number
 from structio.torch_private.operators import Operator, schema_of
 
 T = TypeVar("T")
@@ -51,7 +52,8 @@ def encode_program(program: Program) -> dict[str, Any]:
 
     operations = []
     for node in program.operations:
-        name = "getitem" if node.target is operator.getitem else str(node.target)
+        target: Any = node.target
+        name = str(target) if isinstance(target, Operator) else target.__name__
         args, kwargs = argument(node.args), {k: argument(v) for k, v in node.kwargs.items()}
         spec = encode_spec(node.meta.get("spec"))
         operations.append([name, args, kwargs, spec, [*origin_of(node)]])
@@ -86,7 +88,11 @@ def decode_program(data: Any, vet: Callable[[Operator], None] = lambda op: None)
         given = tuple(argument(typed(args, list)))
         named = {key: argument(value) for key, value in kwargs.items()}
         target: Any = operator.getitem
-        if name != "getitem":
+        if name in ARITHMETIC:
+            target = ARITHMETIC[name]
+            if named or not all(map(_is_numeric, given)):
+                raise ValueError(f"{name} takes numbers")
+        elif name != "getitem":
             vet(target := _operator(name, origin))
             if not named.keys() <= {each.name for each in schema_of(target).arguments}:
                 raise ValueError(f"{name} does not take {list(named)}")
@@ -97,6 +103,10 @@ def decode_program(data: Any, vet: Callable[[Operator], None] = lambda op: None)
     graph.output(tuple(item(nodes, number) for number in typed(data["outputs"], list)))
     writes = {typed(output, int): typed(index, int) for output, index in data["writes"]}
     return Program(graph, typed(data["weight_count"], int), writes, typed(data["exact"], bool))
+
+
+def _is_numeric(value: object) -> bool:
+    return is_number(value) if isinstance(value, fx.Node) else type(value) in (bool, int, float)
 
 
 def _operator(name: str, origin: Origin) -> Operator:
@@ -112,11 +122,13 @@ def _operator(name: str, origin: Origin) -> Operator:
 
 
 def encode_spec(spec: Any) -> Any:
-    """Encode a node's `meta["spec"]`: a `TensorSpec`, a tuple of specs, or None."""
+    """Encode a node's `meta["spec"]`: a `TensorSpec`, a number, a tuple of specs, or None."""
+    if isinstance(spec, int | float):
+        return {"number": _encode_number(spec)}
     if isinstance(spec, TensorSpec):
         return {
             "dtype": symbol_name(spec.dtype),
-            "shape": [*spec.shape],
+            "shape": [*map(_encode_number, spec.shape)],
             "stride": [*spec.stride],
             "device": str(spec.device),
         }
@@ -128,11 +140,31 @@ def decode_spec(data: Any) -> Any:
         return None
     if isinstance(data, list):
         return tuple(map(decode_spec, data))
-    shape, stride = integers(data["shape"]), integers(data["stride"])
+    if "number" in data:
+        return _decode_number(data["number"])
+    shape, stride = tuple(map(_decode_size, typed(data["shape"], list))), integers(data["stride"])
     if len(shape) != len(stride) or min((*shape, *stride), default=0) < 0:
         raise ValueError(f"no tensor has the shape {shape} and the strides {stride}")
     device = torch.device(typed(data["device"], str))
     return TensorSpec(torch_symbol(data["dtype"], torch.dtype), shape, stride, device)
+
+
+def _encode_number(number: Any) -> Any:
+    """A `Size` is its example, its scale, and then its symbols."""
+    if type(number) is Size:
+        return [int(number), number.scale, *number.symbols]
+    return encode_scalar(number)
+
+
+def _decode_size(data: Any) -> int:
+    if type(data) is not list:
+        return typed(data, int)
+    example, scale, *symbols = data
+    return Size(typed(example, int), tuple(typed(s, str) for s in symbols), typed(scale, int))
+
+
+def _decode_number(data: Any) -> Any:
+    return _decode_size(data) if type(data) is list else decode_scalar(data)
 
 
 def is_scalar(value: object) -> bool:

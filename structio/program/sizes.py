@@ -24,7 +24,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
         *(torch.sym_max, torch.sym_min, torch.sym_float, math.floor, math.ceil, math.trunc, round),
     )
 }
-_NUMBER_TARGETS = frozenset({READ_SIZE, READ_NUMBER, *ARITHMETIC.values()})
+NUMBER_TARGETS = frozenset({READ_SIZE, READ_NUMBER, *ARITHMETIC.values()})
 
 
 class Size(int):
@@ -88,4 +88,14 @@ def varies(value: object) -> bool:
 
 def is_number(node: fx.Node) -> bool:
     """Whether a node gives a Python number. Its `meta["spec"]` is the traced call's value."""
-    return node.target in _NUMBER_TARGETS
+    return node.target in NUMBER_TARGETS
+
+
+#: For the numbers that a run has in hand, these do the same at less cost.
+PLAIN_FUNCTIONS: dict[object, Callable[..., Any]] = {
+    READ_SIZE: torch.Tensor.size,
+    READ_NUMBER: torch.Tensor.item,
+    torch.sym_max: max,
+    torch.sym_min: min,
+    torch.sym_float: float,
+}

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from structio.errors import SignatureError, TraceError
+from structio.errors import Mismatch, SignatureError, TraceError
 from structio.executors.protocol import Context
 from structio.runtime.entry import Entry
 from structio.runtime.variant import Variant
 from structio.signature.compare import Signature
 from structio.state.weights import WeightStore
-from structio.trace.conditions import Cause
+from structio.trace.conditions import Cause, Hurdle
 
 #: Variants of one signature that may differ in one thing.
 MAX_VARIANTS_PER_CAUSE = 16
@@ -26,9 +26,11 @@ class Family:
 
     signature: Signature
     variants: list[Variant] = field(default_factory=list)
+    #: Whether its traces follow numbers and sizes that vary.
+    varying: bool = False
 
-    def check_room(self, name: str, cause: Cause | None) -> None:
-        if cause is None:
+    def check_room(self, name: str, cause: Cause | None, dynamic: bool) -> None:
+        if cause is None or (dynamic and cause.hurdle is Hurdle.SIZES):
             return
         alike = sum(v.cause is None or v.cause.subject == cause.subject for v in self.variants)
         if alike >= MAX_VARIANTS_PER_CAUSE:
@@ -70,6 +72,8 @@ class Cache:
         count = len(self.families)
         closest = f" The closest of its {count} signatures differs in:" if count > 1 else ""
         heading = f"{name} was compiled for other arguments.{closest}"
+        if self.context.options.dynamic is not True and all(map(_could_vary, mismatches)):
+            lines.append("To take any sizes and numbers with one trace, use Options(dynamic=True).")
         return SignatureError("\n".join([heading, *lines, remedy]).strip(), mismatches)
 
     def add(self, family: Family, variant: Variant) -> None:
@@ -102,6 +106,13 @@ class Cache:
 
     def promote(self, entry: Entry) -> None:
         self.fast = _to_front(entry, self.fast, _MAX_FAST)
+
+
+def _could_vary(mismatch: Mismatch) -> bool:
+    old, new = mismatch.expected, mismatch.actual
+    if mismatch.message.startswith("Shape"):
+        return isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new)
+    return mismatch.message.startswith("Value") and type(old) in (int, float)
 
 
 def _to_front(entry: Entry, entries: tuple[Entry, ...], limit: int) -> tuple[Entry, ...]:

@@ -11,18 +11,16 @@ from structio.executors.protocol import Context, Executable, Executor
 from structio.options import Int8
 from structio.program import Program
 from structio.runtime.subject import Subject
-from structio.runtime.variant import executor_work, inputs_of
+from structio.runtime.variant import executor_work, inputs_of, weights_of
 from structio.signature.binding import Call
-from structio.state.places import Place
 
 Traced = tuple[Program, list[torch.Tensor], list[torch.Tensor]]
 
 
-def traced_program(subject: Subject, call: Call) -> Traced:
+def traced_program(subject: Subject, call: Call, varying: bool = False) -> Traced:
     """Trace a call afresh, and return its program, weights and inputs."""
-    trace = subject.trace(call, lambda: "its program was asked for")
-    weights = [w.obj if isinstance(w, Place) else w for w in trace.weights]
-    return trace.program, weights, inputs_of(trace, call)
+    trace = subject.trace(call, lambda: "its program was asked for", varying=varying)
+    return trace.program, weights_of(trace), inputs_of(trace, call)
 
 
 def _calibration(subject: Subject, samples: Any) -> list[Traced]:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from structio.executors.timing import clock_for
+from structio.program.layout import private_copy
 from structio.runtime.cache import Cache
 from structio.runtime.engine import Engine
-from structio.runtime.entry import Counts, Entry, generate_entry, private_copy
+from structio.runtime.entry import Counts, Entry, generate_entry
 from structio.runtime.variant import Rejected, Variant
 from structio.signature.binding import Call
 from structio.signature.fast_check import MISS

@@ -1,30 +1,36 @@
 """The path of one call: try the generated entries, or else bind, find or trace, and run."""
 
+import contextlib
 import dataclasses
+import functools
 import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from structio import progress
+from structio.dims import declared_sizes
 from structio.errors import Error, SignatureError, TraceError
-from structio.executors.protocol import Context, Executable
+from structio.executors.protocol import Context
 from structio.executors.registry import resolve_executor
 from structio.ops.hints import tracing
-from structio.options import Int8, Options
-from structio.program import CHECKS, CheckFailed, Program
+from structio.options import Options
+from structio.program import CheckFailed
+from structio.runtime.builder import VariantBuilder
 from structio.runtime.cache import Cache, Family
-from structio.runtime.compiler import compile_program
 from structio.runtime.entry import Counts, generate_entry
-from structio.runtime.failures import describe, device_error, diagnose
+from structio.runtime.failures import describe, describe_hit, device_error, diagnose
 from structio.runtime.hooks import compile_hooks
 from structio.runtime.subject import Subject
 from structio.runtime.variant import Rejected, Variant
 from structio.signature.binding import Call
 from structio.signature.fast_check import MISS
+from structio.signature.varying import loosened
 from structio.torch_private.dispatch import dispatch_mode_count
-from structio.trace.conditions import Cause, Conditions
+from structio.trace.conditions import Cause, Conditions, Hurdle
 from structio.trace.result import Trace
 from structio.tree.structure import Structure
 
@@ -64,6 +70,11 @@ class Engine:
         self.subject, self.options, self.demands = subject, options, demands
         self.executor = resolve_executor(options.executor)
         self.counts = Counts(noting=bool(demands.vetters))
+        self.builder = VariantBuilder(self.executor, subject, self.counts)
+        self.dynamic = options.dynamic is not False
+        self._declared = (
+            None if isinstance(options.dynamic, bool) else declared_sizes(options.dynamic)
+        )
         #: Held while tracing, and while running a variant that changes the model.
         self.lock = threading.RLock()
         self.destroy()
@@ -88,19 +99,28 @@ class Engine:
         except (SignatureError, TraceError) as error:
             raise error.with_traceback(None) from error.__cause__
 
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        call = self.subject.bind(args, kwargs)
+        return loosened(call, self._declared) if self.dynamic else call
+
     def _call_slowly(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], failures: list[Rejected]
     ) -> Any:
-        call = self.subject.bind(args, kwargs)
+        call = self.bind(args, kwargs)
         traced = False
         for _ in range(_ATTEMPTS):
-            with self.lock:
-                cache = self.cache
-                search = self._search(cache, call, failures)
-                variant = search.variant or self._add_variant(cache, call, search, failures)
-                traced = traced or search.variant is None
             try:
-                result = self._run(cache, variant, call, args, kwargs)
+                with contextlib.ExitStack() as held:
+                    held.enter_context(self.lock)
+                    cache = self.cache
+                    search = self._search(cache, call, failures)
+                    if (variant := search.variant) is None:
+                        variant, outputs = self._add_variant(cache, call, search, failures)
+                        held.enter_context(variant.answering(outputs))
+                        traced = True
+                    else:
+                        held.close()
+                    result = self._run(cache, variant, call, args, kwargs)
             except Rejected as failure:
                 failures.append(_bare(failure))
                 continue
@@ -133,7 +153,7 @@ class Engine:
     def stock(self, cache: Cache) -> None:
         """Fill a new cache with the traces that came with a loaded model. It takes no others."""
         if self.subject.stored and not cache.families:
-            cache.fill([self._make_variant(cache, *saved, None) for saved in self.subject.stored])
+            cache.fill([self.builder.stored(cache, *saved) for saved in self.subject.stored])
 
     def _search(self, cache: Cache, call: Call, failures: Sequence[Rejected]) -> _Search:
         conditions = Conditions.of(call, self.subject.sees_spelling())
@@ -162,31 +182,42 @@ class Engine:
 
     def _add_variant(
         self, cache: Cache, call: Call, search: _Search, failures: Sequence[Rejected]
-    ) -> Variant:
+    ) -> tuple[Variant, Sequence[torch.Tensor] | None]:
+        """Trace a call and compile it. Return its outputs too, if it has been run on the way."""
         name, started = self.subject.parameters.name, time.perf_counter()
-        conditions, family, _, cause = search
         if not failures:
-            family.check_room(name, cause)
+            search.family.check_room(name, search.cause, self.dynamic)
         with compile_hooks(), progress.waiting(f"compiling {name}"):
-            # If a run failed because eager fails too, the model's own exception comes from here.
-            trace = self.subject.trace(call, lambda: self._reason(cache, search, failures))
-            self.counts.traces += 1
-            for vet in self.demands.vetters:
-                vet(trace, conditions.structure)
-            if failures:
-                found = diagnose(trace, failures)
-                if isinstance(found, Rejected):
-                    trace, cause = self._retry_exactly(cache, trace, found), found.variant.cause
-                else:
-                    family.check_room(name, cause := found)
-                search = search._replace(cause=cause)
+            trace, cause = self._trace(cache, call, search, failures)
             if logger.isEnabledFor(logging.INFO):
-                logger.info("Traced %s, because %s.", name, self._reason(cache, search))
-            variant = self._make_variant(cache, conditions, trace, cause)
+                reason = self._reason(cache, search._replace(cause=cause))
+                logger.info("Traced %s, because %s.", name, reason)
+            variant, outputs = self.builder.traced(cache, search.conditions, trace, cause, call)
             variant.refresh()
-        cache.add(family, variant)
+        cache.add(search.family, variant)
         self.counts.compile_seconds += time.perf_counter() - started
-        return variant
+        return variant, outputs
+
+    def _trace(
+        self, cache: Cache, call: Call, search: _Search, failures: Sequence[Rejected]
+    ) -> tuple[Trace, Cause | None]:
+        """Return a new trace, and what sets it apart from the others of its family."""
+        conditions, family, _, cause = search
+        why = functools.partial(self._reason, cache, search, failures)
+        # If a run failed because eager fails too, the model's own exception comes from here.
+        trace = self.subject.trace(call, why, varying=self.dynamic or family.varying)
+        self.counts.traces += 1
+        found = diagnose(trace, failures) if failures else cause
+        if isinstance(found, Rejected):
+            trace, found = self._retry_exactly(cache, trace, found), found.variant.cause
+        elif failures:
+            if found and found.hurdle is Hurdle.VALUES and not (self.dynamic or family.varying):
+                # A value that differed once is likely to again, so follow it from now on.
+                trace, family.varying = self.subject.trace(call, why, varying=True), True
+            family.check_room(self.subject.parameters.name, found, self.dynamic)
+        for vet in self.demands.vetters:
+            vet(trace, conditions.structure)
+        return trace, found
 
     def _retry_exactly(self, cache: Cache, trace: Trace, failure: Rejected) -> Trace:
         """A check failed on the very path that eager takes: rounding must have decided it."""
@@ -195,33 +226,13 @@ class Engine:
         cache.drop(failure.variant)
         return dataclasses.replace(trace, program=dataclasses.replace(trace.program, exact=True))
 
-    def _make_variant(
-        self, cache: Cache, conditions: Conditions, trace: Trace, cause: Cause | None
-    ) -> Variant:
-        variant = Variant(
-            conditions, trace, self._executable(cache, trace.program), cache.store, cause
-        )
-        variant.used = self.counts.runs
-        return variant
-
-    def _executable(self, cache: Cache, program: Program) -> Executable:
-        size = len(program.graph.nodes)
-        # Calibration tells apart programs that the fingerprint does not: by their source lines.
-        for variant in () if isinstance(self.options.precision, Int8) else cache.variants():
-            other = variant.trace.program
-            if len(other.graph.nodes) == size and other.fingerprint == program.fingerprint:
-                return variant.executable
-        executable = compile_program(self.executor, program, cache.context, self.subject)
-        self.counts.compiles += 1
-        return executable
-
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Variant:
         """Compile for a call without making it."""
-        call = self.subject.bind(args, kwargs)
+        call = self.bind(args, kwargs)
         with self.lock:
             cache = self.cache
             search = self._search(cache, call, ())
-            variant = search.variant or self._add_variant(cache, call, search, ())
+            variant = search.variant or self._add_variant(cache, call, search, ())[0]
             if not cache.entries[variant] and not dispatch_mode_count():
                 cache.keep(variant, generate_entry(variant, call, self.counts, self.lock))
         return variant
@@ -231,15 +242,13 @@ class Engine:
         try:
             with self.lock:
                 cache = self.cache
-                search = self._search(cache, self.subject.bind(args, kwargs), ())
+                search = self._search(cache, self.bind(args, kwargs), ())
                 if search.variant is None:
-                    search.family.check_room(name, search.cause)
+                    search.family.check_room(name, search.cause, self.dynamic)
                     return f"This call would trace, because {self._reason(cache, search)}."
         except Error as error:
             return f"This call would be refused. {error}"
-        checks = any(node.target in CHECKS for node in search.variant.trace.program.operations)
-        unless = ", unless a check on a tensor's value fails" if checks else ""
-        return f"This call would hit the cache{unless}."
+        return describe_hit(search.variant)
 
     def destroy(self) -> None:
         """Start a new cache. Calls in flight finish with the old one."""

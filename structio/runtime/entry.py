@@ -12,16 +12,18 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from structio.program.layout import View, span
+from structio.program.layout import View, arrangement, private_copy
 from structio.runtime.variant import Variant
 from structio.signature.binding import Call
 from structio.signature.fast_check import emit_check, tensor_name
+from structio.signature.varying import number_tensor, varying_dimensions
 from structio.source import Source, tuple_text
 from structio.state.places import Place
 from structio.torch_private.autograd import IN_DUAL_LEVEL
+from structio.torch_private.bindings import boxed_binding
 from structio.torch_private.dispatch import autocast_disabled
 from structio.trace.conditions import autocast_state
-from structio.trace.result import Outside
+from structio.trace.result import Outside, Returned
 from structio.tree import kinds
 from structio.tree.builder import emit_build
 
@@ -104,6 +106,8 @@ class _Emitter:
         """Spell a tensor from outside, cut off from autograd."""
         if isinstance(outside, Place):
             return f"{self.source.bind(_without_history)}({self.object(outside)})"
+        if self.arguments.nodes[outside].kind is kinds.CONSTANT:
+            return f"{self.source.bind(number_tensor, 'as_tensor')}(v{outside})"
         return tensor_name(self.arguments, outside) + ".detach()" * (outside in self.need_gradients)
 
     def check_surroundings(self) -> None:
@@ -115,6 +119,11 @@ class _Emitter:
             add(f"if {bind(setting, setting.__name__)}() != {bind(value)}: return MISS")
         for index, pinned in trace.pinned.items():
             add(f"if v{index} is not {bind(pinned)}: return MISS")
+        layouts = dict(zip(self.arguments.leaves, self.variant.conditions.layouts, strict=True))
+        for index in (i for i, dims in varying_dimensions(self.arguments).items() if dims):
+            name, expected = tensor_name(self.arguments, index), layouts[index][0]
+            other = f"{bind(arrangement)}({name}) != {expected}"
+            add(f"if {other if expected else f'not {name}.is_contiguous()'}: return MISS")
         stale = "not state.unchanged()" + " or variant.weights.changed()" * bool(trace.weights)
         add(f"if ({stale}) and not variant.refresh(): return MISS")
         tensors = tuple_text([tensor_name(self.arguments, i) for i in self.distinct_leaves])
@@ -136,8 +145,13 @@ class _Emitter:
         add, bind, trace = self.source.add, self.source.bind, self.trace
         writes = trace.program.writes
         inputs = [self.tensor(outside) for outside in trace.inputs]
-        if writes:
+        requirements = self.variant.requirements
+        if writes or requirements.checks:
             add(f"inputs = {tuple_text(inputs)}")
+            inputs = ["*inputs"]
+        if requirements.checks:
+            add(f"if {bind(requirements.unmet, 'unmet')}(*inputs) is not None: return MISS")
+        if writes:
             add(f"if variant.overlap(*inputs) != {bind(trace.overlap)}: return MISS")
             # An executor may write in place, which must not show through another input.
             inputs = [f"*map({bind(private_copy)}, inputs)" if trace.overlap else "*inputs"]
@@ -166,7 +180,7 @@ class _Emitter:
     def unbind_rows(self) -> None:
         """Make evenly spaced views of one output together, at a quarter of the cost."""
         groups: dict[tuple[Any, ...], set[int]] = collections.defaultdict(set)
-        for output, _, view, _ in self.trace.leaves.values():
+        for output, _, view, *_ in self.trace.leaves.values():
             if output is not None and view is not None and view.reading is None:
                 groups[output, view.shape, view.stride].add(view.offset)
         for (output, shape, stride), found in groups.items():
@@ -180,16 +194,29 @@ class _Emitter:
                 whole = f"{self.source.bind(rows, 'view')}.of(o{output})"
                 self.source.add(f"{tuple_text(names)} = {whole}.unbind()")
 
+    def argument(self, value: Any) -> str:
+        if type(value) is Returned:
+            return f"o{value.output}.item()"
+        if isinstance(value, list | tuple):
+            return tuple_text([*map(self.argument, value)])
+        return self.source.bind(value)
+
     def leaf(self, index: int) -> str:
         result, bind = self.trace.result, self.source.bind
         node = result.nodes[index]
         if node.kind is kinds.REFERENCE:
-            return self.object(node.meta)
-        output, outside, view, parameter = self.trace.leaves[index]
+            return (
+                self.argument(node.meta) if type(node.meta) is Returned else self.object(node.meta)
+            )
+        output, outside, view, parameter, viewings = self.trace.leaves[index]
         stored = index >= result.ends[1]
         if outside is None:
             text = f"o{output}"
-        elif view is None and isinstance(outside, Place) and (stored or not outside.is_tensor):
+        elif (
+            not (view or viewings)
+            and isinstance(outside, Place)
+            and (stored or not outside.is_tensor)
+        ):
             return self.object(outside)
         else:
             text = self.tensor(outside)
@@ -197,6 +224,10 @@ class _Emitter:
             text = self.rows[output, view]
         elif view is not None:
             text = f"{bind(view, 'view')}.of({text})"
+        for op, args in viewings:
+            text = (
+                f"{bind(boxed_binding(op), 'view')}({', '.join([text, *map(self.argument, args)])})"
+            )
         if parameter:
             trainable = stored and node.meta.dtype.is_floating_point
             text = f"{bind(torch.nn.Parameter)}({text}, {trainable})"
@@ -210,8 +241,3 @@ class _Emitter:
 
 def _without_history(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
-
-
-def private_copy(tensor: torch.Tensor) -> torch.Tensor:
-    whole = tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,))
-    return whole.clone().as_strided(tensor.shape, tensor.stride())

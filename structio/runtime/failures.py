@@ -1,32 +1,36 @@
 """Work out, from a new trace, why the runs of earlier variants failed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from structio.errors import DeviceError
-from structio.program import CHECKS, CheckFailed, Origin, check_value, origin_of
-from structio.runtime.variant import Rejected
+from structio.program import CHECKS, CheckFailed, Program, check_value, origin_of
+from structio.program.requirements import CHECK_THAT, fixes_number
+from structio.runtime.variant import Rejected, Variant, size_cause
 from structio.trace.conditions import Cause, Hurdle
 from structio.trace.result import Trace
 
 _VALUE_REMEDY = (
-    "Keep the value in a tensor: use torch.where or structio.cond for a branch, tensor arithmetic "
-    "for .item(), and structio.dynamic_slice for a slice."
+    "Keep the value in a tensor: use torch.where or structio.cond for a branch, x.item() "
+    "for int(x) or float(x), and structio.dynamic_slice for a slice."
 )
 _SHAPE_REMEDY = "Keep the shape fixed: mask with torch.where, or select after the wrapped call."
 
 
-def _checks(trace: Trace) -> list[tuple[Origin, Any]]:
-    """List where the model read each value or shape, and what it found."""
+def _checks(trace: Trace) -> list[tuple[fx.Node, Any]]:
+    """List the checks, each with what the model found there."""
     values: dict[fx.Node, Any] = dict(zip(trace.program.weights, trace.weights, strict=True))
-    return [
-        (origin_of(node), fx.node.map_arg(node.args[1], values.__getitem__))
-        for node in trace.program.operations
-        if node.target in CHECKS
-    ]
+
+    def found(check: Any) -> Any:
+        if check.target is not CHECK_THAT:
+            return fx.node.map_arg(check.args[1], values.__getitem__)
+        test = check.args[0]
+        return test.target, *(None if isinstance(x, fx.Node) else x for x in test.args)
+
+    return [(node, found(node)) for node in trace.program.operations if node.target in CHECKS]
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -55,31 +59,52 @@ def diagnose(trace: Trace, failures: Sequence[Rejected]) -> Cause | Rejected:
             position = min(len(old), len(new))
         if position > reached:
             reached = position
-            origin, expected = max(old, new, key=len)[position]
-    where = f"{origin.file}:{origin.line}"
+            check, expected = max(old, new, key=len)[position]
+    if check.target is CHECK_THAT:
+        return size_cause(check)
+    where = _lines([check])
     if isinstance(expected, torch.Tensor):
-        return Cause(
-            Hurdle.VALUES, f"the value that Python reads at {where}", "differs", _VALUE_REMEDY
-        )
+        hurdle = Hurdle.BRANCH if expected.dtype is torch.bool else Hurdle.VALUES
+        return Cause(hurdle, f"the value that Python reads at {where}", "differs", _VALUE_REMEDY)
     return Cause(Hurdle.VALUES, f"the data-dependent shape at {where}", "differs", _SHAPE_REMEDY)
 
 
-def _lines(failure: Rejected) -> str:
-    lines = dict.fromkeys(f"{at.file}:{at.line}" for at, _ in _checks(failure.variant.trace))
+def _lines(checks: Iterable[fx.Node]) -> str:
+    lines = dict.fromkeys(f"{at.file}:{at.line}" for at in map(origin_of, checks))
     return ", ".join(list(lines)[:8])
+
+
+def _checks_in(program: Program) -> list[fx.Node]:
+    return [node for node in program.operations if node.target in CHECKS]
 
 
 def describe(failure: Rejected) -> str:
     if isinstance(failure.error, CheckFailed):
-        return f"a value or shape that the model reads differs (at {_lines(failure)})"
+        lines = _lines(_checks_in(failure.variant.requirements.rest))
+        return f"a value or shape that the model reads differs (at {lines})"
     return f"its run failed with {failure.error!r}"
+
+
+def describe_hit(variant: Variant) -> str:
+    """Say what could yet send a call elsewhere, and where the variant's sizes are fixed."""
+    left = _checks_in(variant.requirements.rest)
+    on_values = any(check.target is not CHECK_THAT for check in left)
+    kind = "a tensor's value" if on_values else "a size or number"
+    text = f"This call would hit the cache{f', unless a check on {kind} fails' if left else ''}."
+    every = _checks_in(variant.trace.program)
+    fixing = [check for check in every if check.target is CHECK_THAT and fixes_number(check)]
+    return f"{text} A size or number is fixed at {_lines(fixing)}." if fixing else text
 
 
 def device_error(name: str, failure: Rejected) -> DeviceError:
     """Report a run that failed though eager takes the same path without failing."""
-    if not isinstance(failure.error, CheckFailed):
-        return DeviceError(f"{name} failed on a call that eager runs: {failure.error!r}")
+    if isinstance(failure.error, CheckFailed):
+        return rounding_error(name, failure.variant.requirements.rest)
+    return DeviceError(f"{name} failed on a call that eager runs: {failure.error!r}")
+
+
+def rounding_error(name: str, program: Program) -> DeviceError:
     return DeviceError(
         f"{name} computes a value that Python reads with other rounding than eager, so its check "
-        f"cannot pass. The model reads values at {_lines(failure)}.\n{_VALUE_REMEDY}"
+        f"cannot pass. The model reads values at {_lines(_checks_in(program))}.\n{_VALUE_REMEDY}"
     )

@@ -160,7 +160,13 @@ class StoredModel:
     def sees_spelling(self) -> bool:
         return any(conditions.spelling for conditions, _ in self.stored)
 
-    def trace(self, call: Call, why: Callable[[], str], keep: list[Any] | None = None) -> NoReturn:
+    def trace(
+        self,
+        call: Call,
+        why: Callable[[], str],
+        keep: list[Any] | None = None,
+        varying: bool = False,
+    ) -> NoReturn:
         raise TraceError(
             f"{self.parameters.name} was loaded from a file and cannot be traced, but this call "
             f"needs that, because {why()}.\nMake such a call on the original model, and save again."

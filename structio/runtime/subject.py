@@ -39,8 +39,17 @@ class Subject(Protocol):
     def sees_spelling(self) -> bool:
         """Whether the model can tell an argument given by position from one given by name."""
 
-    def trace(self, call: Call, why: Callable[[], str], keep: list[Any] | None = None) -> Trace:
-        """Trace a call, for the reason `why()`. What the model returned is appended to `keep`."""
+    def trace(
+        self,
+        call: Call,
+        why: Callable[[], str],
+        keep: list[Any] | None = None,
+        varying: bool = False,
+    ) -> Trace:
+        """Trace a call, for the reason `why()`. What the model returned is appended to `keep`.
+
+        With `varying`, sizes and numbers that vary are followed.
+        """
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run inside another model's trace."""
@@ -85,7 +94,13 @@ class LiveModel:
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         return self.parameters.bind(args, kwargs, self.sees_spelling(), self.options.namespace)
 
-    def trace(self, call: Call, why: Callable[[], str], keep: list[Any] | None = None) -> Trace:
+    def trace(
+        self,
+        call: Call,
+        why: Callable[[], str],
+        keep: list[Any] | None = None,
+        varying: bool = False,
+    ) -> Trace:
         callee, parameters, as_written = self._callee(), self.parameters, self.sees_spelling()
 
         def run(values: list[Any]) -> Any:
@@ -98,7 +113,9 @@ class LiveModel:
             return returned
 
         # A method's object is the root, so that its weights have their usual names.
-        return trace([getattr(callee, "__self__", callee), callee], call.flat, run, self.options)
+        return trace(
+            [getattr(callee, "__self__", callee), callee], call.flat, run, self.options, varying
+        )
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._callee()(*args, **kwargs)

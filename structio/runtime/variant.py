@@ -6,11 +6,15 @@ import threading
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch import fx
 
 from structio.errors import DeviceError, Error, TraceError
 from structio.executors.protocol import Executable, Run
+from structio.program import origin_of
 from structio.program.layout import overlaps
+from structio.program.requirements import Requirements, fixes_number
 from structio.signature.binding import Call
+from structio.signature.varying import number_tensor
 from structio.state.objects import Changed
 from structio.state.places import Place
 from structio.state.probes import never
@@ -18,9 +22,14 @@ from structio.state.weights import Weights, WeightStore
 from structio.torch_private.autograd import has_tangent
 from structio.torch_private.dispatch import autocast_disabled
 from structio.trace.conditions import Cause, Conditions, Hurdle
-from structio.trace.result import Trace
+from structio.trace.result import Outside, Trace
 
 _STATE_REMEDY = "Keep a value that changes in a tensor, or pass it as a tensor argument."
+_FIXED_REMEDY = (
+    "len(), range(), int(), float() and a loop over a tensor need a plain number. Use x.shape[0] "
+    "for len(x), x.item() for int(x), and tensor operations in place of the loop."
+)
+_TEST_REMEDY = "Make the choice with torch.where, or outside the wrapped call."
 
 
 class Rejected(Exception):
@@ -61,12 +70,13 @@ class Variant:
         self,
         conditions: Conditions,
         trace: Trace,
+        requirements: Requirements,
         executable: Executable,
         store: WeightStore,
         cause: Cause | None,
     ) -> None:
         self.conditions, self.trace, self.executable = conditions, trace, executable
-        self.cause = cause
+        self.requirements, self.cause = requirements, cause
         #: When it last ran, by the wrapper's count of runs.
         self.used = 0
         self.weights: Weights | _Unloaded = _Unloaded()
@@ -79,7 +89,7 @@ class Variant:
         return isinstance(self.weights, Weights)
 
     def weight_tensors(self) -> list[torch.Tensor]:
-        return [w.obj if isinstance(w, Place) else w for w in self.trace.weights]
+        return weights_of(self.trace)
 
     def state_change(self) -> Changed | None:
         with self._lock:
@@ -92,15 +102,35 @@ class Variant:
         with self._lock:
             if self.state_change() is not None:
                 return False
-            tensors = self.weight_tensors()
-            if self.weights.changed() or not all(map(operator.is_, tensors, self._loaded)):
-                weights = Weights(tensors, self._store)
-                # In this order, so that no thread finds new weights with the old run.
-                with executor_work("load the weights"):
-                    self.run = self.executable.bind(weights)
-                self.weights, self._loaded = weights, tensors
+            self.load()
             self.trace.state.arm()
             return True
+
+    def load(self) -> None:
+        tensors = self.weight_tensors()
+        if self.weights.changed() or not all(map(operator.is_, tensors, self._loaded)):
+            weights = Weights(tensors, self._store)
+            # In this order, so that no thread finds new weights with the old run.
+            with executor_work("load the weights"):
+                self.run = self.executable.bind(weights)
+            self.weights, self._loaded = weights, tensors
+
+    @contextlib.contextmanager
+    def answering(self, outputs: Sequence[torch.Tensor] | None) -> Iterator[None]:
+        """Have this thread's next run, which has been made already, give these outputs."""
+        run, thread = self.run, threading.get_ident()
+
+        def answer(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+            return (
+                outputs if outputs is not None and threading.get_ident() == thread else run(*inputs)
+            )
+
+        self.run = answer
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.run = run if self.run is answer else self.run
 
     def unload(self) -> None:
         """Have the next call load the weights again."""
@@ -160,12 +190,44 @@ class Variant:
             return Cause(Hurdle.STATE, changed.path, changed.detail, _STATE_REMEDY)
         if found := trace.traits.difference(flat.objects, flat.structure.node_paths):
             return Cause(Hurdle.ARGUMENTS, found[0], "differs", found[1])
+        if self.requirements.checks and (check := self.requirements.unmet(*inputs_of(trace, call))):
+            return size_cause(check)
         if trace.program.writes and self.overlap(*inputs_of(trace, call)) != trace.overlap:
             subject = "the overlap of the tensors that the model writes"
             return Cause(Hurdle.OVERLAP, subject, "differs", "Pass tensors that share no memory.")
         return None
 
 
+def size_cause(check: fx.Node) -> Cause:
+    """Describe the failure of a check on sizes or numbers."""
+    origin = origin_of(check)
+    where = f"{origin.file}:{origin.line}" if origin.line else origin.file
+    if fixes_number(check):
+        return Cause(
+            Hurdle.SIZES, f"the size or number that is fixed at {where}", "differs", _FIXED_REMEDY
+        )
+    return Cause(
+        Hurdle.SIZES,
+        f"the test of a size or number at {where}",
+        "has another outcome",
+        _TEST_REMEDY,
+    )
+
+
+def weights_of(trace: Trace) -> list[torch.Tensor]:
+    return [w.obj if isinstance(w, Place) else w for w in trace.weights]
+
+
 def inputs_of(trace: Trace, call: Call) -> list[torch.Tensor]:
     tensors = dict(zip(call.flat.structure.leaves, call.flat.tensors, strict=True))
-    return [(s.obj if isinstance(s, Place) else tensors[s]).detach() for s in trace.inputs]
+
+    def tensor(source: Outside) -> torch.Tensor:
+        if isinstance(source, Place):
+            return source.obj.detach()  # type: ignore[no-any-return]
+        return (
+            tensors[source].detach()
+            if source in tensors
+            else number_tensor(call.flat.objects[source])
+        )
+
+    return list(map(tensor, trace.inputs))

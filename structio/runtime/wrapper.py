@@ -96,7 +96,7 @@ class CompiledModel(Generic[P, R]):
         """Trace this call, and return its `Program` with the weights and inputs that it takes."""
         engine = self._engine
         with engine.lock:
-            return traced_program(engine.subject, engine.subject.bind(args, kwargs))
+            return traced_program(engine.subject, engine.bind(args, kwargs), engine.dynamic)
 
     def save(
         self,

@@ -37,8 +37,8 @@ class Signature:
                     "",
                     self.positional,
                     actual.positional,
-                    f"Number of positional arguments mismatch: expected {self.positional} arguments "
-                    f"but got {actual.positional}.",
+                    f"Number of positional arguments mismatch: expected {self.positional} "
+                    f"arguments but got {actual.positional}.",
                 ),
             )
             shared = min(self.positional, actual.positional)

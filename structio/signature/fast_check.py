@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from structio.dims import ANY
 from structio.signature.binding import Call
+from structio.signature.varying import LARGEST_INTEGER, varying_dimensions
 from structio.source import Source, tuple_text
 from structio.torch_private.tensors import tensor_guard
 from structio.tree import kinds, weak
@@ -53,7 +55,8 @@ def emit_check(source: Source, call: Call, anchor: Any, distinct: bool) -> None:
     leaves = zip(structure.leaves, call.flat.tensors, strict=True)
     tensors = {tensor_name(structure, i): t for i, t in leaves if i not in structure.same}
     tensors = tensors or {source.bind(anchor): anchor}
-    guard = source.bind(tensor_guard(list(tensors.values())), "same_tensors")
+    varying = list(varying_dimensions(structure).values())
+    guard = source.bind(tensor_guard(list(tensors.values()), varying), "same_tensors")
     check.reject(f"not {guard}({', '.join(tensors)})")
     if len(separate := check.arrays + (check.containers if distinct else [])) > 1:
         check.reject(f"len({{*map(id, {tuple_text(separate)})}}) != {len(separate)}")
@@ -91,6 +94,10 @@ class _Check:
         node, name, bind = self.structure.nodes[index], f"v{index}", self.source.bind
         if index in self.structure.same:
             self.reject(f"{name} is not v{self.structure.same[index]}")
+        elif node.meta is ANY:
+            self.reject(f"type({name}) is not {bind(node.form.cls)}")
+            if node.form.cls is int:
+                self.reject(f"not {-LARGEST_INTEGER} < {name} < {LARGEST_INTEGER}")
         elif node.kind is kinds.CONSTANT:
             self.reject(self.differs(name, node.meta))
         elif node.kind is kinds.ARRAY:

@@ -14,8 +14,6 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
-
 from structio.torch_private.dispatch import SCRIPT_MODULE, script_attributes
 from structio.tree.constants import show
 
@@ -82,13 +80,13 @@ READERS: dict[type, Reader] = {
 }
 
 
-def tensors_near(holder: object, skipped: Collection[int] = ()) -> Iterator[torch.Tensor]:
-    """Yield the tensors that an object keeps close by, as a closure or an object in C does."""
+def objects_near(holder: object, cls: Any, skipped: Collection[int] = ()) -> Iterator[Any]:
+    """Yield the instances of `cls` that an object keeps close by, as a closure does."""
     level, seen = [holder], {id(holder)}
     for _ in range(6):
         found: list[Any] = []
         for item in level:
-            if isinstance(item, torch.Tensor):
+            if issubclass(type(item), cls):
                 yield item
             elif isinstance(item, types.FunctionType):
                 found += [item.__closure__, item.__defaults__, item.__kwdefaults__]

@@ -110,6 +110,10 @@ class Weights:
     def __iter__(self) -> Iterator[torch.Tensor]:
         return map(self.__getitem__, range(len(self)))
 
+    def followed_by(self, constants: Sequence[torch.Tensor]) -> "Weights":
+        """Return the weights of another program, which are these and then some more."""
+        return Weights([*self._tensors, *constants], self._store)
+
     def _sharing(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         return self._by_storage.get(id(tensor.untyped_storage()), [tensor])
 

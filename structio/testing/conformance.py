@@ -63,6 +63,9 @@ class _Trial:
     They are noted and not raised, because the wrapper handles an executor's exceptions.
     """
 
+    #: A wrong result is for the cases to find, and is not to be mended by compiling again.
+    approximate = True
+
     def __init__(self, executor: Executor, tolerance: float) -> None:
         self._executor, self.tolerance = executor, tolerance
         self._wrappers: list[Any] = []

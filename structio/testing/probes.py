@@ -16,6 +16,9 @@ from structio.state.weights import Weights
 class _StandIn:
     """Is quantized for as `executor` is, so that both get one and the same program."""
 
+    #: The Tester compares results itself, within the tolerances that it is given.
+    approximate = True
+
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
         self._compiled: list[tuple[Program, Executable]] = []

@@ -44,6 +44,12 @@ def linear() -> Operator:
     return op
 
 
+def pack_linear(weight: torch.Tensor) -> torch.Tensor:
+    """Return `weight` in a layout that `linear` reads for any number of rows."""
+    packed: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
+    return packed
+
+
 def pack_convolution(
     weight: torch.Tensor,
     padding: Sequence[int],

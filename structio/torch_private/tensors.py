@@ -1,6 +1,6 @@
 """Facts about tensors that the public API gives slowly or not at all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -56,12 +56,20 @@ def unsupported_tensor(tensor: torch.Tensor) -> str | None:
     return None
 
 
-def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+def tensor_guard(
+    tensors: Sequence[torch.Tensor], varying: Sequence[Collection[int]] = ()
+) -> Callable[..., bool]:
     """Return a check that its arguments are distinct tensors just like these.
 
     It compares class, dtype, shape, strides, device and `requires_grad`, and the thread's
-    autocast, inference mode and dispatch mode with what they are now.
+    autocast, inference mode and dispatch mode with what they are now. Of a tensor with `varying`
+    dimensions, it leaves out those sizes and every stride.
     """
-    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    sizes = strides = None
+    if any(varying):
+        pairs = list(zip(tensors, varying, strict=True))
+        sizes = [[None if d in dims else n for d, n in enumerate(t.shape)] for t, dims in pairs]
+        strides = [[None if dims else step for step in t.stride()] for t, dims in pairs]
+    guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     check: Callable[..., bool] = guards.check
     return check

@@ -6,9 +6,13 @@ from typing import Any, NoReturn
 
 import torch
 
+from structio.dims import ANY
 from structio.errors import TraceError
+from structio.signature.varying import number_tensor, varying_dimensions
 from structio.state.places import Place
 from structio.trace.record.escapes import Escapes
+from structio.trace.sizes.numbers import is_varying, number_in, stand_in
+from structio.trace.sizes.symbols import is_symbol
 from structio.trace.traits import ArgumentTraits, identity_candidates
 from structio.tree import kinds, weak
 from structio.tree.constants import same_constant, type_name
@@ -19,6 +23,10 @@ from structio.tree.forms import Contents
 
 def _any_within(ordered: list[int], start: int, end: int) -> bool:
     return bisect.bisect_left(ordered, start) < bisect.bisect_left(ordered, end)
+
+
+def _is_fixed(value: Any) -> bool:
+    return is_varying(value) and not is_symbol(number_in(value))
 
 
 class Sealed:
@@ -60,11 +68,18 @@ class TracedArguments:
 
     def add_tensors(self) -> None:
         structure, memory = self.structure, self.escapes.recorder.memory
+        sizes, varying = self.escapes.recorder.sizes, varying_dimensions(structure)
+        for index, node in enumerate(structure.nodes):
+            if node.meta is ANY:
+                number = number_tensor(self.flat.objects[index])
+                memory.add_external(number, index, structure.node_paths[index])
+                self._given[index] = stand_in(memory.symbols, sizes.read_number(number))
         for index, tensor in zip(structure.leaves, self.flat.tensors, strict=True):
             if index not in structure.same:
                 alias = self._given[index] = self._stand_in(index, tensor)
                 self.escapes.recorder.history.originals[id(alias)] = tensor
-                memory.add_external(alias, index, structure.node_paths[index])
+                value = memory.add_external(alias, index, structure.node_paths[index])
+                sizes.add_argument(value, varying[index])
                 if structure.nodes[index].kind is kinds.ARRAY:
                     self._given[index] = self.escapes.arrays.expose(alias, given=True)
 
@@ -86,6 +101,7 @@ class TracedArguments:
     def build(self) -> list[Any]:
         """Return a stand-in for each argument. Parsers run here, so their work is traced."""
         structure, given = self.structure, self._given
+        given.update({i: x.node.fixed() for i, x in given.items() if _is_fixed(x)})
         for index, node in enumerate(structure.nodes):
             if node.kind is kinds.SEALED:
                 given[index] = self._seal(index)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from structio.program.layout import real_strides
+from structio.program.layout import arrangement, real_strides
 from structio.signature.binding import Call, Spelling
 from structio.signature.compare import Signature
+from structio.signature.varying import varying_dimensions
 from structio.torch_private.dispatch import autocast_enabled
 from structio.tree import weak
 from structio.tree.structure import Structure
@@ -26,6 +27,7 @@ class Hurdle(enum.IntEnum):
     STATE = enum.auto()
     SIZES = enum.auto()
     OVERLAP = enum.auto()
+    BRANCH = enum.auto()
     VALUES = enum.auto()
 
 
@@ -53,7 +55,8 @@ def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
 @dataclass(frozen=True, eq=False)
 class Conditions:
     signature: Signature
-    #: For each tensor, its strides and whether it is a conjugate or negative view.
+    #: For each tensor, its strides (its `arrangement` if its sizes vary), and whether it is a
+    #: conjugate or a negative view.
     layouts: tuple[tuple[tuple[int, ...], bool, bool], ...]
     autocast: tuple[tuple[str, torch.dtype], ...]
     #: None for a saved variant, which takes either.
@@ -63,10 +66,15 @@ class Conditions:
 
     @classmethod
     def of(cls, call: Call, sees_spelling: bool) -> "Conditions":
-        tensors = call.flat.tensors
+        structure, varying = call.flat.structure, varying_dimensions(call.flat.structure)
+        layouts = []
+        for index, t in zip(structure.leaves, call.flat.tensors, strict=True):
+            fixed = not varying[structure.same.get(index, index)]
+            strides = real_strides(t.shape, t.stride()) if fixed else arrangement(t)
+            layouts.append((strides, t.is_conj(), t.is_neg()))
         return cls(
-            Signature(call.flat.structure, call.positional),
-            tuple((real_strides(t.shape, t.stride()), t.is_conj(), t.is_neg()) for t in tensors),
+            Signature(structure, call.positional),
+            tuple(layouts),
             autocast_state(),
             torch.is_inference_mode_enabled(),
             call.spelling if sees_spelling else None,

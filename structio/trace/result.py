@@ -19,6 +19,20 @@ from structio.tree.structure import Structure
 Outside = int | Place
 
 
+@dataclass(frozen=True)
+class Returned:
+    """A number that varies, which the program returns as a tensor of no dimensions."""
+
+    output: int
+
+
+class Viewing(NamedTuple):
+    """A view operation, and its arguments after the tensor. Those may hold `Returned`s."""
+
+    op: Any
+    args: tuple[Any, ...]
+
+
 class Leaf(NamedTuple):
     """How to get one tensor of the result: from a program's output, or else from outside."""
 
@@ -26,6 +40,8 @@ class Leaf(NamedTuple):
     outside: Outside | None = None
     view: View | None = None
     parameter: bool = False
+    #: Applied in order, after `view`. Unlike that, they hold for any sizes.
+    viewings: tuple[Viewing, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +67,9 @@ class Trace:
     #: By node, a tensor's class and its `requires_grad`, where the model could tell.
     flavours: Mapping[int, tuple[type, bool | None]] = field(default_factory=dict)
     traits: ArgumentTraits = field(default_factory=ArgumentTraits)
+
+    #: The program's outputs in the traced call, until they have been compared with an executable's.
+    outputs: list[torch.Tensor] = field(default_factory=list)
 
     #: Tells this trace from any other, in a file too.
     label: str = field(default_factory=lambda: os.urandom(8).hex())

@@ -2,17 +2,19 @@
 
 import contextlib
 import functools
+import logging
 import sys
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from structio.errors import SignatureError, TraceError
 from structio.ops.hints import as_if_tracing
 from structio.options import Options
+from structio.program import Origin
 from structio.state.places import Place
-from structio.state.readers import CACHED_FUNCTION, tensors_near
+from structio.state.readers import CACHED_FUNCTION, objects_near
 from structio.torch_private import dispatch
 from structio.torch_private.threads import modes_set_aside
 from structio.trace.arguments import TracedArguments
@@ -24,30 +26,75 @@ from structio.trace.record import scripted
 from structio.trace.record.assembly import assemble
 from structio.trace.record.escapes import Escapes
 from structio.trace.record.memory import Memory
-from structio.trace.record.outputs import plan_outputs
+from structio.trace.record.outputs import Outputs
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import Tape
 from structio.trace.recovery import run_cleanly
-from structio.trace.result import Leaf, Outside, Trace
+from structio.trace.result import Leaf, Outside, Returned, Trace
+from structio.trace.sizes import leaks
+from structio.trace.sizes.numbers import is_varying, number_in
+from structio.trace.sizes.symbols import example
 from structio.trace.trial import Noticeable, Trial
 from structio.tree import kinds
 from structio.tree.constants import EXACT, type_name
 from structio.tree.edits import Edit
 from structio.tree.flatten import Flat, take_apart
-from structio.tree.structure import Arguments, Structure
+from structio.tree.structure import DATA, Arguments, Structure
+
+logger = logging.getLogger("structio")
 
 _ATTEMPTS = 4
 _Change = tuple[Outside, Edit, list[Any]]
 
 
 def trace(
-    roots: Sequence[Any], flat: Flat, call: Callable[[list[Any]], Any], options: Options
+    roots: Sequence[Any],
+    flat: Flat,
+    call: Callable[[list[Any]], Any],
+    options: Options,
+    varying: bool = False,
 ) -> Trace:
-    """Trace `call(arguments)`, which runs the model in `roots`. Neither it nor they change."""
+    """Trace `call(arguments)`, which runs the model in `roots`. Neither it nor they change.
+
+    With `varying`, the trace follows the sizes and numbers that `flat` marks as varying, and those
+    that values give. If the model cannot run on stand-ins for them, they are fixed after all.
+    """
+    once = functools.partial(_trace, roots, flat, call, options)
+    if not varying:
+        return once(False).trace
+    try:
+        found = once(True)
+    except Exception as error:
+        origin = leaks.origin_of_failure(error)
+        logger.info("Fixing the sizes, because of %r at %s.", error, origin)
+    else:
+        if found.doubt is None:
+            return found.trace
+        plain = once(found.doubt)
+        return (found if leaks.same_values(found.values, plain.values) else plain).trace
+    return once(origin).trace
+
+
+class _Found(NamedTuple):
+    trace: Trace
+    #: The tensors and constants that the model returned, stored and wrote.
+    values: list[Any]
+    #: Code that might have told a symbol from a number.
+    doubt: Origin | None
+
+
+def _trace(
+    roots: Sequence[Any],
+    flat: Flat,
+    call: Callable[[list[Any]], Any],
+    options: Options,
+    varying: bool | Origin,
+) -> _Found:
+    """With an `Origin` for `varying`, what would vary is fixed on account of that line."""
     # A change that no call would repeat, by another thread or to a cache, spoils a trace.
     themselves: set[int] = set()
     for attempt in range(1, _ATTEMPTS + 1):
-        with contextlib.closing(_Tracer(flat, options, themselves)) as tracer:
+        with contextlib.closing(_Tracer(flat, options, themselves, varying)) as tracer:
             work = functools.partial(tracer.attempt, roots, call, attempt)
             if finished := run_cleanly(functools.partial(observably, work), tracer.roll_back):
                 return finished
@@ -73,8 +120,14 @@ def _try_apart(body: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Any:
 
 
 class _Tracer:
-    def __init__(self, flat: Flat, options: Options, themselves: Collection[int] = ()) -> None:
-        self.flat, self.options = flat, options
+    def __init__(
+        self,
+        flat: Flat,
+        options: Options,
+        themselves: Collection[int] = (),
+        varying: bool | Origin = False,
+    ) -> None:
+        self.flat, self.options, self.varying = flat, options, varying
         self.snapshot = Snapshot()
         self.observer = Observer(self.snapshot, options.assume_constant)
         self.roots: Sequence[Any] = ()
@@ -84,18 +137,22 @@ class _Tracer:
         self.arguments = TracedArguments(flat, self.escapes, themselves)
         #: The arguments that the model would have recognised as its own, but for their stand-ins.
         self.recognised: set[int] = set()
+        self.outputs = Outputs(self.recorder.sizes)
         self._undone = False
         self.observer.refuse = self.recorder.refuse
         self.observer.on_loaded = self.memory.add_constant
 
     def close(self) -> None:
         """Break the cycles between the parts, which would keep the call's tensors alive."""
+        if self.memory.tape.numbers:
+            leaks.purge_caches(self.snapshot.places.values())
+        self.memory.symbols.close()
         for part in (self.escapes, self.recorder, self.memory, self.observer, self.arguments):
             vars(part).clear()
 
     def attempt(
         self, roots: Sequence[Any], call: Callable[[list[Any]], Any], number: int
-    ) -> Trace | None:
+    ) -> _Found | None:
         """Return the trace, unless it was spoilt."""
         with as_if_tracing(self._try):
             self.add_roots(roots)
@@ -138,7 +195,13 @@ class _Tracer:
         self, call: Callable[[list[Any]], Any], again: bool = False
     ) -> tuple[Flat, list[_Change]]:
         """Run the model, flatten what it returned and stored, and undo what it changed."""
+        symbols, varying = self.memory.symbols, self.varying
+        if varying is not False:
+            symbols.enable(self.observer.origin if varying is True else lambda: varying)
         self.arguments.add_tensors()
+        if isinstance(varying, Origin):
+            symbols.fix_all()
+            symbols.enabled = False
         autocast = autocast_state()
         try:
             with self.recorder.mode.active(), self.escapes:
@@ -148,6 +211,8 @@ class _Tracer:
                     self.recorder.refuse("leaves autocast changed. Use `with torch.autocast(...):`")
                 with dispatch.function_modes_off():
                     scripted.refuse_unseen_work(self.snapshot)
+                    if symbols.enabled and (origin := scripted.first_script(self.snapshot)):
+                        raise leaks.NeedsNumbers(origin)
                     changes: list[_Change] = [*self.arguments.changes(), *self._model_changes()]
                     result = self._flatten(returned, changes)
             if self.recorder.refusal is None:
@@ -165,7 +230,7 @@ class _Tracer:
         """Run the model as its next call would: on what the first run has left in it."""
         self.arguments.roll_back()
         with contextlib.closing(
-            _Tracer(self.flat, self.options, self.arguments.themselves)
+            _Tracer(self.flat, self.options, self.arguments.themselves, self.varying)
         ) as second:
             second.add_roots(self.roots)
             run_cleanly(functools.partial(second.run, call, again=True), second.roll_back)
@@ -185,7 +250,10 @@ class _Tracer:
             return [*found, self.snapshot.expiry()] if found and self.observer.world.use else found
 
     def _flatten(self, returned: Any, changes: Sequence[_Change]) -> Flat:
-        def find(value: Any) -> Outside | None:
+        def find(value: Any) -> Outside | Returned | None:
+            if is_varying(value):
+                with dispatch.unobserved():
+                    return self.outputs.number(number_in(value))
             return self.arguments.nodes.get(id(value)) or self.snapshot.places.get(id(value))
 
         def convert(array: Any) -> torch.Tensor:
@@ -201,9 +269,9 @@ class _Tracer:
         except SignatureError as error:
             raise TraceError(f"The model's {error}") from None
 
-    def finish(self, result: Flat, changes: Sequence[_Change]) -> Trace:
+    def finish(self, result: Flat, changes: Sequence[_Change]) -> _Found:
         snapshot, structure = self.snapshot, result.structure
-        self._refuse_hidden_tensors(structure)
+        self._refuse_hidden_values(structure, changes)
         self.escapes.check_unfollowed()
         own: dict[int, Leaf] = {}
         computed = {}
@@ -212,15 +280,15 @@ class _Tracer:
                 own[index] = Leaf(None, place)
             else:
                 computed[index] = tensor
-        outputs, planned = self.recorder.aside(plan_outputs, self.memory, computed)
+        planned = self.recorder.aside(self.outputs.plan, computed)
         edits = [(target, edit) for target, edit, _ in changes]
         model_edits = [(target, edit) for target, edit in edits if isinstance(target, Place)]
-        assembly = assemble(self.memory, outputs, reliance.replaced_places(model_edits))
+        assembly = assemble(self.memory, self.outputs, reliance.replaced_places(model_edits))
         seen = self.escapes.seen | {id(e.tensor) for e in self.memory.externals.values()}
         settings = self.observer.settings
         if self.recorder.uses_defaults:
             settings |= {torch.get_default_dtype, dispatch.default_device}
-        return Trace(
+        trace = Trace(
             **assembly._asdict(),
             result=structure,
             leaves=own | planned,
@@ -235,15 +303,36 @@ class _Tracer:
             traits=self.arguments.traits(),
             generators=reliance.lasting_generators(snapshot, self.recorder.generators),
         )
+        if self.varying is False:
+            return _Found(trace, [], None)
+        leaves = (*DATA, kinds.CONSTANT)
+        values = [
+            example(value.node.number) if is_varying(value) else value
+            for node, value in zip(structure.nodes, result.objects, strict=True)
+            if node.kind in leaves or is_varying(value)
+        ]
+        doubt = (
+            leaks.asks_for_types(self.observer.users_code()) if self.memory.tape.numbers else None
+        )
+        return _Found(trace, [*values, *trace.outputs[len(self.outputs.steps) :]], doubt)
 
-    def _refuse_hidden_tensors(self, result: Structure) -> None:
+    def _refuse_hidden_values(self, result: Structure, changes: Sequence[_Change]) -> None:
         """Refuse a closure, key or the like that would give every call this call's tensor."""
         memory, places = self.memory, self.snapshot.places
+        keys = [key for _, edit, _ in changes for key in (*edit.set_keys, *edit.removed_keys)]
+        if memory.symbols.enabled and (
+            leaks.purge_caches(places.values()) or leaks.hides_symbol(keys, places)
+        ):
+            raise leaks.NeedsNumbers(memory.tape.origin)
         for index, node in enumerate(result.nodes):
             whole = node.kind in (kinds.CONSTANT, kinds.SEALED) or node.kind.split
             fixed = [node.meta] if whole else node.keys or ()
+            if memory.symbols.enabled and leaks.hides_symbol(fixed, places):
+                raise leaks.NeedsNumbers(memory.tape.origin)
             for holder in (value for value in fixed if type(value) not in EXACT):
-                for tensor in () if id(holder) in places else tensors_near(holder, places):
+                for tensor in (
+                    () if id(holder) in places else objects_near(holder, torch.Tensor, places)
+                ):
                     if memory.known(tensor) and id(tensor) not in places:
                         raise TraceError(
                             f"The model's {result.node_paths[index]} keeps a tensor of the call "

@@ -9,7 +9,15 @@ from torch import Tensor, fx
 from structio.executors.host.bounds import SAFE, magnitude
 from structio.executors.host.kernels import allocates
 from structio.program import Program, spec_of
-from structio.program.passes.editing import Editor, arguments_of, aten, calls, operand_of, shape_of
+from structio.program.passes.editing import (
+    Editor,
+    arguments_of,
+    aten,
+    calls,
+    is_tensor,
+    operand_of,
+    shape_of,
+)
 
 _PRODUCTS = {aten.matmul.default, aten.bmm.default}
 #: The fused kernel wins by never storing the scores, so only when they outgrow the caches.
@@ -29,7 +37,7 @@ class _Scores(NamedTuple):
 def attend(query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """The fused kernel gives zeros for some rows that softmax makes NaN, so those go unfused."""
     hides = mask is not None and mask.dtype == torch.bool
-    safe = magnitude(query) * magnitude(keys) * query.shape[-1] * max(scale, 1) < _LARGEST_SCORE
+    safe = 0 < magnitude(query) * magnitude(keys) * query.shape[-1] * max(scale, 1) < _LARGEST_SCORE
     if safe and mask is not None:
         safe = not mask.all(-1).any() if hides else bool(mask.amax(-1).isfinite().all())
     if safe:
@@ -83,7 +91,7 @@ def _scores(node: Any) -> _Scores | None:
     hides = node.target is aten.masked_fill.Scalar and node.args[2] == -math.inf
     if (hides or node.target is aten.add.Tensor) and len(node.users) == 1 and not node.kwargs:
         node, mask = node.args[:2]
-        if not isinstance(mask, fx.Node) or not isinstance(node, fx.Node):
+        if not is_tensor(mask) or not is_tensor(node):
             return None
         if spec_of(mask).dtype != (torch.bool if hides else torch.float32):
             return None

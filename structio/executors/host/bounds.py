@@ -30,7 +30,7 @@ _NO_LARGER = {
 
 def magnitude(x: Tensor) -> float:
     """A bound on the absolute values. It is NaN if any of them is."""
-    return abs(x.amax().item()) + abs(x.amin().item())
+    return abs(x.amax().item()) + abs(x.amin().item()) if x.numel() else 0.0
 
 
 def gain(weight: Tensor, bias: Tensor | None) -> tuple[float, float]:

@@ -10,13 +10,14 @@ from torch import fx
 
 from structio.executors.host.kernels import IN_PLACE, POINTWISE, returns_own_memory
 from structio.executors.host.layouts import with_strides
-from structio.program import CHECKS, Program, TensorSpec, spec_of
+from structio.program import CHECKS, Program, TensorSpec, is_number, spec_of, varies
 from structio.program.operators import DISJOINT_VIEWS, is_view
 from structio.program.passes.editing import (
     are_alike,
     arguments_of,
     aten,
     is_pure,
+    is_tensor,
     may_raise,
     operand_of,
 )
@@ -75,6 +76,11 @@ def _is_view(node: fx.Node) -> bool:
     return target is with_strides or is_view(target)
 
 
+def _may_misfit(node: fx.Node) -> bool:
+    """Whether a call's sizes could be ones that the operation refuses."""
+    return any(is_number(x) or varies(x.meta.get("spec")) for x in node.all_input_nodes)
+
+
 class _Planner:
     def __init__(self, program: Program, steps: Sequence[fx.Node]) -> None:
         self.program = program
@@ -85,7 +91,7 @@ class _Planner:
         #: For each node on the way to a write, the input that it goes to.
         self.lineage = {n: x for x, output in self.targets.items() for n in _lineage(output)}
         self.last_check = max((self.position[n] for n in steps if n.target in CHECKS), default=-1)
-        fallible = (n for n in steps if may_raise(n) or not is_pure(n))
+        fallible = (n for n in steps if may_raise(n) or not is_pure(n) or _may_misfit(n))
         self.last_failure = max(map(self.position.__getitem__, fallible), default=-1)
         #: Each node's nearest ancestor that is not a view, and the views that may overlap.
         self.base: dict[fx.Node, fx.Node] = {}
@@ -100,7 +106,7 @@ class _Planner:
                 if node.target not in _WRITABLE_VIEWS or source in self.overlapping:
                     self.overlapping.add(node)
                 continue
-            own = node.target is operator.getitem or returns_own_memory(node)
+            own = node.target is operator.getitem or is_number(node) or returns_own_memory(node)
             self.buffers[node] = _Buffer(node, own)
             for buffer in dict.fromkeys(map(self.buffer_of, node.all_input_nodes)):
                 buffer.readers.append(node)
@@ -129,7 +135,7 @@ class _Planner:
     def overwrite(self, node: fx.Node, position: int) -> bool:
         """Have a node compute in one of its operands, if nothing will read that again."""
         x = node.args[position]
-        if not isinstance(x, fx.Node) or x in self.overlapping:
+        if not is_tensor(x) or x in self.overlapping:
             return False
         buffer = self.buffer_of(x)
         if not (buffer.private and are_alike(x, node) and self.may_write(node, buffer)):

@@ -24,6 +24,7 @@ class Host:
     With `cuda_graphs`, a program that is all on one GPU is recorded as a CUDA graph and replayed.
     """
 
+    takes_sizes = True
     #: For subclasses that do not call `__init__`.
     cuda_graphs = False
 
@@ -43,7 +44,9 @@ class Host:
         return weight_limit()
 
     def compile(self, program: Program, context: Context) -> "HostExecutable":
-        return HostExecutable(program, Graphs(context) if self.cuda_graphs else None)
+        return HostExecutable(
+            program, Graphs(context) if self.cuda_graphs and not program.dynamic else None
+        )
 
 
 class HostExecutable:

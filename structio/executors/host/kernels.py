@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx
 
-from structio.program import CHECKS, spec_of
+from structio.program import CHECKS, spec_of, varies
 from structio.program.operators import is_view, may_alias, overloads
-from structio.program.passes.editing import arguments_of, aten, operand_of, shape_of
+from structio.program.passes.editing import arguments_of, aten, is_tensor, operand_of, shape_of
 from structio.program.passes.views import SCATTERS
+from structio.program.sizes import PLAIN_FUNCTIONS
 from structio.torch_private import bindings
 from structio.torch_private.operators import Operator
 
@@ -83,6 +84,8 @@ def _binding(op: Operator, suffix: str = "") -> Callable[..., Any]:
 def _slice(node: fx.Node) -> Call | None:
     named, x = arguments_of(node), operand_of(node)
     size = shape_of(x)[named["dim"]]
+    if varies(size) or len(node.all_input_nodes) > 1:
+        return None
     start, end, step = slice(named["start"], named["end"], named["step"]).indices(size)
     return (
         (torch.narrow, (x, named["dim"], start, end - start), {})
@@ -105,7 +108,7 @@ def _filled(like: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 def _arithmetic(node: fx.Node) -> Call | None:
     """Wrap a Python number in advance, which torch would otherwise do, and cast, on every call."""
     x, number = node.args[:2]
-    if not isinstance(x, fx.Node) or type(number) not in (int, float):
+    if not is_tensor(x) or type(number) not in (int, float):
         return None
     spec = spec_of(node)
     wide = spec.dtype in (torch.float32, torch.float64, torch.int64)
@@ -130,13 +133,18 @@ _SPECIAL: dict[object, Callable[[fx.Node], Call | None]] = {
 
 def call_for(node: fx.Node) -> Call:
     """Return the cheapest call that computes a node."""
-    target: Any = node.target
+    target: Any = PLAIN_FUNCTIONS.get(node.target, node.target)
     if target in _SPECIAL and (call := _SPECIAL[target](node)):
         return call
     if not isinstance(target, Operator):
         return target, node.args, dict(node.kwargs)
     # A method cannot be called on a number, which ATen takes in place of a tensor.
-    direct = not node.args or isinstance(node.args[0], fx.Node | list | tuple)
+    direct = (
+        target in CHECKS
+        or not node.args
+        or is_tensor(node.args[0])
+        or isinstance(node.args[0], list | tuple)
+    )
     function = _binding(target) if direct else bindings.boxed_binding(target)
     return function, node.args, dict(node.kwargs)
 

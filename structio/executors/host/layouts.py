@@ -7,7 +7,8 @@ from torch import Tensor, fx
 
 from structio.executors.host.kernels import KNOWN
 from structio.executors.host.windows import reads_only_padding
-from structio.program import CHECKS, Program, TensorSpec, is_random, spec_of
+from structio.program import CHECKS, Program, TensorSpec, is_number, is_random, spec_of, varies
+from structio.program.graph import dense_strides
 from structio.program.operators import CONVOLUTIONS
 from structio.program.passes.editing import (
     Editor,
@@ -22,7 +23,12 @@ from structio.torch_private.operators import Operator
 _REINTERPRETING = {aten.view.dtype, aten.view_as_complex.default}
 
 
-def with_strides(x: Tensor, strides: tuple[int, ...], aligned: bool) -> Tensor:
+def with_strides(x: Tensor, strides: tuple[int, ...], aligned: bool, varying: bool) -> Tensor:
+    """If the sizes are `varying`, the strides give only the order of the dimensions."""
+    if varying:
+        order = sorted(range(x.dim()), key=lambda dim: -strides[dim])
+        dense = dense_strides([x.size(dim) for dim in order])
+        strides = tuple(dense[order.index(dim)] for dim in range(x.dim()))
     if x.stride() == strides and not (aligned and x.storage_offset() % 16):
         return x
     return x.new_empty_strided(x.shape, strides).copy_(x)
@@ -35,14 +41,13 @@ def pin_layouts(program: Program) -> None:
         if not isinstance(op, Operator) or op in CHECKS or op.namespace == "structio":
             continue
         fragile = is_random(node) or (op in CONVOLUTIONS and reads_only_padding(node))
-        if (op in KNOWN or is_pointwise(node)) and not fragile:
+        if (op in KNOWN or is_pointwise(node) or is_number(node)) and not fragile:
             continue
         for x in node.all_input_nodes:
             spec = x.meta.get("spec")
-            if x.op != "placeholder" and isinstance(spec, TensorSpec) and spec.numel:
-                pinned = Editor(node).call(
-                    with_strides, x, _without_overlap(spec), op in _REINTERPRETING
-                )
+            if x.op != "placeholder" and isinstance(spec, TensorSpec) and spec.numel != 0:
+                layout = _without_overlap(spec.example()), op in _REINTERPRETING, varies(spec)
+                pinned = Editor(node).call(with_strides, x, *layout)
                 node.replace_input_with(x, pinned)
 
 

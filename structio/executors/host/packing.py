@@ -14,17 +14,27 @@ from torch import Tensor, fx
 
 from structio.executors.host.bounds import bound_layers
 from structio.executors.host.epilogue import Epilogue, convolve_and_clamp, epilogue_of
+from structio.executors.host.kernels import allocates
 from structio.executors.host.layouts import lone_convolutions
 from structio.executors.host.windows import per_side, reads_only_padding
-from structio.program import Program, origin_of, spec_of
+from structio.program import Program, origin_of, spec_of, varies
 from structio.program.operators import CONVOLUTIONS
-from structio.program.passes.editing import Editor, arguments_of, aten, calls, shape_of
+from structio.program.passes.editing import (
+    Editor,
+    arguments_of,
+    aten,
+    calls,
+    shape_of,
+    tensor_operands,
+)
 from structio.program.passes.layers import is_plain_linear
 from structio.program.passes.weight_only import weight_only_nodes
 from structio.torch_private import onednn
 
 #: A call to oneDNN costs 45 µs, which a matrix product earns back from this many multiplications.
 _SMALLEST_PRODUCT = 6_000_000
+#: Where the rows vary, a weight of this many elements is worth a call to oneDNN.
+_SMALLEST_WEIGHT = 100_000
 #: With fewer rows than this, reading the weights takes the time.
 _FEWEST_ROWS = 32
 #: From this many rows, torch's own product beats oneDNN's on weights that are not packed.
@@ -77,7 +87,9 @@ def lower_to_onednn(program: Program) -> None:
 
 
 def _suits(node: fx.Node, known: set[fx.Node]) -> bool:
-    specs = map(spec_of, (node, *node.all_input_nodes))
+    if node.target in CONVOLUTIONS and varies(spec_of(node)):
+        return False
+    specs = map(spec_of, (node, *tensor_operands(node)))
     return (
         node.args[0] not in known
         and all(s.dtype == torch.float32 and s.device.type == "cpu" and s.numel for s in specs)
@@ -88,6 +100,8 @@ def _suits(node: fx.Node, known: set[fx.Node]) -> bool:
 def _lower_linear(node: fx.Node, known: set[fx.Node], bound: fx.Node | None) -> None:
     x, weight, bias = arguments_of(node).values()
     rows, (outputs, inputs) = math.prod(shape_of(x)[:-1]), shape_of(weight)
+    if varies(shape_of(x)):
+        return _lower_linear_of_any_rows(node, known)
     if not _is_large(rows, weight):
         return
     as_stored = weight.op == "placeholder" and spec_of(weight).stride == (inputs, 1)
@@ -109,6 +123,26 @@ def _lower_linear(node: fx.Node, known: set[fx.Node], bound: fx.Node | None) -> 
     else:
         return
     _finish(edit, result, node)
+
+
+def _lower_linear_of_any_rows(node: fx.Node, known: set[fx.Node]) -> None:
+    """A convolution's packing depends on the rows, but this one serves them all."""
+    x, weight, bias = arguments_of(node).values()
+    if weight in known and spec_of(weight).numel >= _SMALLEST_WEIGHT:
+        epilogue = epilogue_of(node, None)
+        edit = Editor(epilogue.last)
+        operands = x, edit.call(onednn.pack_linear, weight), _dense(edit, bias)
+        _finish(
+            edit, edit.call(_multiply, *operands, *epilogue.activation, like=spec_of(node)), node
+        )
+
+
+@allocates
+def _multiply(x: Tensor, packed: Tensor, *rest: Any) -> Tensor:
+    if x.size(-1) != packed.size(1) or not x.numel():  # oneDNN checks for neither.
+        return torch.nn.functional.linear(x, packed.to_dense())
+    result: Tensor = onednn.linear()(x, packed, *rest)
+    return result
 
 
 def _finish(edit: Editor, result: fx.Node, layer: fx.Node) -> None:

@@ -10,7 +10,7 @@ from torch import fx
 
 from structio.program import Program, spec_of
 from structio.program.operators import MATRIX_PRODUCTS, PRODUCTS
-from structio.program.passes.editing import Editor, is_pure
+from structio.program.passes.editing import Editor, is_pure, is_tensor
 from structio.torch_private import onednn
 
 #: With fewer rows, reading the weights takes the time, and widening them would double it.
@@ -37,7 +37,7 @@ def _widen(node: fx.Node) -> None:
     edit, spec = Editor(node), spec_of(node)
 
     def wide(x: fx.Node) -> fx.Node:
-        return edit.cast(x, torch.float32) if spec_of(x).dtype == spec.dtype else x
+        return edit.cast(x, torch.float32) if is_tensor(x) and spec_of(x).dtype == spec.dtype else x
 
     arguments: Any = fx.node.map_arg((node.args, node.kwargs), wide)
     assert callable(node.target)

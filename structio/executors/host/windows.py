@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import fx
 
+from structio.program import is_number, varies
 from structio.program.passes.editing import arguments_of, shape_of
 
 
@@ -20,14 +21,27 @@ def reads_only_padding(node: fx.Node) -> bool:
     """
     named = arguments_of(node)
     kernel = shape_of(named["weight"])[2:]
+    if varies(kernel) or any(map(is_number, node.all_input_nodes)):
+        return True
     sides = len(kernel)
     strides, dilations = (per_side(named[name], sides) for name in ("stride", "dilation"))
     if named["padding"] == "same":
         paddings = tuple(d * (k - 1) // 2 for d, k in zip(dilations, kernel, strict=True))
     else:
         paddings = per_side(0 if named["padding"] == "valid" else named["padding"], sides)
+    if varies(shape_of(node)[-sides:]):
+        return any(map(_may_be_blind, kernel, strides, paddings, dilations))
     sizes, results = (shape_of(x)[-sides:] for x in (node.all_input_nodes[0], node))
     return any(map(_is_blind, sizes, results, kernel, strides, paddings, dilations))
+
+
+def _may_be_blind(taps: int, stride: int, padding: int, dilation: int) -> bool:
+    """An input that is longer than the padding is always reached, by the first window or a step."""
+    for size in range(1, padding + dilation + stride + 1):
+        results = (size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
+        if results > 0 and _is_blind(size, results, taps, stride, padding, dilation):
+            return True
+    return False
 
 
 def _is_blind(size: int, results: int, taps: int, stride: int, padding: int, dilation: int) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from structio.program.graph import Program, spec_of
-from structio.program.passes.editing import Editor, aten, calls
+from structio.program.passes.editing import Editor, aten, calls, is_tensor
 
 # A pattern is X, a number, or an operation followed by its operands' patterns. Sums and products
 # are flattened, so their operands match in any order and grouping.
@@ -39,7 +39,7 @@ _MOST_OPERANDS = 4
 
 def recognise_activations(program: Program) -> None:
     for node in calls(program, {_MUL}):
-        factors = [x for x in _operands(node) if isinstance(x, fx.Node)]
+        factors = list(filter(is_tensor, _operands(node)))
         if len(factors) != 2 or not spec_of(node).dtype.is_floating_point:
             continue
         matches = (

@@ -7,6 +7,7 @@ from structio.program.graph import Program, origin_of, spec_of
 from structio.program.operators import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from structio.program.passes.editing import Editor, arguments_of, aten, calls, shape_of
 from structio.program.passes.weight_only import keep_finite, weight_only_nodes
+from structio.program.sizes import varies
 
 #: Each layer, with the dimension of its weight that runs over output channels.
 _LAYERS: dict[object, int] = {
@@ -95,6 +96,7 @@ def expand_batch_norm(program: Program) -> None:
         if (
             not arguments_of(node)["training"]
             and x not in known
+            and not varies(spec.shape[1])
             and known.issuperset(statistics)
             and spec.dtype in _WIDE
             and all(spec_of(each).dtype == spec.dtype for each in statistics)

@@ -1,13 +1,15 @@
 """Reading nodes, and writing new ones in their place."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx
 
 from structio.program.graph import Program, TensorSpec, has_side_effect, origin_of, spec_of
 from structio.program.operators import call_may_raise
+from structio.program.sizes import ARITHMETIC, READ_NUMBER, READ_SIZE, Size, is_number, varies
 from structio.torch_private.bindings import CAST
 from structio.torch_private.operators import Operator, named_arguments
 
@@ -49,6 +51,16 @@ def operand_of(node: fx.Node, position: int = 0) -> fx.Node:
 
 def shape_of(node: fx.Node) -> tuple[int, ...]:
     return spec_of(node).shape
+
+
+def tensor_operands(node: fx.Node) -> list[fx.Node]:
+    """Return the nodes that a node reads, except those that give numbers."""
+    return [x for x in node.all_input_nodes if not is_number(x)]
+
+
+def is_tensor(value: object) -> TypeGuard[fx.Node]:
+    """Whether an argument is a tensor, and not a constant or a computed number."""
+    return isinstance(value, fx.Node) and not is_number(value)
 
 
 def are_alike(a: fx.Node, b: fx.Node) -> bool:
@@ -104,10 +116,47 @@ class Editor:
 
     def compute(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         """Add a call whose result is not a tensor."""
+        args = tuple(map(self.argument, args))
         with self.node.graph.inserting_before(self.node):
             new = self.node.graph.create_node("call_function", target, args, kwargs, name="t")
         new.meta.update(spec=None, origin=origin_of(self.node))
         return new
+
+    def argument(self, value: Any) -> Any:
+        """Replace each `Size` in an argument by a node that gives it."""
+        if type(value) is Size:
+            found = self._size(value)
+            assert found is not None, f"No tensor before {self.node} has the size {value}."
+            return found
+        return list(map(self.argument, value)) if varies(value) else value
+
+    def _size(self, size: int) -> Any:
+        """Reading a computed tensor's size keeps it alive and unfused, so that comes last."""
+        if type(size) is not Size:
+            return size
+        graph = self.node.graph
+        for target in (READ_SIZE, READ_NUMBER, *ARITHMETIC.values()):
+            for node in graph.find_nodes(op="call_function", target=target, sort=False):
+                if size == node.meta["spec"] and node < self.node:
+                    return node
+        found = self._read(size, reversed(graph.find_nodes(op="placeholder", sort=False)))
+        if found is None and size.parts and None not in (parts := [*map(self._size, size.parts)]):
+            found = self.compute(operator.mul, *parts)
+        found = found or self._read(size, self._earlier())
+        if found is not None:
+            found.meta["spec"] = size
+        return found
+
+    def _read(self, size: Size, nodes: Iterable[fx.Node]) -> fx.Node | None:
+        for node in nodes:
+            if isinstance(spec := node.meta.get("spec"), TensorSpec) and size in spec.shape:
+                return self.compute(READ_SIZE, node, spec.shape.index(size))
+        return None
+
+    def _earlier(self) -> Iterator[fx.Node]:
+        node = self.node
+        while (node := node.prev).op == "call_function":
+            yield node
 
     def reshape(self, x: fx.Node, shape: Sequence[int]) -> fx.Node:
         if x.target is aten.reshape.default:

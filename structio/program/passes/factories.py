@@ -2,6 +2,7 @@
 
 from structio.program.graph import Program, spec_of
 from structio.program.passes.editing import Editor, arguments_of, aten, calls
+from structio.program.sizes import varies
 
 #: Each operation, with the value that it fills in, if that is not an argument.
 _FILLS: dict[object, int | None] = {
@@ -18,7 +19,7 @@ def detach_factories(program: Program) -> None:
     """Rewrite `x.new_zeros(...)` and its like as `full`, so that masks built on them can fold."""
     for node in calls(program, _FILLS):
         spec, edit = spec_of(node), Editor(node)
-        if spec == spec.dense():
+        if spec == spec.dense() and not varies(spec):
             value = arguments_of(node).get("fill_value", _FILLS[node.target])
             options = {"dtype": spec.dtype, "device": spec.device}
             full = edit.compute(aten.full.default, list(spec.shape), value, **options)

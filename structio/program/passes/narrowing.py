@@ -17,6 +17,7 @@ from structio.program.passes.editing import (
     shape_of,
 )
 from structio.program.passes.rows import sources_of_rows
+from structio.program.sizes import varies
 
 #: A slice that keeps more than this share saves less than the strided reads cost.
 _LARGEST_SHARE = 0.5
@@ -33,6 +34,11 @@ def _rows_taken(user: fx.Node) -> _Rows | None:
         return None
     named, shape = arguments_of(user), shape_of(operand_of(user))
     dim = named["dim"] % len(shape)
+    if len(user.all_input_nodes) > 1:
+        return None
+    if varies(shape[dim]):
+        index = named.get("index", -1)
+        return _Rows(dim, index, index + 1) if index >= 0 else None
     if user.target is aten.select.int:
         start = named["index"] % shape[dim]
         return _Rows(dim, start, start + 1)
@@ -70,7 +76,8 @@ def _rows_needed(
             return None
     if len(needs) != 1 or (need := needs.pop()) is None:
         return None
-    return need if need.end - need.start <= _LARGEST_SHARE * shape_of(node)[need.dim] else None
+    size = shape_of(node)[need.dim]
+    return need if varies(size) or need.end - need.start <= _LARGEST_SHARE * size else None
 
 
 def _narrow(
@@ -83,7 +90,7 @@ def _narrow(
         if (x := operand_of(node, position)) not in narrowed:
             node.update_arg(position, Editor(node).slice(x, dim, rows.start, rows.end))
     if node.target is aten.reshape.default:
-        node.update_arg(1, list(shape))
+        node.update_arg(1, Editor(node).argument(list(shape)))
     for user in [user for user in node.users if user not in narrowed]:
         edit = Editor(user)
         edit.replace(

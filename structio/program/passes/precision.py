@@ -9,7 +9,7 @@ from structio.program.checks import CHECKS
 from structio.program.graph import Program, TensorSpec, spec_of
 from structio.program.operators import PRODUCTS, REARRANGING, overloads
 from structio.program.passes import simplify
-from structio.program.passes.editing import Editor, aten, is_pure
+from structio.program.passes.editing import Editor, aten, is_pure, tensor_operands
 from structio.program.passes.redundancy import remove_dead_code
 from structio.program.passes.weight_only import weight_only_nodes
 
@@ -31,7 +31,7 @@ def with_precision(program: Program, dtype: torch.dtype) -> Program:
     low: dict[fx.Node, fx.Node] = {}
     computed_low: set[fx.Node] = set()
     for node in program.operations:
-        operands = node.all_input_nodes
+        operands = tensor_operands(node)
         if node in kept or not _is_float32(node) or not is_pure(node):
             continue
         follows = node.target in _FOLLOWERS and computed_low.issuperset(operands)

@@ -12,6 +12,7 @@ from structio.program.passes.editing import (
     aten,
     is_pointwise,
     is_pure,
+    is_tensor,
     operand_of,
     shape_of,
 )
@@ -22,14 +23,13 @@ from structio.program.passes.layers import is_plain_linear
 Sources = Mapping[int, int] | None
 
 
-def _broadcast(node: fx.Node, dim: int, positions: range) -> dict[int, int]:
+def _broadcast(node: fx.Node, dim: int, positions: range) -> Sources:
     back = dim - len(shape_of(node))
-    operands = {i: x for i, x in enumerate(node.args) if i in positions and isinstance(x, fx.Node)}
-    return {
-        i: len(shape_of(x)) + back
-        for i, x in operands.items()
-        if len(shape_of(x)) >= -back and shape_of(x)[back] > 1
-    }
+    shapes = {i: shape_of(x) for i, x in enumerate(node.args) if i in positions and is_tensor(x)}
+    spanning = {i: s for i, s in shapes.items() if len(s) >= -back and s[back] != 1}
+    if any(shape[back] != shape_of(node)[dim] for shape in spanning.values()):
+        return None  # It may be broadcast on some calls.
+    return {i: len(shape) + back for i, shape in spanning.items()}
 
 
 def _pointwise(node: fx.Node, dim: int) -> Sources:

@@ -22,7 +22,7 @@ def _size(node: fx.Node) -> int:
 
 
 def split_large_batches(program: Program) -> None:
-    if all(_size(node) <= _LARGEST_BYTES for node in program.operations):
+    if program.dynamic or all(_size(node) <= _LARGEST_BYTES for node in program.operations):
         return
     known = weight_only_nodes(program)
     for stretch in list(

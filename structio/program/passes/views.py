@@ -17,6 +17,7 @@ from structio.program.passes.editing import (
     operand_of,
     shape_of,
 )
+from structio.program.sizes import varies
 
 #: Each operation that writes a view back into its base, with that view.
 SCATTERS: dict[object, Any] = {
@@ -31,7 +32,8 @@ def _reshape(node: fx.Node) -> fx.Node | None:
     # A reshape copies by itself when it has to.
     while x.target is aten.clone.default or x.target is aten.reshape.default:
         x = operand_of(x)
-    if node.target is aten.reshape.default and x is node.args[0] and not are_alike(node, x):
+    simple = node.target is aten.reshape.default or varies(shape_of(node))
+    if simple and x is node.args[0] and not are_alike(node, x):
         return None
     return Editor(node).reshape(x, shape_of(node))
 
@@ -85,7 +87,7 @@ def _scatter(node: fx.Node) -> fx.Node | None:
 
 
 def _cat(node: fx.Node) -> fx.Node | None:
-    parts = [part for part in arguments_of(node)["tensors"] if spec_of(part).numel]
+    parts = [part for part in arguments_of(node)["tensors"] if spec_of(part).numel != 0]
     return parts[0] if len(parts) == 1 and are_alike(node, parts[0]) else None
 
 

@@ -12,6 +12,7 @@ from torch import fx
 from structio.errors import DeviceError
 from structio.program.graph import Program, TensorSpec, origin_of
 from structio.program.passes.editing import is_pure
+from structio.program.sizes import is_number, varies
 
 #: A value is worth keeping if it is no larger than this, or than what it is computed from.
 ALWAYS_KEPT_BYTES = 1 << 20
@@ -53,6 +54,8 @@ def weight_only_nodes(program: Program) -> set[fx.Node]:
     for node in program.operations:
         sources = node.all_input_nodes
         if not (all(map(known.__contains__, sources)) and is_pure(node)):
+            continue
+        if is_number(node) or varies(node.meta.get("spec")):
             continue
         size = _nbytes(node)
         largest = max(map(known.__getitem__, sources), default=0)

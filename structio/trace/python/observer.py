@@ -10,7 +10,7 @@ import torch
 
 from structio.program import Origin
 from structio.state.libraries import is_library, is_ours
-from structio.state.readers import tensors_near
+from structio.state.readers import objects_near
 from structio.torch_private import dispatch
 from structio.torch_private.tensors import unsupported_tensor
 from structio.trace.python import printing
@@ -55,7 +55,7 @@ class Observer:
         self._exits = contextlib.ExitStack()
         #: By the identity of each code that has run, since its hash is slow. None is for our own.
         self._usages: dict[int, Usage | None] = {}
-        self._codes: list[types.CodeType] = []
+        self._codes: list[tuple[types.CodeType, bool]] = []
         #: What a function reaches outside: by its code's identity, or by its owner and name.
         self._sources: dict[object, Source | None] = {}
         #: The frame of a call that goes unobserved, and the event that began that call.
@@ -64,7 +64,8 @@ class Observer:
         #: While a loader builds tensors from raw memory, what hides that from the modes.
         self._loading: contextlib.ExitStack | None = None
         self._top: types.FrameType | None = None
-        self._hidden: Any = None
+        self._hidden: list[Any] = []
+        self._hiding = False
         self._module_names: dict[int, str] = {}
 
     @contextlib.contextmanager
@@ -95,9 +96,8 @@ class Observer:
             return
         usage = self._usages.get(id(frame.f_code), _NEW)
         if event == "c_return":
-            if self._hidden is not None and not collector.running:
-                dispatch.push_function_mode(self._hidden)
-                self._hidden = None
+            while self._hidden and not collector.running:
+                dispatch.push_function_mode(self._hidden.pop())
         elif (usage is None and not self._flow.sites) or collector.running:
             return
         elif event == "call":
@@ -122,7 +122,7 @@ class Observer:
                     self._flow.returned(value, frame)
             if self._loading is not None:
                 with self._loading:
-                    for tensor in tensors_near(result):
+                    for tensor in objects_near(result, torch.Tensor):
                         if not unsupported_tensor(tensor):
                             self.on_loaded(tensor)
                 self._loading = None
@@ -158,7 +158,7 @@ class Observer:
             self._exits.enter_context(torch.compiler.set_stance("force_eager"))
         if "set_grad_enabled" in code.co_names and not library:
             self.settings.add(torch.is_grad_enabled)  # What it sets may be a change next time.
-        self._codes.append(code)
+        self._codes.append((code, library))
         usage = self._usages[id(code)] = None if is_ours(module) else usage_of(code, module)
         if usage is not None:
             with dispatch.unobserved():
@@ -184,6 +184,12 @@ class Observer:
         if usage is None:
             return
         name = function.__qualname__
+        if self._hiding and name.startswith("_has_torch_function"):
+            self._hiding = False
+            self._hidden = [
+                dispatch.pop_function_mode() for _ in range(dispatch.function_mode_count())
+            ]
+            return
         key = function.__module__ or type(function.__self__), name
         if key not in self._sources:
             self._sources[key] = native_source(function)
@@ -200,9 +206,25 @@ class Observer:
                     self.settings.update(settings_behind(function))
         elif frame.f_code is _ENCODER and function is torch.overrides.has_torch_function:
             # It would see the trace's mode and leave eager's path, which zeroes padded rows.
-            self._hidden = dispatch.pop_function_mode()
+            self._hidden = [dispatch.pop_function_mode()]
         elif self.on_extension is not None:
             self.on_extension(frame, function)
+
+    def is_observing(self) -> bool:
+        return self._aside is None and sys.getprofile() == self._event and not collector.running
+
+    @contextlib.contextmanager
+    def hiding_modes_once(self) -> Iterator[None]:
+        """Have the next of torch's functions that looks for a function mode find none."""
+        self._hiding = True
+        try:
+            yield
+        finally:
+            self._hiding = False
+
+    def users_code(self) -> Iterator[types.CodeType]:
+        """Yield the code that has run, except that of libraries."""
+        return (code for code, library in self._codes if not library)
 
     def origin(self) -> Origin:
         """Return the innermost module being run, and the innermost line of the user's code."""

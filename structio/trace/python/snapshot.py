@@ -14,7 +14,7 @@ import torch
 from structio.errors import TraceError
 from structio.state.libraries import is_library, is_ours, is_patch
 from structio.state.places import CLASS_FORM, Namespace, Place, ReaderForm, state_form
-from structio.state.readers import CACHED_FUNCTION, may_evict, tensors_near
+from structio.state.readers import CACHED_FUNCTION, may_evict, objects_near
 from structio.torch_private.tensors import storage_id
 from structio.trace.python.authorship import could_make
 from structio.trace.python.bytecode import Usage
@@ -135,7 +135,7 @@ class Snapshot:
             if place.is_tensor and storage_id(place.obj) == storage_id(tensor):
                 return place
             if place.form.kind is kinds.SEALED and any(
-                t is tensor for t in tensors_near(place.obj)
+                t is tensor for t in objects_near(place.obj, torch.Tensor)
             ):
                 return self._place(tensor, None, f"a tensor kept by {place.path}")
         return None

@@ -1,13 +1,12 @@
 """Views and writes, expressed without either: each write makes a new value of the whole buffer."""
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from structio.errors import TraceError
-from structio.program import TensorSpec
+from structio.program import TensorSpec, varies
 from structio.program.layout import View, memory_order, positions, repeats_elements
 from structio.torch_private.dispatch import CONJUGATE, NEGATIVE, RESHAPES, aten
 from structio.torch_private.operators import named_arguments
@@ -69,13 +68,20 @@ class Value:
         derivations = (value.derivation for value in self.lineage())
         return (how for how in derivations if how is not None and how.op is DYNAMIC_SELECT)
 
+    def varies(self) -> bool:
+        """Whether its sizes or its place in its root differ between calls."""
+        return any(
+            varies(value.spec.shape) or (value.derivation and varies(value.derivation.args))
+            for value in self.lineage()
+        )
+
     def changes_signs(self) -> bool:
         """Whether a conjugate or negative view lies between this value and its root."""
         return any(v.derivation and v.derivation.op in _SIGNS for v in self.lineage())
 
     @property
     def view(self) -> View:
-        return View(self.spec.shape, self.spec.stride, self.offset // self.spec.dtype.itemsize)
+        return View(*self.spec.example()[1:3], self.offset // self.spec.dtype.itemsize)
 
 
 def read(tape: Tape, value: Value) -> Step:
@@ -108,14 +114,6 @@ def _derive(tape: Tape, parent: Step, value: Value) -> Step:
     if lazy or op in (aten.view.dtype, aten.view_as_complex.default):
         parent = _contiguous(tape, parent)
     return tape.add(op, (parent, *args), value.spec, **kwargs)
-
-
-def pieces(op: Any, dim: int, results: Sequence[torch.Tensor]) -> list[Derivation]:
-    """Derive each result of a split by itself, so that a write to it has an inverse."""
-    if op is aten.unbind.int:
-        return [Derivation(aten.select.int, (dim, i), {}) for i in range(len(results))]
-    ends = itertools.accumulate((piece.shape[dim] for piece in results), initial=0)
-    return [Derivation(aten.slice.Tensor, (dim, *cut), {}) for cut in itertools.pairwise(ends)]
 
 
 def write(tape: Tape, value: Value, step: Step) -> None:
@@ -151,6 +149,8 @@ def _put_row(tape: Tape, old: Step, row: Step, dim: int, index: Step) -> Step:
 
 def fix_offset(tape: Tape, value: Value) -> None:
     """Hold the program to the positions that put `value` where it is in memory."""
+    if value.varies():
+        tape.fix_sizes()
     for _, (_, index, position), _ in value.selections():
         expected = torch.tensor([position], dtype=index.spec.dtype, device=index.spec.device)
         tape.add(torch.ops.structio.check_value.default, (index, tape.constant(expected)), None)
@@ -188,7 +188,7 @@ def _positions_in_root(tape: Tape, value: Value) -> Step:
 
 
 def _gather(tape: Tape, root: Step, value: Value) -> Step:
-    spec, base = value.spec, value.root.spec
+    spec, base = value.spec.example(), value.root.spec.example()
     order, base_order = memory_order(spec), memory_order(base)
     if (
         order

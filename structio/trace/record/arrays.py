@@ -46,6 +46,7 @@ class Arrays:
         """Give the model an array over a tensor's memory."""
         memory = self.recorder.memory
         with unobserved():
+            self.recorder.aside(self.recorder.sizes.fix, [tensor])
             if self.recorder.aside(memory.current, tensor) is not tensor:
                 raise self.recorder.refuse("hands NumPy a tensor that it has written. Clone it")
             array: TracedArray = tensor.numpy(force=True).view(TracedArray)

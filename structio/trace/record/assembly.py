@@ -1,6 +1,6 @@
 """Make the `Program` from a finished tape: which tensors are weights, inputs and effects."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from structio.program.layout import overlaps
 from structio.state.places import Place
 from structio.trace.record import aliasing
 from structio.trace.record.memory import External, Memory
-from structio.trace.record.tape import Step
+from structio.trace.record.outputs import Outputs
 from structio.trace.result import Outside
 
 
@@ -21,11 +21,12 @@ class Assembly(NamedTuple):
     weights: list[Place | torch.Tensor]
     inputs: list[Outside]
     overlap: frozenset[tuple[int, int, int]]
+    outputs: list[torch.Tensor]
 
 
-def assemble(memory: Memory, results: Sequence[Step], replaced: Collection[Place]) -> Assembly:
+def assemble(memory: Memory, planned: Outputs, replaced: Collection[Place]) -> Assembly:
     """`replaced` are the model's tensors that each call swaps for others: they are inputs."""
-    tape = memory.tape
+    tape, results = memory.tape, planned.steps
     written = [external for external in memory.externals.values() if external.shadow is not None]
     outputs = [*results, *(aliasing.read(tape, external.value) for external in written)]
     first_use = {e.placeholder: float(len(tape.steps)) for e in written} | tape.needed(outputs)
@@ -48,4 +49,5 @@ def assemble(memory: Memory, results: Sequence[Step], replaced: Collection[Place
         [*(external.source for external in weights), *constants.values()],
         [external.source for external in inputs],
         overlaps(tensors, set(writes.values())),
+        [*planned.values, *(memory.current(external.tensor) for external in written)],
     )

@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +22,7 @@ from structio.trace.record import aliasing, history, indexing
 from structio.trace.record.memory import External
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import tensors_in
+from structio.trace.sizes.queries import QUERIES
 
 if TYPE_CHECKING:
     from structio.trace.record.arrays import Arrays
@@ -38,6 +40,7 @@ class Escapes(TorchFunctionMode):
         #: While `nn.TransformerEncoder` would use nested tensors, which positions are padding.
         self.padding: Tensor | None = None
         self._arrays: Arrays | None = None
+        self._inside: Any = None
 
     @property
     def arrays(self) -> "Arrays":
@@ -55,9 +58,36 @@ class Escapes(TorchFunctionMode):
             self.seen.update(map(id, kwargs.values()))
         if autograd.differentiating():
             raise self.recorder.refuse(history.DERIVATIVES)
+        if not self.recorder.memory.symbols.enabled:
+            return self._handle(func, args, kwargs or {})
+        self.recorder.announced += 1
+        try:
+            query = QUERIES.get(func)
+            answer = query(self, func, *args, **(kwargs or {})) if query else NotImplemented
+            return self._handle(func, args, kwargs or {}) if answer is NotImplemented else answer
+        finally:
+            self.recorder.announced -= 1
+
+    def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         if handler := _cond if dispatch.is_cond(func) else _HANDLERS.get(func):
-            return handler(self, func, *args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
+            return handler(self, func, *args, **kwargs)
+        return self.go_on(func, args, kwargs)
+
+    def go_on(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Make a call that was held up. One written in Python may ask for sizes, so is followed."""
+        varying = self.recorder.tape.numbers and self.recorder.memory.symbols.enabled
+        # A method that calls the one which it overrides is announced again under its own name.
+        if type(func) is not FunctionType or not varying or func is self._inside:
+            return func(*args, **kwargs)
+        if not self.observer.is_observing():
+            self.privately(self.recorder.sizes.fix, (args, kwargs))
+            return func(*args, **kwargs)
+        outer, self._inside = self._inside, func
+        try:
+            with self, self.observer.hiding_modes_once():
+                return func(*args, **kwargs)
+        finally:
+            self._inside = outer
 
     def check_unfollowed(self) -> None:
         """Check the tensors whose values left as text, or into NumPy never to come back."""
@@ -92,6 +122,7 @@ def _from_data(escapes: Escapes, func: Any, *args: Any, **kwargs: Any) -> Any:
     _read_arrays(data)
     if not tensors_in(data):
         return func(*args, **kwargs)
+    escapes.privately(escapes.recorder.sizes.fix, data)
     like = escapes.privately(lambda: func(*args, **kwargs))
     return indexing.stacked(data, like.dtype, like.device).reshape(like.shape)
 
@@ -231,21 +262,23 @@ def _refusing(problem: str) -> Callable[..., Any]:
 
 
 def _left_aligned(escapes: Escapes, func: Any, rows: Tensor, mask: Tensor) -> bool:
-    return not (mask[:, 1:] & ~mask[:, :-1]).any()
+    with escapes:
+        return not (mask[:, 1:] & ~mask[:, :-1]).any()
 
 
 def _nest(escapes: Escapes, func: Any, rows: Tensor, mask: Tensor, **_: Any) -> Tensor:
     """A nested tensor has no fixed shape, so keep the padding and mask it where it matters."""
-    positions = torch.arange(mask.shape[1], device=mask.device)
+    with escapes:
+        positions = torch.arange(mask.shape[1], device=mask.device)
     escapes.padding = positions >= mask.sum(1, keepdim=True)
     return rows
 
 
 def _attend(escapes: Escapes, func: Any, *args: Any, **kwargs: Any) -> Any:
     if escapes.padding is None:
-        return func(*args, **kwargs)
+        return escapes.go_on(func, args, kwargs)
     bound = inspect.signature(func).bind(*args, **kwargs)
-    return func(**{**bound.arguments, "key_padding_mask": escapes.padding})
+    return escapes.go_on(func, (), {**bound.arguments, "key_padding_mask": escapes.padding})
 
 
 def _unnest(escapes: Escapes, func: Any, rows: Tensor, fill: float, *args: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from structio.errors import TraceError
 from structio.program import TensorSpec
 from structio.program.layout import extent, repeats_elements, same_layout, span
-from structio.torch_private.dispatch import lazy_conjugation
+from structio.program.operators import overloads
+from structio.torch_private.dispatch import RESHAPES, lazy_conjugation
 from structio.torch_private.tensors import (
     address,
     storage_id,
@@ -23,6 +24,10 @@ from structio.torch_private.tensors import (
 from structio.trace.record import aliasing
 from structio.trace.record.aliasing import Derivation, Value
 from structio.trace.record.tape import Step, Tape
+from structio.trace.sizes.symbols import Symbols
+
+#: Views that are their tensor if they have its shape.
+_ORDER_KEEPING = overloads("alias detach expand slice.Tensor") | {*RESHAPES}
 
 
 @dataclass(eq=False)
@@ -44,6 +49,9 @@ class Memory:
         """`locate(tensor, thorough)` finds the model's place for a tensor, or for its storage."""
         self.tape = tape
         self.locate = locate
+        self.symbols = Symbols(tape)
+        #: Told of each root whose memory is about to be written.
+        self.on_write: Callable[[Value], None] = lambda root: None
         self.externals: dict[Value, External] = {}
         #: Called for a tensor from outside that is first met after the model has written.
         self.on_late_external: Callable[[External], None] = lambda external: None
@@ -67,7 +75,7 @@ class Memory:
         return value
 
     def add_root(self, tensor: torch.Tensor, step: Step) -> Value:
-        value = Value(TensorSpec.of(tensor), step)
+        value = Value(TensorSpec.of(tensor)._replace(shape=step.spec.shape), step)
         # The weak reference keeps the storage's identity from being reused, but not its data.
         held = StorageWeakRef(tensor.untyped_storage())
         self._roots[storage_id(tensor)] = held, value, address(tensor)
@@ -91,31 +99,57 @@ class Memory:
             self.on_late_external(external)
         return value
 
-    def add_view(self, tensor: torch.Tensor, of: torch.Tensor, how: Derivation | None) -> Value:
+    def add_view(
+        self,
+        tensor: torch.Tensor,
+        of: torch.Tensor,
+        how: Derivation | None,
+        shape: Sequence[Any] | None = None,
+    ) -> Value:
+        """`shape` is needed where sizes vary. The program asks the view for a size that is None."""
         parent = self.value_of(of)
         spec = TensorSpec.of(tensor)
         shift = address(tensor) - address(of)
         lazy = (tensor.is_conj(), tensor.is_neg()) != (of.is_conj(), of.is_neg())
-        if not shift and not lazy and same_layout(parent.spec, spec):
+        if how is None and parent.varies():
+            self.tape.fix_sizes()
+        same = not shift and not lazy and same_layout(parent.spec.example(), spec)
+        if same and how is not None and shape is not None:
+            resolved = [*map(self.symbols.resolve, parent.spec.shape)]
+            same = how.op in _ORDER_KEEPING and [*shape] == resolved
+        if same:
             return self.assign(tensor, parent)
         if how is None:
             if parent.changes_signs():
                 raise TraceError("takes a strided view of a conjugate. Call resolve_conj() first")
             aliasing.fix_offset(self.tape, parent)
         offset = parent.offset + shift
-        return self.assign(tensor, Value(spec, None, parent if how else parent.root, how, offset))
+        value = Value(spec, None, parent if how else parent.root, how, offset)
+        if shape is not None:
+            value.spec = self.symbols.shaped(spec, shape, lambda: aliasing.read(self.tape, value))
+            if value.step is not None:
+                value.step.spec = value.spec
+        return self.assign(tensor, value)
 
     def select(self, tensor: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
         """Return `tensor.select(dim, index)`, recorded for any value of the 0-d `index`."""
         position = int(self.current(index))
         row = tensor.select(dim, position)
         step = aliasing.reshape(self.tape, self.step_of(index), [1])
-        self.add_view(row, tensor, Derivation(aliasing.DYNAMIC_SELECT, (dim, step, position), {}))
+        how = Derivation(aliasing.DYNAMIC_SELECT, (dim, step, position), {})
+        shape = self.value_of(tensor).spec.shape
+        self.add_view(row, tensor, how, (*shape[:dim], *shape[dim + 1 :]))
         return row
 
     def known(self, tensor: torch.Tensor) -> Value | None:
         entry = self._values.get(id(tensor))
         return entry[1] if entry is not None and entry[0]() is tensor else None
+
+    def met(self, tensor: torch.Tensor) -> bool:
+        """Whether the trace has seen this tensor, or another over its memory."""
+        if self.known(tensor):
+            return True
+        return not unsupported_tensor(tensor) and storage_id(tensor) in self._roots
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         if value := self.known(tensor):
@@ -142,7 +176,9 @@ class Memory:
             return None
         _, root, start = self._roots[storage_id(tensor)]
         spec, offset = TensorSpec.of(tensor), address(tensor) - start
-        alias = not offset and same_layout(spec, root.spec)
+        alias = not offset and same_layout(spec, root.spec.example())
+        if root.varies():
+            self.tape.fix_sizes()
         return self.assign(tensor, root if alias else Value(spec, None, root, None, offset))
 
     def over_exposed(self, tensor: torch.Tensor) -> Value | None:
@@ -194,6 +230,7 @@ class Memory:
         """Write `values`, which `step` gives, to `tensor`. Return the external it changes."""
         value = self.value_of(tensor)
         external = self.externals.get(value.root)
+        self.on_write(value.root)
         if repeats_elements(value.root.spec):
             raise TraceError(
                 f"writes to {external.name if external else 'a tensor'}, whose elements share "

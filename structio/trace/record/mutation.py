@@ -14,6 +14,7 @@ from structio.trace.record import overlap
 from structio.trace.record.counterparts import functional_twin, parameter_names, written_parameters
 from structio.trace.record.memory import External, Memory
 from structio.trace.record.tape import map_arguments, tensors_in
+from structio.trace.sizes.tracking import Sizes
 
 _FILLS = (aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
 
@@ -22,6 +23,7 @@ class Recording(Protocol):
     """What records the functional operations into which a write is turned."""
 
     memory: Memory
+    sizes: Sizes
 
     def record(self, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
 
@@ -66,8 +68,8 @@ def record(
     results = list(given) if isinstance(given, tuple) else [given]
     others = results[: len(results) - len(written)]
     for target, result in zip(tensors_in(written), tensors_in(results[len(others) :]), strict=True):
-        if to_out and target.shape != result.shape:
-            recorder.call(aten.resize_.default, target, list(result.shape))
+        if to_out and not recorder.sizes.same_shape(target, result):
+            recorder.call(aten.resize_.default, target, list(recorder.sizes.shape(result)))
         if target.shape != result.shape or not torch.can_cast(result.dtype, target.dtype):
             # Eager refuses this. Let it, on copies.
             op(*map_arguments(args, torch.Tensor, torch.clone), **kwargs)
@@ -114,7 +116,8 @@ def store(recorder: Recording, target: torch.Tensor, values: Any, spread: bool =
         values = recorder.call(to_copy, values, dtype=target.dtype, device=target.device)
     if values.shape != target.shape:
         torch.empty_like(target, device="meta").copy_(values.to("meta"))  # For eager's error.
-        values = recorder.call(aten.expand.default, values, list(target.shape))
+    if recorder.sizes.shape(values) != (shape := recorder.sizes.shape(target)):
+        values = recorder.call(aten.expand.default, values, list(shape))
     external = memory.store(target, memory.current(values), memory.step_of(values))
     if external is not None and spread:
         for neighbour in memory.neighbours(external):
@@ -131,6 +134,7 @@ def catch_up(recorder: Recording, external: External) -> None:
 def _carry(recorder: Recording, source: External, target: External) -> None:
     """Copy the elements that two overlapping tensors share from one to the other."""
     old, new = target.tensor, source.tensor
+    recorder.memory.tape.fix_sizes()
     shift, misaligned = divmod(address(old) - address(new), old.element_size())
     if misaligned or old.dtype != new.dtype:
         raise TraceError(f"writes to {source.name}, which overlaps {target.name} of another dtype")
@@ -165,12 +169,14 @@ def _change_layout(
     memory.assign(before, memory.value_of(tensor))
     if op in (aten.resize_.default, aten.resize_as_.default):
         shape = list(getattr(args[1], "shape", args[1]))
+        recorder.sizes.fix(args if tensor.numel() or op is aten.resize_as_.default else [tensor])
         if torch.Size(shape).numel() > tensor.numel():
             if tensor.numel():
                 raise TraceError("grows a tensor with resize_. Make a new tensor instead")
             fresh = recorder.call(aten.new_empty.default, before, shape)
             memory.assign(tensor.set_(fresh), memory.value_of(fresh))
         else:
+            recorder.sizes.fix(args)
             memory.add_view(op(*args, **kwargs), before, None)
     elif op.overloadpacket is not aten.set_ and (twin := functional_twin(op)):
         view = recorder.record(twin, (before, *args[1:]), kwargs)

@@ -2,61 +2,121 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from structio.errors import TraceError
+from structio.program import varies
 from structio.program.layout import View, memory_order
+from structio.torch_private.dispatch import RESHAPES, aten
 from structio.trace.record import aliasing
 from structio.trace.record.aliasing import Value
-from structio.trace.record.memory import Memory
-from structio.trace.record.tape import Step
-from structio.trace.result import Leaf
+from structio.trace.record.tape import Real, Size, Step, map_arguments
+from structio.trace.result import Leaf, Returned, Viewing
+from structio.trace.sizes.symbols import example
+from structio.trace.sizes.tracking import Sizes
 
 
-def plan_outputs(
-    memory: Memory, tensors: Mapping[int, torch.Tensor]
-) -> tuple[list[Step], dict[int, Leaf]]:
-    """Return the steps to output, and for each key of `tensors` how to get it from them."""
-    tape = memory.tape
-    outputs: list[Step] = []
-    numbers: dict[Value, int] = {}
-    sharing: dict[Value, set[Value]] = defaultdict(set)
-    values = {key: memory.value_of(tensor) for key, tensor in tensors.items()}
-    for value in values.values():
-        sharing[value.root].add(value)
+class Outputs:
+    """The program's outputs, as they are asked for."""
 
-    def output(value: Value) -> int:
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes, self.memory = sizes, sizes.memory
+        self.steps: list[Step] = []
+        #: What each step gave in the traced call.
+        self.values: list[torch.Tensor] = []
+        self._positions: dict[Any, int] = {}
+
+    def _add(self, key: Any, step: Step, value: torch.Tensor) -> None:
+        self._positions[key] = len(self.steps)
+        self.steps.append(step)
+        self.values.append(value)
+
+    def number(self, number: Any) -> Returned:
+        key = type(number), number if type(number) in (Size, Real) else repr(number)
+        if key not in self._positions:
+            step = self.sizes.symbols.as_tensor(number)
+            self._add(key, step, torch.tensor(example(number), dtype=step.spec.dtype, device="cpu"))
+        return Returned(self._positions[key])
+
+    def _tensor(self, value: Value, tensor: torch.Tensor) -> int:
         """Programs return contiguous tensors, so a permuted one goes in the order of its memory."""
-        if value not in numbers:
-            numbers[value] = len(outputs)
-            step = aliasing.read(tape, value)
-            outputs.append(aliasing.permute(tape, step, memory_order(value.spec) or ()))
-        return numbers[value]
+        if value not in self._positions:
+            tape, order = self.memory.tape, memory_order(value.spec)
+            step = aliasing.permute(tape, aliasing.read(tape, value), order or ())
+            self._add(value, step, tensor.permute(order) if order else tensor)
+        return self._positions[value]
 
-    leaves = {}
-    for key, value in values.items():
-        tensor, root = tensors[key], value.root
+    def plan(self, tensors: Mapping[int, torch.Tensor]) -> dict[int, Leaf]:
+        """Say for each key of `tensors` how to get its tensor from the outputs."""
+        memory = self.memory
+        sharing: dict[Value, set[Value]] = defaultdict(set)
+        for value in map(memory.value_of, tensors.values()):
+            sharing[value.root].add(value)
+        for root, values in sharing.items():
+            for source in self.sizes.undecided(root):
+                seen = len(values) > 1 if source.root is root else source.root in sharing
+                if seen or source.root in memory.externals:
+                    self.sizes.hold_layout(source)
+        return {
+            key: self._leaf(tensor, len(sharing[memory.value_of(tensor).root]) > 1)
+            for key, tensor in tensors.items()
+        }
+
+    def _leaf(self, tensor: torch.Tensor, shared: bool) -> Leaf:
+        memory = self.memory
+        value = memory.value_of(tensor)
+        root, external = value.root, memory.externals.get(value.root)
         memory.step_of(tensor)
-        if root not in memory.externals and (names := [n for n in vars(tensor) if n[0] != "_"]):
+        if external is None and (names := [n for n in vars(tensor) if n[0] != "_"]):
             raise TraceError(
                 f"returns a tensor with the attribute {names[0]}. Return that beside it"
             )
         viewable = not any(value.selections())
-        order, view = memory_order(value.spec), value.view
-        signs = tensor.is_conj(), tensor.is_neg()
-        if value.spec.dtype != root.spec.dtype or any(signs) or value.changes_signs():
+        if external is not None and viewable:
+            return self._viewed(Leaf(None, external.source), value, tensor)
+        if shared and viewable and memory_order(root.spec) is not None:
+            leaf = self._viewed(self._whole(root, _root_of(tensor, value)), value, tensor)
+        else:
+            leaf = self._whole(value, memory.current(tensor))
+        return leaf._replace(parameter=type(tensor) is torch.nn.Parameter)
+
+    def _whole(self, value: Value, tensor: torch.Tensor) -> Leaf:
+        output, order = self._tensor(value, tensor), memory_order(value.spec)
+        if order is None or order == sorted(order):
+            return Leaf(output)
+        if not varies(value.spec):
+            return Leaf(output, view=View(value.spec.shape, value.spec.stride, 0))
+        back = sorted(range(len(order)), key=order.__getitem__)
+        return Leaf(output, viewings=(Viewing(aten.permute.default, (back,)),))
+
+    def _viewed(self, leaf: Leaf, value: Value, tensor: torch.Tensor) -> Leaf:
+        """Go on from the leaf of a value's root to the value."""
+        views = list(value.lineage())[-2::-1]
+        if not views:
+            return leaf
+        if value.varies() and all(view.derivation and not view.derivation.kwargs for view in views):
+            return leaf._replace(viewings=(*leaf.viewings, *map(self._viewing, views)))
+        aliasing.fix_offset(self.memory.tape, value)
+        view, signs = value.view, (tensor.is_conj(), tensor.is_neg())
+        if value.spec.dtype != value.root.spec.dtype or any(signs) or value.changes_signs():
             name = str(value.spec.dtype).removeprefix("torch.")
             view = view._replace(offset=value.offset, reading=(name, *signs))
-        if root in memory.externals and viewable:
-            leaf = Leaf(None, memory.externals[root].source, None if value is root else view)
-        elif len(sharing[root]) > 1 and viewable and memory_order(root.spec) is not None:
-            whole = value is root and order == sorted(order or ())
-            leaf = Leaf(output(root), view=None if whole else view)
-        elif order is None or order == sorted(order):
-            leaf = Leaf(output(value))
-        else:
-            leaf = Leaf(output(value), view=View(value.spec.shape, value.spec.stride, 0))
-        fresh_parameter = leaf.outside is None and type(tensor) is torch.nn.Parameter
-        leaves[key] = leaf._replace(parameter=fresh_parameter)
-    return outputs, leaves
+        return leaf._replace(view=view, viewings=())
+
+    def _viewing(self, view: Value) -> Viewing:
+        assert view.derivation is not None
+        op, args, _ = view.derivation
+        if op in RESHAPES:
+            op, args = aten.reshape.default, (view.spec.shape,)
+        return Viewing(op, tuple(map_arguments(args, (Size, Real), self.number)))
+
+
+def _root_of(tensor: torch.Tensor, value: Value) -> torch.Tensor:
+    spec = value.root.spec
+    start = (
+        int(tensor.storage_offset()) * tensor.element_size() - value.offset
+    ) // spec.dtype.itemsize
+    empty = tensor.new_empty(0, dtype=spec.dtype)
+    return empty.set_(tensor.untyped_storage(), start, spec.shape, spec.stride)

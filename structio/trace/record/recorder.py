@@ -1,6 +1,7 @@
 """Turn each operation that the model runs into functional steps."""
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -14,13 +15,21 @@ from structio.program.graph import draws
 from structio.program.operators import families, is_view
 from structio.torch_private import dispatch
 from structio.torch_private.dispatch import DIRECT_READERS, aten
-from structio.torch_private.operators import Operator, argument_named
+from structio.torch_private.operators import Operator, argument_named, named_arguments
 from structio.torch_private.tensors import generator_id, storage_id, unsupported_tensor
 from structio.trace.record import aliasing, mutation
-from structio.trace.record.counterparts import parameter_names, with_generator, written_parameters
+from structio.trace.record.counterparts import (
+    functional_twin,
+    parameter_names,
+    with_generator,
+    written_parameters,
+)
 from structio.trace.record.history import History
 from structio.trace.record.memory import Memory
 from structio.trace.record.tape import Step, Tape, map_arguments, tensors_in
+from structio.trace.sizes import composites
+from structio.trace.sizes.numbers import SYMBOLIC, number_in, stand_in
+from structio.trace.sizes.tracking import Sizes
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -35,6 +44,8 @@ _WHOLE = DIRECT_READERS | families(
     upsample_bicubic2d upsample_trilinear3d"""
 )
 _BLANKS = families("empty empty_like empty_strided new_empty new_empty_strided empty_permuted")
+#: What torch's constructors of tensors and parameters call, whatever the sizes.
+_UNSIZED = families("alias detach empty lift_fresh") | {dispatch.to_copy}
 
 
 class Recorder:
@@ -53,7 +64,9 @@ class Recorder:
         self.uses_defaults = False
         self.history = History()
         self._thread = threading.get_ident()
-        self._checked: set[Step] = set()
+        self.sizes = Sizes(memory)
+        #: How many calls that the function mode has seen are under way.
+        self.announced = 0
         self._depth = 0
         memory.on_late_external = lambda external: mutation.catch_up(self, external)
 
@@ -68,11 +81,16 @@ class Recorder:
             raise self.refuse("hands work to another thread. Do that work in the calling thread")
         if self._depth:
             return self._follow(op, args, kwargs)
+        if self.tape.numbers:
+            args, kwargs = map_arguments((args, kwargs), SYMBOLIC, number_in)
+            if not self.announced and op not in _UNSIZED:
+                self.aside(self.tape.fix_sizes)  # C++ has called it, and may have read any size.
         return self.aside(self._follow, op, args, kwargs)
 
     def _follow(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         result = self.record(op, args, kwargs)
-        if op in _WHOLE or not dispatch.is_composite(op):  # Or else its parts were noted.
+        # The parts of a composite operation have been noted, if it was taken apart.
+        if op in _WHOLE or self.memory.symbols.enabled or not dispatch.is_composite(op):
             self.history.note(op, args, kwargs, result)
         return result
 
@@ -94,45 +112,61 @@ class Recorder:
         if not isinstance(op, Operator):
             raise TraceError(f"uses {op}, whose inner function cannot be traced")
         if op.namespace in ("profiler", "prim") or op in dispatch.METADATA_QUERIES:
+            self.sizes.fix(args)
             return op(*args, **kwargs)
         if special := _SPECIAL.get(op):
             result = special(self, op, args, kwargs)
             if result is not NotImplemented:
                 return result
         if dispatch.is_composite(op) and not _stays_whole(op, args, kwargs):
-            self.memory.inside_kernel += 1
-            try:
-                return self.mode.decompose(op, args, kwargs)
-            finally:
-                self.memory.inside_kernel -= 1
+            if not self.memory.symbols.enabled:
+                return self.decompose(op, args, kwargs)
+            if op in composites.SIZE_FREE or not (written_parameters(op) and functional_twin(op)):
+                return composites.record(self, op, args, kwargs)
         if written_parameters(op):
             return mutation.record(self, op, args, kwargs)
         if is_view(op):
             return self._view(op, args, kwargs)
-        return self._compute(op, args, kwargs)
+        return self.compute(op, args, kwargs)
 
     def call(self, op: Operator, *args: Any, **kwargs: Any) -> Any:
         return self.record(op, args, kwargs)
 
+    def decompose(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        self.memory.inside_kernel += 1
+        try:
+            return self.mode.decompose(op, args, kwargs)
+        finally:
+            self.memory.inside_kernel -= 1
+
     def _view(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         source = args[0]
         self.memory.value_of(source)
-        result = op(*args, **kwargs)
+        sizes = self.sizes
+        try:
+            result = op(*args, **kwargs)
+        except Exception:
+            sizes.fix((args, kwargs))  # The model may catch this and go another way.
+            raise
         if isinstance(result, list | tuple):
-            parts = aliasing.pieces(op, argument_named(op, args, kwargs, "dim"), result)
-            for piece, part in zip(result, parts, strict=True):
-                self.memory.add_view(piece, source, part)
+            parts = sizes.pieces(op, named_arguments(op, args, kwargs), len(result))
+            for piece, (how, shape) in zip(result, parts, strict=True):
+                self.memory.add_view(piece, source, how, shape)
         elif problem := unsupported_tensor(result):
             raise TraceError(f"makes {problem}")
         elif storage_id(result) != storage_id(source):
-            return self._compute(op, args, kwargs)
+            return self.compute(op, args, kwargs)
+        elif op is aten.as_strided.default:
+            sizes.fix((args, kwargs))
+            self.memory.add_view(result, source, None)
         elif result is not source:
-            strided = op is aten.as_strided.default
-            how = None if strided else aliasing.Derivation(op, args[1:], kwargs)
-            self.memory.add_view(result, source, how)
+            varying = sizes.vary(args, kwargs)
+            shape = sizes.fitted(sizes.rule(op, args, kwargs), result) if varying else None
+            self.memory.add_view(result, source, aliasing.Derivation(op, args[1:], kwargs), shape)
         return result
 
-    def _compute(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    def compute(self, op: Operator, args: Args, kwargs: Kwargs, opaque: bool = False) -> Any:
+        """Record an operation as one step. An `opaque` one's sizes may follow from values."""
         memory = self.memory
         given = tensors_in(args, kwargs)
         steps, named = map_arguments((args, kwargs), torch.Tensor, memory.step_of)
@@ -145,6 +179,7 @@ class Recorder:
             raise
         except Exception:
             # The model may catch this and go another way, which holds only for these values.
+            self.sizes.fix((args, kwargs))
             for tensor in given:
                 self.check_value(tensor)
             raise
@@ -153,6 +188,7 @@ class Recorder:
         if (result is not None and not results and not several) or (
             several and op.namespace != "aten" and any(isinstance(r, int | float) for r in result)
         ):
+            self.sizes.fix((args, kwargs))
             for tensor in given:
                 self.check_value(tensor)
             if not several:
@@ -167,23 +203,38 @@ class Recorder:
         spec = map_arguments(result, torch.Tensor, TensorSpec.of)
         step = self.tape.add(op, steps, tuple(spec) if isinstance(spec, list) else spec, **named)
         sources = {storage_id(tensor) for tensor in (tensors_in(real) if real else given)}
-        dynamic = _shape_depends_on_values(op, args, kwargs)
-        return self._adopt(result, step, sources, dynamic)
+        by_values = opaque or _shape_depends_on_values(op, args, kwargs)
+        if by_values and (memory.inside_kernel or not memory.symbols.enabled):
+            return self._adopt(result, step, sources, self._check_shape)
+        if not by_values and not self.sizes.vary(args, kwargs):
+            return self._adopt(result, step, sources, lambda step, tensor: None)
+        if isinstance(result, list):  # How many there are may depend on the sizes.
+            self.sizes.fix((args, kwargs))
+        shape = self.sizes.rule(op, args, kwargs)
+        return self._adopt(result, step, sources, functools.partial(self._give_shape, shape))
 
-    def _adopt(self, result: Any, step: Step, sources: set[int], dynamic: bool) -> Any:
+    def _adopt(
+        self, result: Any, step: Step, sources: set[int], size: Callable[[Step, torch.Tensor], None]
+    ) -> Any:
         if isinstance(result, list | tuple):
-            return type(result)(
-                self._adopt(item, self.tape.pick(step, index), sources, dynamic)
-                for index, item in enumerate(result)
-            )
-        if isinstance(result, torch.Tensor):
+            picks = [self.tape.pick(step, index) for index in range(len(result))]
+            items = zip(result, picks, strict=True)
+            result = type(result)(self._adopt(item, pick, sources, size) for item, pick in items)
+            step.spec = tuple(pick.spec for pick in picks)
+        elif isinstance(result, torch.Tensor):
             if storage_id(result) in sources:
                 result = result.clone()
             sources.add(storage_id(result))
+            size(step, result)
             self.memory.add_root(result, step)
-            if dynamic:
-                self.tape.add(torch.ops.structio.check_shape.default, (step, [*result.shape]), None)
         return result
+
+    def _check_shape(self, step: Step, tensor: torch.Tensor) -> None:
+        self.tape.add(torch.ops.structio.check_shape.default, (step, [*tensor.shape]), None)
+
+    def _give_shape(self, shape: Any, step: Step, tensor: torch.Tensor) -> None:
+        fitted = self.sizes.fitted(shape, tensor)
+        step.spec = self.memory.symbols.shaped(step.spec, fitted, lambda: step)
 
     def _execute(self, op: Operator, given: list[torch.Tensor], args: Args, kwargs: Kwargs) -> Any:
         with contextlib.ExitStack() as stack:
@@ -209,9 +260,10 @@ class Recorder:
 
     def check_value(self, tensor: torch.Tensor) -> torch.Tensor:
         """Hold the program to a tensor's present values, and return them."""
+        self.sizes.fix([tensor])
         step, values = self.memory.step_of(tensor), self.memory.current(tensor)
-        if step not in self._checked and step not in self.tape.constants:
-            self._checked.add(step)
+        if step not in self.tape.checked and step not in self.tape.constants:
+            self.tape.checked.add(step)
             expected = self.tape.constant(values)
             self.tape.add(torch.ops.structio.check_value.default, (step, expected), None)
         return values
@@ -259,6 +311,8 @@ def _blank(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
     """Unwritten memory reads as zeros, so that every executor agrees and a hidden write shows."""
     result = op(*args, **kwargs).zero_()
     spec = TensorSpec.of(result)
+    if recorder.sizes.vary(args, kwargs):
+        spec = spec._replace(shape=tuple(recorder.sizes.rule(op, args, kwargs)))
     options = {"dtype": spec.dtype, "device": spec.device}
     step = recorder.tape.add(aten.zeros.default, (list(spec.shape),), spec, **options)
     recorder.memory.blank.add(recorder.memory.add_root(result, step))
@@ -267,6 +321,8 @@ def _blank(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _scalar(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    if args[0].numel() == 1 and recorder.sizes.can_read(args[0]):
+        return stand_in(recorder.memory.symbols, recorder.sizes.read_number(args[0]))
     return op(recorder.check_value(args[0]))
 
 
@@ -278,7 +334,7 @@ def _truth(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _equal(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> Any:
-    if args[0].shape != args[1].shape or args[0].device != args[1].device:
+    if not recorder.sizes.same_shape(*args) or args[0].device != args[1].device:
         return op(*args)
     same = recorder.call(aten.all.default, recorder.call(aten.eq.Tensor, *args))
     return bool(recorder.check_value(same))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from structio.errors import TraceError
+from structio.program import Origin
 from structio.state.places import Place
 from structio.torch_private import scripts
 from structio.torch_private.tensors import storage_id
@@ -28,6 +29,11 @@ def locate(snapshot: Snapshot, tensor: torch.Tensor, thorough: bool) -> Place | 
             for number, constant in enumerate(constants):
                 snapshot.add_root(constant, f"{place.path}.constant_{number}")
     return snapshot.locate(tensor, False) or snapshot.locate(tensor, True)
+
+
+def first_script(snapshot: Snapshot) -> Origin | None:
+    """Name some TorchScript that the model can reach. It would read sizes unseen."""
+    return next((Origin(file=f"the TorchScript in {p.path}") for p, _ in _graphs(snapshot)), None)
 
 
 def refuse_unseen_work(snapshot: Snapshot) -> None:

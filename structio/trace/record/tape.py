@@ -1,5 +1,6 @@
 """The list of operations that a trace saw, and the `Program` made from it."""
 
+import math
 import operator
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -8,10 +9,18 @@ import torch
 from torch import fx
 
 from structio.ops.hints import PRINT
-from structio.program import Origin, Program, TensorSpec
+from structio.program import CHECKS, Origin, Program, TensorSpec
 from structio.program.graph import draws
 from structio.program.operators import call_may_raise
+from structio.program.sizes import NUMBER_TARGETS
+from structio.program.sizes import Size as Size
 from structio.torch_private.operators import Operator, returns_nothing
+
+
+class Real(float):
+    """A float that varies between calls, as a `Size` is an integer that does."""
+
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
 
 class Step:
@@ -26,7 +35,7 @@ class Step:
         self.spec, self.origin = spec, origin
 
 
-def map_arguments(value: Any, cls: type, function: Callable[[Any], Any]) -> Any:
+def map_arguments(value: Any, cls: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
     """Apply `function` to each instance of `cls` in an operation's arguments."""
     if isinstance(value, cls):
         return function(value)
@@ -49,11 +58,33 @@ class Tape:
         self.constants: dict[Step, torch.Tensor] = {}
         #: Where the model is now.
         self.origin = Origin()
+        #: The steps whose values the program is held to.
+        self.checked: set[Step] = set()
+        #: The step that gives each number that varies, and by name the sizes that are no products.
+        self.numbers: dict[Any, Step] = {}
+        self.atoms: dict[str, Size] = {}
+        #: Holds the program to the present value of every number that varies.
+        self.fix_sizes: Callable[[], None] = lambda: None
 
     def add(self, target: Any, args: Sequence[Any], spec: Any, **kwargs: Any) -> Step:
+        if self.numbers:
+            args, kwargs = map_arguments((args, kwargs), (Size, Real), self._number)
         step = Step(target, args, kwargs, spec, self.origin)
         self.steps.append(step)
         return step
+
+    def _number(self, number: Any) -> Step:
+        if number not in self.numbers:
+            first, *rest = map(self.atoms.__getitem__, number.symbols)
+            factors = first, math.prod(rest, start=number.scale)
+            self.numbers[number] = self.add(operator.mul, factors, number)
+        return self.numbers[number]
+
+    def retract(self, start: int) -> None:
+        """Take back the operations from this position on."""
+        parts = self.steps[start:]
+        self.checked.difference_update(step.args[0] for step in parts if step.target in CHECKS)
+        self.steps[start:] = (step for step in parts if step.target in NUMBER_TARGETS)
 
     def pick(self, step: Step, index: int) -> Step:
         """Take one of an operation's several results."""

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import structio
+from structio import DeviceError
 from structio.executors.simulator import Simulator, executor, schedule
 from structio.executors.simulator.planner import Arena
 from tests.executors.simulator.simulating import assert_equal, report_of, simulate
@@ -26,7 +27,8 @@ def test_the_answer_comes_from_the_planned_memory(monkeypatch):
     x = torch.randn(64)
     assert_equal(simulate(branches)[0](x), branches(x))
     monkeypatch.setattr(schedule, "plan", lambda buffers: Arena((0,) * len(buffers), 256))
-    assert not torch.allclose(simulate(branches)[0](x), branches(x))
+    with pytest.raises(DeviceError, match="another result than eager"):
+        simulate(branches)[0](x)
 
 
 MOVES = [

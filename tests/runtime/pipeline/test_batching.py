@@ -89,13 +89,15 @@ def test_replicas_run_side_by_side_in_the_callers_modes():
 
         def bind(self, weights):
             def run(*inputs):
-                together.wait()
+                if not structio.isRunningOnIpu():  # The run that is compared with eager's.
+                    together.wait()
                 return self.program.run(list(weights), *inputs)
 
             return run
 
     compiled = inferenceModel(nn.Linear(2, 2), Options(Meeting()).replicationFactor(3))
     with torch.autocast("cpu", torch.bfloat16):
+        compiled.compile(randn(3, 2))
         assert compiled(randn(3, 2)).dtype is torch.bfloat16
 
 

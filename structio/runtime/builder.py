@@ -1,0 +1,109 @@
+"""From a trace to a variant whose executable has been seen to give eager's result."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from structio.errors import DeviceError
+from structio.executors.protocol import Context, Executable, Executor, Run, trait
+from structio.options import Int8
+from structio.program import Program
+from structio.program.requirements import split_requirements
+from structio.runtime.agreement import Sample
+from structio.runtime.cache import Cache
+from structio.runtime.compiler import compile_program
+from structio.runtime.entry import Counts
+from structio.runtime.proving import prove
+from structio.runtime.specialised import Specialised
+from structio.runtime.subject import Subject
+from structio.runtime.variant import Variant, inputs_of, weights_of
+from structio.signature.binding import Call
+from structio.state.weights import Weights
+from structio.trace.conditions import Cause, Conditions
+from structio.trace.result import Trace
+
+logger = logging.getLogger("structio")
+
+
+@dataclasses.dataclass(frozen=True)
+class VariantBuilder:
+    executor: Executor
+    subject: Subject
+    counts: Counts
+
+    def stored(self, cache: Cache, conditions: Conditions, trace: Trace) -> Variant:
+        """Make the variant of a trace that was loaded from a file."""
+        requirements = split_requirements(trace.program)
+        executable = self._executable(cache, requirements.rest, trace, vary=True)
+        return Variant(conditions, trace, requirements, executable, cache.store, None)
+
+    def traced(
+        self, cache: Cache, conditions: Conditions, trace: Trace, cause: Cause | None, call: Call
+    ) -> tuple[Variant, Sequence[Tensor] | None]:
+        """Make the variant of a new trace of `call`. Return the call's outputs too, if known."""
+        requirements, made = split_requirements(trace.program), []
+        given = weights_of(trace), inputs_of(trace, call), [*trace.outputs], trace.generators
+        sample = Sample(requirements.rest, *given)
+        trace.outputs.clear()
+
+        def load(program: Program, vary: bool) -> Run:
+            whole = dataclasses.replace(trace.program, exact=program.exact)
+            executable = self._executable(cache, program, trace, vary)
+            variant = Variant(
+                conditions,
+                dataclasses.replace(trace, program=whole),
+                requirements._replace(rest=program),
+                executable,
+                cache.store,
+                cause,
+            )
+            made[:] = [variant]
+            variant.load()
+            return variant.run
+
+        try:
+            outputs = self._prove(cache.context, sample, functools.partial(load, vary=True))
+        except DeviceError as error:
+            if not sample.program.dynamic or not self._takes_sizes(cache.context):
+                raise
+            logger.info("Compiling for each shape by itself, because: %s", error)
+            outputs = self._prove(cache.context, sample, functools.partial(load, vary=False))
+        made[0].used = self.counts.runs
+        return made[0], outputs
+
+    def _prove(
+        self, context: Context, sample: Sample, load: Callable[[Program], Run]
+    ) -> Sequence[Tensor] | None:
+        if context.options.precision is not None or trait(self.executor, "approximate"):
+            load(sample.program)
+            return None
+
+        def load_other(program: Program, weights: Sequence[Tensor]) -> Run:
+            return self.executor.compile(program, context).bind(Weights(weights))
+
+        return prove(sample, type(self.executor).__name__, load, load_other)
+
+    def _takes_sizes(self, context: Context) -> bool:
+        calibrated = isinstance(context.options.precision, Int8)
+        return not calibrated and bool(trait(self.executor, "takes_sizes"))
+
+    def _executable(self, cache: Cache, program: Program, trace: Trace, vary: bool) -> Executable:
+        context, size = cache.context, len(program.graph.nodes)
+        if program.dynamic and not (vary and self._takes_sizes(context)):
+            compile_fixed = functools.partial(self._compile, context)
+            check = functools.partial(self._prove, context)
+            return Specialised(program, compile_fixed, check, trace.generators)
+        # Calibration tells apart programs that the fingerprint does not: by their source lines.
+        for variant in () if isinstance(context.options.precision, Int8) else cache.variants():
+            other = variant.requirements.rest
+            if len(other.graph.nodes) == size and other.fingerprint == program.fingerprint:
+                return variant.executable
+        return self._compile(context, program)
+
+    def _compile(self, context: Context, program: Program) -> Executable:
+        executable = compile_program(self.executor, program, context, self.subject)
+        self.counts.compiles += 1
+        return executable

@@ -1,0 +1,118 @@
+"""Leave the sizes and numbers that may vary out of a call's signature."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from structio.dims import ANY, Declared, Varying
+from structio.errors import Mismatch, SignatureError, did_you_mean
+from structio.signature.binding import Call
+from structio.tree import kinds
+from structio.tree.structure import DATA, Node, Structure
+
+#: A program holds an integer in 64 bits. A larger one stays a constant.
+LARGEST_INTEGER = 2**62
+_CPU = torch.device("cpu")
+
+
+def loosened(call: Call, declared: Declared | None) -> Call:
+    """Put a `Varying` for each declared size or, with None, for every size and number."""
+    structure = call.flat.structure
+    if declared is None:
+        nodes = list(map(_without_sizes, structure.nodes))
+    else:
+        nodes = list(structure.nodes)
+        uses = list(_uses(structure, declared))
+        if mismatches := list(_out_of_line(structure, uses)):
+            lines = "".join(f"\n  {mismatch}" for mismatch in mismatches)
+            raise SignatureError(f"The sizes do not fit Options(dynamic=...).{lines}", mismatches)
+        for index, dim, size in uses:
+            shape = list(nodes[index].meta.shape)
+            shape[dim] = size
+            nodes[index] = _reshaped(nodes[index], shape)
+    return call._replace(flat=call.flat._replace(structure=Structure(tuple(nodes), structure.same)))
+
+
+def _reshaped(node: Node, shape: list[Any]) -> Node:
+    return node._replace(meta=node.meta._replace(shape=tuple(shape)))
+
+
+def _without_sizes(node: Node) -> Node:
+    if node.kind in DATA:
+        return _reshaped(node, [ANY] * len(node.meta.shape))
+    cls = node.form.cls
+    if node.kind is kinds.CONSTANT and (
+        cls is float or (cls is int and abs(node.meta) < LARGEST_INTEGER)
+    ):
+        return node._replace(meta=ANY)
+    return node
+
+
+def _uses(structure: Structure, declared: Declared) -> Iterator[tuple[int, int, Varying]]:
+    """Yield each declared size with its node and dimension. A container's path covers its all."""
+    nodes: dict[str, list[int]] = {}
+    for index, path in enumerate(structure.node_paths):
+        nodes.setdefault(path.replace('"', "'"), []).append(index)
+    absent = [path for path, (i, *_) in nodes.items() if structure.nodes[i].form.cls is type(None)]
+    for given, sizes in declared.items():
+        path = given.replace('"', "'")
+        if path not in nodes and not path.startswith(tuple(p + c for p in absent for c in ".[")):
+            raise SignatureError(
+                f"Options(dynamic=...) names {given}, which this call does not have."
+                f"{did_you_mean(path, structure.paths)} "
+                f"Its tensors are: {', '.join(structure.paths[:20])}."
+            )
+        below = {i for top in nodes.get(path, ()) for i in range(top, structure.ends[top])}
+        for index in sorted(below.intersection(structure.leaves)):
+            shape = structure.nodes[index].meta.shape
+            for dim, size in sizes.items():
+                if not -len(shape) <= dim < len(shape):
+                    raise SignatureError(
+                        f"Options(dynamic=...) names dimension {dim} of "
+                        f"{structure.node_paths[index]}, which has shape {list(shape)}."
+                    )
+                yield index, dim % len(shape), size
+
+
+def _out_of_line(structure: Structure, uses: list[tuple[int, int, Varying]]) -> Iterator[Mismatch]:
+    first: dict[str, tuple[int, str]] = {}
+    for index, dim, size in uses:
+        path, actual = structure.node_paths[index], structure.nodes[index].meta.shape[dim]
+        found = f"dimension {dim} of {path} is {actual}"
+        value, left = divmod(actual - size.offset, size.scale)
+        other, where = first.setdefault(size.name, (value, found)) if size.name else (value, "")
+        name = size.name or "Its size"
+        if left:
+            problem = f"{size!r} cannot be whole where {found}."
+        elif value < size.low:
+            problem = f"{name} must be at least {size.low}, but {found}."
+        elif size.high is not None and value > size.high:
+            problem = f"{name} must be at most {size.high}, but {found}."
+        elif value != other:
+            problem = f"{name} must be the same everywhere, but {where} and {found}."
+        else:
+            continue
+        yield Mismatch(path, size, actual, problem, structure.node_accessor(index))
+
+
+def varying_dimensions(structure: Structure) -> dict[int, dict[int, list[Varying]]]:
+    """For each distinct tensor, the dimensions that vary at every path at which it stands."""
+    shapes: dict[int, list[Any]] = {}
+    for index in structure.leaves:
+        first = structure.same.get(index, index)
+        shapes.setdefault(first, []).append(structure.nodes[index].meta.shape)
+    return {
+        index: {
+            dim: list(sizes)
+            for dim, sizes in enumerate(zip(*group, strict=True))
+            if all(type(size) is Varying for size in sizes)
+        }
+        for index, group in shapes.items()
+    }
+
+
+def number_tensor(number: float) -> torch.Tensor:
+    """Return the input by which a program gets an argument that is a number."""
+    dtype = torch.float64 if type(number) is float else torch.int64
+    return torch.scalar_tensor(number, dtype=dtype, device=_CPU)

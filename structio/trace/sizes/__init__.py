@@ -1,0 +1,1 @@
+"""Follow sizes and numbers that vary, so that one trace serves them all."""

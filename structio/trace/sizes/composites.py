@@ -1,0 +1,222 @@
+"""Record an operation that torch writes in C++ as other operations, when sizes vary.
+
+Such a body reads its operands' sizes and passes them on as plain numbers, so its parts hold only
+for the traced call. The operation is written again here, kept whole, or has its sizes fixed.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from structio.program import CHECKS
+from structio.program.operators import families, overloads
+from structio.torch_private.dispatch import aten, caller_autocasts, to_copy
+from structio.torch_private.operators import Operator, named_arguments
+from structio.torch_private.tensors import storage_id
+from structio.trace.record.aliasing import Derivation
+from structio.trace.record.memory import Memory
+from structio.trace.record.tape import Step, tensors_in
+from structio.trace.sizes.shapes import as_size, broadcast, whole_shape
+from structio.trace.sizes.tracking import Sizes, symbols_in
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+#: These do the same whatever the sizes, if there are any elements.
+SIZE_FREE = families(
+    """adjoint atleast_1d atleast_2d atleast_3d concat concatenate conj dropout dropout_ hstack imag
+    matrix_H mH moveaxis movedim mT numpy_T positive real resolve_conj resolve_neg swapaxes swapdims
+    to type_as vstack"""
+)
+_ELEMENTWISE = {to_copy, aten.scalar_tensor.default}
+
+
+class Composing(Protocol):
+    memory: Memory
+    sizes: Sizes
+
+    def call(self, op: Operator, *args: Any, **kwargs: Any) -> Any: ...
+
+    def decompose(self, op: Operator, args: Args, kwargs: Kwargs) -> Any: ...
+
+    def compute(self, op: Operator, args: Args, kwargs: Kwargs, opaque: bool = False) -> Any: ...
+
+
+def record(recorder: Composing, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    memory, sizes = recorder.memory, recorder.sizes
+    varying, numbers = sizes.vary(args, kwargs), symbols_in(args, kwargs)
+    if op in _RULES and (varying or op in _SIZED_BY_VALUES):
+        arguments = named_arguments(op, args, kwargs)
+        return _RULES[op](recorder, next(iter(arguments.values())), arguments)
+    if op in SIZE_FREE and not numbers:
+        return _in_parts(recorder, op, args, kwargs)
+
+    given = tensors_in(args, kwargs)
+    roots = [memory.value_of(tensor).root for tensor in given]
+    for tensor in given:
+        memory.step_of(tensor)
+    writes, start = [root.writes for root in roots], len(memory.tape.steps)
+    try:
+        with sizes.symbols.paused():
+            result = recorder.decompose(op, args, kwargs)
+    except Exception:
+        sizes.fix((args, kwargs))
+        raise
+    parts = memory.tape.steps[start:]
+    targets = {step.target for step in parts}
+    reads_values = not targets.isdisjoint(CHECKS)
+    if not varying and not reads_values:
+        return result
+    if (
+        not tensors_in(result)
+        or writes != [root.writes for root in roots]
+        or not {*map(storage_id, given)}.isdisjoint(map(storage_id, tensors_in(result)))
+        or aten.squeeze.default in targets  # The rank would vary.
+        or (to_copy in targets and caller_autocasts())  # A program runs without autocast.
+    ):
+        sizes.fix((args, kwargs))
+        return result
+    memory.tape.retract(start)
+    if parts and not numbers and all(map(_is_elementwise, parts)):
+        return _in_parts(recorder, op, args, kwargs)
+    return recorder.compute(op, args, kwargs, opaque=reads_values)
+
+
+def _is_elementwise(step: Step) -> bool:
+    return step.target in _ELEMENTWISE or torch.Tag.pointwise in getattr(step.target, "tags", ())
+
+
+def _in_parts(recorder: Composing, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    for tensor in tensors_in(args):
+        if not tensor.numel():  # Many operations take a short cut then.
+            recorder.sizes.symbols.fix(math.prod(recorder.sizes.shape(tensor)))
+    return recorder.decompose(op, args, kwargs)
+
+
+_Rule = Callable[[Composing, Any, Kwargs], Any]
+_RULES: dict[object, _Rule] = {}
+_SIZED_BY_VALUES = overloads("nonzero_numpy where argwhere")
+
+
+def _rule(names: str) -> Callable[[_Rule], _Rule]:
+    def register(rule: _Rule) -> _Rule:
+        _RULES.update(dict.fromkeys(overloads(names), rule))
+        return rule
+
+    return register
+
+
+def _reshaped(r: Composing, x: Tensor, shape: Sequence[Any]) -> Tensor:
+    result: Tensor = aten.reshape.default(x, shape)
+    s, old = r.sizes.symbols, r.sizes.shape(x)
+    shape = whole_shape(s, old, shape)
+    if storage_id(result) == storage_id(x):
+        r.memory.add_view(result, x, Derivation(aten.view.default, (shape,), {}), shape)
+    else:
+        copy = r.call(aten.clone.default, x, memory_format=torch.contiguous_format)
+        result = r.call(aten.view.default, copy, shape)
+    r.sizes.note_choice(x, result)
+    return result
+
+
+@_rule("reshape reshape_as view_as ravel")
+def _reshape(r: Composing, x: Tensor, a: Kwargs) -> Any:
+    return _reshaped(r, x, r.sizes.shape(a["other"]) if "other" in a else a.get("shape", [-1]))
+
+
+@_rule("flatten.using_ints")
+def _flatten(r: Composing, x: Tensor, a: Kwargs) -> Any:
+    if aten.flatten.using_ints(x, a["start_dim"], a["end_dim"]) is x:
+        return x
+    shape, start, end = r.sizes.shape(x), a["start_dim"] % x.dim(), a["end_dim"] % x.dim() + 1
+    return _reshaped(r, x, [*shape[:start], math.prod(shape[start:end]), *shape[end:]])
+
+
+@_rule("unflatten.int")
+def _unflatten(r: Composing, x: Tensor, a: Kwargs) -> Any:
+    aten.unflatten.int(x, a["dim"], a["sizes"])  # For eager's errors.
+    s, shape, dim = r.sizes.symbols, r.sizes.shape(x), a["dim"] % x.dim()
+    parts = whole_shape(s, [shape[dim]], a["sizes"])
+    s.holds(operator.eq, math.prod(parts), shape[dim])
+    return r.call(aten.view.default, x, [*shape[:dim], *parts, *shape[dim + 1 :]])
+
+
+@_rule("contiguous")
+def _contiguous(r: Composing, x: Tensor, a: Kwargs) -> Any:
+    layout = a["memory_format"]
+    layout = layout if isinstance(layout, torch.memory_format) else torch.contiguous_format
+    result = x
+    if not x.is_contiguous(memory_format=layout):
+        result = r.call(aten.clone.default, x, memory_format=layout)
+    r.sizes.note_choice(x, result)
+    return result
+
+
+@_rule("expand_as broadcast_to")
+def _expand(r: Composing, x: Tensor, a: Kwargs) -> Any:
+    shape = list(r.sizes.shape(a["other"])) if "other" in a else a["size"]
+    return r.call(aten.expand.default, x, shape)
+
+
+@_rule("broadcast_tensors")
+def _broadcast(r: Composing, tensors: Sequence[Tensor], a: Kwargs) -> Any:
+    aten.broadcast_tensors.default(tensors)  # For eager's errors.
+    shape = broadcast(r.sizes.symbols, *map(r.sizes.shape, tensors))
+    return [r.call(aten.expand.default, x, shape) for x in tensors]
+
+
+@_rule("meshgrid meshgrid.indexing")
+def _meshgrid(r: Composing, tensors: Sequence[Tensor], a: Kwargs) -> Any:
+    aten.meshgrid.indexing(tensors, indexing=a.get("indexing", "ij"))  # For eager's errors.
+    order = list(range(len(tensors)))
+    if a.get("indexing") == "xy":
+        order[:2] = order[1::-1]
+    shape = [math.prod(r.sizes.shape(tensors[i])) for i in order]
+    lines = (
+        r.call(aten.view.default, x, [n if i == dim else 1 for i, n in enumerate(shape)])
+        for x, dim in zip(tensors, order, strict=True)
+    )
+    return [r.call(aten.expand.default, line, shape) for line in lines]
+
+
+@_rule("narrow")
+def _narrow(r: Composing, x: Tensor, a: Kwargs) -> Any:
+    result = aten.narrow.default(x, a["dim"], a["start"], a["length"])
+    s, shape, dim = r.sizes.symbols, list(r.sizes.shape(x)), a["dim"]
+    start, length = a["start"], as_size(s, a["length"])
+    if s.holds(operator.lt, start, 0):
+        start = as_size(s, s.apply(operator.add, start, shape[dim]))
+    s.holds(operator.le, end := s.apply(operator.add, start, length), shape[dim])
+    shape[dim] = length
+    r.memory.add_view(result, x, Derivation(aten.slice.Tensor, (dim, start, end), {}), shape)
+    return result
+
+
+@_rule("chunk unsafe_chunk")
+def _chunk(r: Composing, x: Tensor, a: Kwargs) -> Any:
+    aten.chunk.default(x, a["chunks"], a["dim"])  # For eager's errors.
+    s, size, count = r.sizes.symbols, r.sizes.shape(x)[a["dim"]], a["chunks"]
+    if s.holds(operator.eq, size, 0):
+        return r.call(aten.split_with_sizes.default, x, [0] * count, a["dim"])
+    each = s.apply(operator.floordiv, s.apply(operator.add, size, count - 1), count)
+    return r.call(aten.split.Tensor, x, each, a["dim"])
+
+
+@_rule("split.sizes")
+def _split(r: Composing, x: Tensor, a: Kwargs) -> Any:
+    return r.call(aten.split_with_sizes.default, x, a["split_size"], a["dim"])
+
+
+@_rule("argwhere")
+def _argwhere(r: Composing, x: Tensor, a: Kwargs) -> Any:
+    return r.call(aten.nonzero.default, x)
+
+
+@_rule("nonzero_numpy where")
+def _coordinates(r: Composing, x: Tensor, a: Kwargs) -> Any:
+    found = r.call(aten.nonzero.default, x if x.dim() else r.call(aten.unsqueeze.default, x, 0))
+    return r.call(aten.unbind.int, found, 1)

@@ -1,0 +1,67 @@
+"""Where a symbol could act otherwise than the number that it stands for, or outlive its trace."""
+
+import traceback
+from collections.abc import Iterable, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+
+from structio.program import Origin
+from structio.state.libraries import is_library
+from structio.state.places import Place
+from structio.state.readers import CACHED_FUNCTION, objects_near
+from structio.trace.sizes.numbers import SYMBOLIC
+from structio.tree.constants import EXACT, same_constant
+
+
+class NeedsNumbers(Exception):
+    """The model has to be traced on plain numbers, because of the code at `origin`."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+
+
+def origin_of_failure(error: Exception) -> Origin:
+    """Return the last line of the user's code through which an exception passed."""
+    if isinstance(error, NeedsNumbers):
+        return error.origin
+    lines = [
+        Origin("", frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not is_library(frame.f_globals.get("__name__"))
+    ]
+    return lines[-1] if lines else Origin()
+
+
+def asks_for_types(codes: Iterable[CodeType]) -> Origin | None:
+    """Find code that may test `type(size) is int`, which no stand-in can pass."""
+    for code in codes:
+        if "type" in code.co_names and not {"int", "float"}.isdisjoint(code.co_names):
+            return Origin("", code.co_filename, code.co_firstlineno)
+    return None
+
+
+def same_values(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    def same(x: Any, y: Any) -> bool:
+        if not isinstance(x, torch.Tensor) or not isinstance(y, torch.Tensor):
+            return same_constant(x, y)
+        alike = (x.shape, x.dtype) == (y.shape, y.dtype)
+        return alike and bool(((x == y) | ((x != x) & (y != y))).all())
+
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def hides_symbol(holders: Iterable[Any], skipped: Any) -> bool:
+    """Whether a key, a slice, a closure or the like holds a symbol, which cannot be replaced."""
+    unusual = (holder for holder in holders if type(holder) not in EXACT)
+    return any([*objects_near(holder, SYMBOLIC, skipped)] for holder in unusual)
+
+
+def purge_caches(places: Iterable[Place]) -> bool:
+    """Empty each `lru_cache` that has kept a symbol. Return whether there was one."""
+    caches = (place for place in places if place.form.cls is CACHED_FUNCTION)
+    tainted = [p for p in caches if hides_symbol(p.form.open(p.obj).attributes.values(), ())]
+    for place in tainted:
+        place.obj.cache_clear()
+    return bool(tainted)

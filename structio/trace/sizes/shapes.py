@@ -1,0 +1,321 @@
+"""Which sizes of an operation's result follow from those of its operands.
+
+No rule is needed to be right: without one, the program asks the result for its sizes as it runs.
+A rule keeps fixed sizes plain and equal sizes equal, which saves checks and lets passes work. It
+holds for every call in which the operation does not raise.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import sym_max, sym_min
+
+from structio.program import operators
+from structio.program.operators import families, overloads
+from structio.torch_private.dispatch import RESHAPES, to_copy
+from structio.torch_private.operators import Operator
+from structio.trace.sizes.symbols import Symbols, is_symbol
+
+
+class Shape(tuple[Any, ...]):
+    """Stands for a tensor among an operation's arguments."""
+
+    dtype: torch.dtype
+
+
+#: Takes the first argument, and all of them by name. In its result, None is an unknown size.
+Rule = Callable[[Symbols, Any, Mapping[str, Any]], Sequence[Any] | None]
+_RULES: dict[object, Rule] = {}
+
+
+def rule_for(op: Operator) -> Rule | None:
+    return _RULES.get(op, _pointwise if torch.Tag.pointwise in op.tags else None)
+
+
+def _rule(*groups: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(itertools.chain(*groups), rule))
+        return rule
+
+    return register
+
+
+def as_size(s: Symbols, number: Any) -> Any:
+    """Return a number that is given as a size. A negative one has a meaning of its own."""
+    return s.resolve(number) if s.holds(operator.ge, number, 0) else s.fix(number)
+
+
+def broadcast(s: Symbols, *shapes: Sequence[Any]) -> list[Any]:
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return [functools.reduce(s.broadcast, column) for column in columns][::-1]
+
+
+def _with(shape: Sequence[Any], dim: int, *sizes: Any) -> list[Any]:
+    dim %= max(len(shape), 1)
+    return [*shape[:dim], *sizes, *shape[dim + 1 :]]
+
+
+def _common(sizes: Sequence[Any]) -> Any:
+    """Of sizes that the operation requires to be equal, pick a fixed one if there is any."""
+    return min(reversed(sizes), key=is_symbol)
+
+
+@_rule(families("__and__ __or__ __xor__ isclose floor_divide rsub"))
+def _pointwise(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return broadcast(s, *(value for value in a.values() if type(value) is Shape))
+
+
+@_rule(
+    families(
+        """alias argsort batch_norm bernoulli clone copy cummax cummin cumprod cumsum detach
+        empty_like fill flip full_like gelu group_norm hardsigmoid hardswish hardtanh index_add
+        index_copy index_fill index_put index_reduce instance_norm leaky_relu log_softmax
+        masked_fill masked_scatter ones_like prelu rand_like randn_like roll scatter scatter_add
+        scatter_reduce select_scatter silu slice_scatter softmax sort tril triu zeros_like
+        _softmax _log_softmax"""
+    ),
+    [to_copy],
+)
+def _same(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return x
+
+
+@_rule(overloads("layer_norm rms_norm"))
+def _norm(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return [*x[: len(x) - len(a["normalized_shape"])], *a["normalized_shape"]]
+
+
+@_rule(
+    families("empty full ones rand randint randn zeros new_empty new_full new_ones new_zeros"),
+    overloads("empty_strided new_empty_strided empty_permuted"),
+)
+def _given(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return [as_size(s, size) for size in a["size"]]
+
+
+@_rule(families("arange"))
+def _range(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    start, end = a.get("start", 0), a["end"]
+    if a.get("step", 1) != 1 or not (isinstance(start, int) and isinstance(end, int)):
+        return None
+    return [as_size(s, s.apply(operator.sub, end, start))]
+
+
+@_rule(RESHAPES)
+def _view(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return whole_shape(s, x, a["size"])
+
+
+def whole_shape(s: Symbols, old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+    """Work out the -1 in the target of a reshape."""
+    sizes = [as_size(s, size) for size in new]
+    if -1 in sizes:
+        rest = math.prod(size for size in sizes if size != -1)
+        sizes[sizes.index(-1)] = s.apply(operator.floordiv, math.prod(old), rest)
+    return sizes
+
+
+@_rule(overloads("expand"))
+def _expand(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    sizes = [as_size(s, size) for size in a["size"]]
+    return [x[dim - len(sizes)] if size == -1 else size for dim, size in enumerate(sizes)]
+
+
+@_rule(overloads("repeat"))
+def _repeat(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    padded = [1] * (len(a["repeats"]) - len(x)) + [*x]
+    return [size * as_size(s, count) for size, count in zip(padded, a["repeats"], strict=True)]
+
+
+@_rule(overloads("repeat_interleave.self_int"))
+def _interleave(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    shape, dim = ([math.prod(x)], 0) if a["dim"] is None else (x, a["dim"])
+    return _with(shape, dim, shape[dim] * as_size(s, a["repeats"])) if shape else None
+
+
+@_rule(overloads("permute"))
+def _permute(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return [x[dim] for dim in a["dims"]]
+
+
+@_rule(overloads("t transpose.int"))
+def _transpose(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    shape, i, j = list(x), a.get("dim0", 0), a.get("dim1", -1)
+    if shape:
+        shape[i], shape[j] = shape[j], shape[i]
+    return shape
+
+
+@_rule(overloads("unsqueeze"))
+def _unsqueeze(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    dim = a["dim"] % (len(x) + 1)
+    return [*x[:dim], 1, *x[dim:]]
+
+
+def _dims(x: Any, dims: Any) -> set[int]:
+    dims = [dims] if isinstance(dims, int) else dims
+    return set(range(len(x))) if dims is None else {dim % max(len(x), 1) for dim in dims}
+
+
+@_rule(overloads("squeeze squeeze.dim squeeze.dims"))
+def _squeeze(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    dims = _dims(x, a.get("dim"))
+    return [n for dim, n in enumerate(x) if not (dim in dims and s.holds(operator.eq, n, 1))]
+
+
+@_rule(overloads("select.int"))
+def _select(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return _with(x, a["dim"])
+
+
+@_rule(overloads("slice.Tensor"))
+def _slice(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    size, step = x[a["dim"]], s.fix(a["step"])
+
+    def bound(position: Any, default: Any) -> Any:
+        if position is None:
+            return default
+        if not is_symbol(position) and abs(position) >> 62:
+            return size if position > 0 else 0
+        if s.holds(operator.lt, position, 0):
+            return s.apply(sym_max, s.apply(operator.add, size, position), 0)
+        return s.apply(sym_min, position, size)
+
+    length = s.apply(operator.sub, bound(a["end"], size), bound(a["start"], 0))
+    length = s.apply(operator.add, s.apply(sym_max, length, 0), step - 1)
+    return _with(x, a["dim"], s.apply(operator.floordiv, length, step))
+
+
+@_rule(overloads("cat"))
+def _cat(s: Symbols, parts: Any, a: Mapping[str, Any]) -> Any:
+    rank = max(map(len, parts))  # An empty vector is passed over.
+    columns = list(zip(*(part for part in parts if len(part) == rank), strict=True))
+    total = functools.reduce(functools.partial(s.apply, operator.add), columns[a["dim"] % rank])
+    return _with([_common(column) for column in columns], a["dim"], total)
+
+
+@_rule(overloads("stack"))
+def _stack(s: Symbols, parts: Any, a: Mapping[str, Any]) -> Any:
+    shape = [_common(column) for column in zip(*parts, strict=True)]
+    shape.insert(a["dim"] % (len(shape) + 1), len(parts))
+    return shape
+
+
+@_rule(overloads("pad constant_pad_nd"))
+def _pad(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    shape = list(x)
+    for position, amount in enumerate(a["pad"]):
+        shape[-1 - position // 2] = s.apply(operator.add, shape[-1 - position // 2], amount)
+    return shape
+
+
+@_rule(
+    overloads(
+        """all.dim all.dims amax amin any.dim any.dims argmax argmin linalg_vector_norm logsumexp
+        max.dim mean.dim min.dim prod.dim_int std.correction sum.dim_IntList var.correction
+        var_mean.correction std.dim var.dim"""
+    )
+)
+def _reduce(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    if a["dim"] == []:
+        return None
+    dims = _dims(x, a["dim"])
+    return [1 if dim in dims else n for dim, n in enumerate(x) if a["keepdim"] or dim not in dims]
+
+
+@_rule(overloads("topk"))
+def _top(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return _with(x, a["dim"], as_size(s, a["k"])) if x else None
+
+
+@_rule(overloads("gather"))
+def _gather(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return a["index"]
+
+
+@_rule(overloads("index_select"))
+def _index_select(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return _with(x, a["dim"], math.prod(a["index"])) if x else None
+
+
+@_rule(overloads("index.Tensor"))
+def _index(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    used: list[int] = []
+    dim, masked = 0, False
+    for index in a["indices"]:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        width = len(index) if is_mask else 1
+        used += range(dim, dim + width) if index is not None else ()
+        dim, masked = dim + width, masked or is_mask
+    given = [index for index in a["indices"] if index is not None]
+    if not used or (masked and len(given) > 1):
+        return None
+    rest = [size for dim, size in enumerate(x) if dim not in used]
+    at = used[0] if used[-1] - used[0] < len(used) else 0
+    return [*rest[:at], *([None] if masked else broadcast(s, *given)), *rest[at:]]
+
+
+@_rule(overloads("nonzero"))
+def _nonzero(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return None, len(x)
+
+
+@_rule(overloads("embedding"))
+def _embedding(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return *a["indices"], *x[1:]
+
+
+@_rule(overloads("one_hot"))
+def _one_hot(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    classes = as_size(s, a["num_classes"])
+    return *x, None if classes == -1 else classes
+
+
+@_rule(overloads("linear"))
+def _linear(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    return (*x[:-1], *a["weight"][:-1]) if len(a["bias"] or ()) < 2 else None
+
+
+@_rule(overloads("matmul mm bmm addmm baddbmm"))
+def _product(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    left, right = [value for value in a.values() if type(value) is Shape][-2:]
+    columns = right[-1:] if len(right) > 1 else ()
+    return *broadcast(s, left[:-2], right[:-2]), *left[-2:-1], *columns
+
+
+@_rule(overloads("scaled_dot_product_attention"))
+def _attention(s: Symbols, query: Any, a: Mapping[str, Any]) -> Any:
+    own = 3 if a["enable_gqa"] else 2
+    batch = broadcast(s, query[:-own], a["key"][:-own], a["value"][:-own])
+    return *batch, *query[-own:-1], a["value"][-1]
+
+
+@_rule(operators.CONVOLUTIONS)
+def _convolution(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    sides = len(a["weight"]) - 2
+    return *x[: -sides - 1], a["weight"][0], *[None] * sides
+
+
+@_rule(operators.TRANSPOSED_CONVOLUTIONS)
+def _transposed_convolution(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+    sides = len(a["weight"]) - 2
+    return *x[: -sides - 1], a["weight"][1] * a["groups"], *[None] * sides
+
+
+def _resampling(sides: int) -> Rule:
+    def rule(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
+        given = a.get("output_size") or ()
+        return *x[:-sides], *(given if len(given) == sides else [None] * sides)
+
+    return rule
+
+
+for _sides, _linear_name in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _names = f"avg_pool max_pool adaptive_avg_pool upsample_nearest upsample_{_linear_name}"
+    _names += " upsample_bicubic" * (_sides == 2)
+    _rule(families(" ".join(f"{name}{_sides}d" for name in _names.split())))(_resampling(_sides))

@@ -1,0 +1,171 @@
+"""The sizes of a trace's tensors, and the checks under which their layouts stay as they are."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from structio.dims import Varying
+from structio.program import TensorSpec
+from structio.program.sizes import READ_NUMBER, READ_SIZE, Size, varies
+from structio.torch_private.dispatch import aten
+from structio.torch_private.operators import Operator, named_arguments
+from structio.trace.record.aliasing import Derivation, Value
+from structio.trace.record.memory import Memory
+from structio.trace.record.tape import Real, map_arguments, tensors_in
+from structio.trace.sizes.shapes import Shape, as_size, rule_for
+
+
+def symbols_in(*values: Any) -> list[Any]:
+    found: list[Any] = []
+    map_arguments(values, (Size, Real), found.append)
+    return found
+
+
+class Sizes:
+    def __init__(self, memory: Memory) -> None:
+        self.memory, self.symbols = memory, memory.symbols
+        #: By root, the tensors of which torch made a view or a copy according to their layout.
+        self._undecided: dict[Value, list[Value]] = defaultdict(list)
+        self._named: dict[str, Any] = {}
+        memory.on_write = self._settle_sharing
+
+    def add_argument(self, value: Value, dims: Mapping[int, Sequence[Varying]]) -> None:
+        """Have these dimensions of an argument vary, within what is declared of them."""
+        s, step = self.symbols, value.step
+        assert step is not None
+        shape = list(value.spec.shape)
+        for dim, declarations in dims.items():
+            size = s.new(shape[dim], READ_SIZE, step, dim, natural=True)
+            for declared in declarations:
+                self._hold_to(size, declared)
+            shape[dim] = s.resolve(size)
+        value.spec = step.spec = value.spec._replace(shape=tuple(shape))
+
+    def _hold_to(self, size: Size, declared: Varying) -> None:
+        s = self.symbols
+        steps = s.apply(operator.sub, size, declared.offset)
+        s.holds(operator.eq, s.apply(operator.mod, steps, declared.scale), 0)
+        root = s.apply(operator.floordiv, steps, declared.scale)
+        s.holds(operator.ge, root, declared.low)
+        if declared.high is not None:
+            s.holds(operator.le, root, declared.high)
+        if declared.name:
+            s.holds(operator.eq, root, self._named.setdefault(declared.name, root))
+
+    def read_number(self, tensor: torch.Tensor) -> Any:
+        """Return a symbol for the value of a tensor of one element."""
+        self.fix([tensor])
+        value = self.memory.current(tensor).item()
+        return self.symbols.new(value, READ_NUMBER, self.memory.step_of(tensor))
+
+    def can_read(self, tensor: torch.Tensor) -> bool:
+        plain = tensor.is_complex() or tensor.dtype in (torch.bool, torch.uint64) or tensor.is_meta
+        if plain or not self.symbols.enabled or self.memory.inside_kernel:
+            return False
+        return self.memory.step_of(tensor) not in self.memory.tape.constants
+
+    def shape(self, tensor: torch.Tensor) -> Shape:
+        if self.symbols.enabled:
+            shape = Shape(map(self.symbols.resolve, self.memory.value_of(tensor).spec.shape))
+        else:
+            shape = Shape(tensor.shape)
+        shape.dtype = tensor.dtype
+        return shape
+
+    def vary(self, *arguments: Any) -> bool:
+        """Whether any number among the arguments, or any size of a tensor there, is a symbol."""
+        if not self.symbols.enabled or not self.memory.tape.numbers:
+            return False
+        return bool(symbols_in(arguments)) or varies([*map(self.shape, tensors_in(arguments))])
+
+    def fix(self, arguments: Any) -> None:
+        """Fix the numbers among the arguments, and the sizes of the tensors there."""
+        if self.symbols.enabled:
+            self.symbols.fix_all(symbols_in(map_arguments(arguments, torch.Tensor, self.shape)))
+
+    def same_shape(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        pairs = zip(self.shape(a), self.shape(b), strict=False)
+        return a.dim() == b.dim() and all(self.symbols.holds(operator.eq, *pair) for pair in pairs)
+
+    def rule(self, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Return the sizes of an operation's results, with None for what only a run can tell."""
+        if (rule := rule_for(op)) is None:
+            return None
+        named = map_arguments(named_arguments(op, args, kwargs), torch.Tensor, self.shape)
+        return rule(self.symbols, next(iter(named.values())), named)
+
+    @staticmethod
+    def fitted(shape: Any, result: torch.Tensor) -> list[Any]:
+        """Return what a rule gave, if this result bears it out, or else all sizes as unknown."""
+        if shape is not None and len(shape) == result.dim():
+            pairs = zip(shape, result.shape, strict=True)
+            if all(size is None or int(size) == actual for size, actual in pairs):
+                return list(shape)
+        return [None] * result.dim()
+
+    def pieces(
+        self, op: Operator, arguments: Mapping[str, Any], count: int
+    ) -> list[tuple[Derivation, list[Any]]]:
+        """Derive each of a split's results by itself, so that a write to it has an inverse."""
+        s, shape, dim = self.symbols, list(self.shape(arguments["self"])), arguments["dim"]
+        size = shape.pop(dim := dim % len(shape))
+        if op is aten.unbind.int:
+            s.fix(size)
+            return [(Derivation(aten.select.int, (dim, i), {}), shape) for i in range(count)]
+        if "split_sizes" in arguments:
+            lengths = [as_size(s, length) for length in arguments["split_sizes"]]
+        else:
+            each = as_size(s, arguments["split_size"])
+            if count > 1:
+                s.holds(operator.gt, size, each * (count - 1))
+            s.holds(operator.le, size, each * count)
+            lengths = [each] * (count - 1) + [s.apply(operator.sub, size, each * (count - 1))]
+        found, start = [], 0
+        for length in lengths:
+            end = s.apply(operator.add, start, length)
+            how = Derivation(aten.slice.Tensor, (dim, start, end), {})
+            found.append((how, [*shape[:dim], length, *shape[dim:]]))
+            start = end
+        if "split_sizes" in arguments:
+            s.holds(operator.eq, start, size)
+        return found
+
+    def note_choice(self, source: torch.Tensor, result: torch.Tensor) -> None:
+        """Note that `result` is a view or a copy of `source`, as the layout of that allowed."""
+        value = self.memory.value_of(source)
+        for root in {value.root, self.memory.value_of(result).root}:
+            self._undecided[root].append(value)
+
+    def undecided(self, root: Value) -> list[Value]:
+        """Take the values whose layouts decide which tensors share a root's memory."""
+        return self._undecided.pop(root, []) if self.symbols.enabled else []
+
+    def _settle_sharing(self, root: Value) -> None:
+        for value in self.undecided(root):
+            self.hold_layout(value)
+
+    def hold_layout(self, value: Value) -> None:
+        """Check what decides whether a value is contiguous: sizes of 0 and 1, and whole slices."""
+        s, lineage = self.symbols, list(value.lineage())
+        reshapes = all(v.derivation and v.derivation.op in _RESHAPING for v in lineage[:-1])
+        if reshapes and _is_always_contiguous(value.root.spec, value.root in self.memory.externals):
+            return
+        for view in lineage:
+            for size in view.spec.shape:
+                if not s.holds(operator.gt, size, 1):
+                    s.fix(size)
+            if view.parent and view.derivation and view.derivation.op is aten.slice.Tensor:
+                for pair in zip(view.spec.shape, view.parent.spec.shape, strict=True):
+                    s.holds(operator.eq, *pair)
+
+
+_RESHAPING = {aten.view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.default}
+
+
+def _is_always_contiguous(spec: TensorSpec, external: bool) -> bool:
+    """An argument's layout is checked by each call. Another's may be contiguous by chance."""
+    by_chance = not external and any(varies(size) and size < 2 for size in spec.shape)
+    return spec.stride == spec.dense().stride and not by_chance
