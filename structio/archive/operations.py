@@ -86,11 +86,18 @@ def _can_be_tried(node: fx.Node) -> bool:
     checked = any(user.target in CHECKS for result in results for user in result.users)
     if op.namespace != "aten" or has_side_effect(node):
         return False
-    if torch.Tag.dynamic_output_shape in op.tags and checked:
+    dtypes = {_operand_spec(source).dtype for source in node.all_input_nodes}
+    # How many elements a mask selects decides which shapes fit.
+    masked = "index" in str(op) and dtypes & {torch.bool, torch.uint8}
+    if masked or (torch.Tag.dynamic_output_shape in op.tags and checked):
         return False
     # Elsewhere integers may be lengths or offsets, which a kernel trusts.
-    plain = is_view(op) or torch.Tag.core in op.tags or torch.Tag.pointwise in op.tags
-    return plain or all(_operand_spec(n).dtype.is_floating_point for n in node.all_input_nodes)
+    plain = (
+        (is_view(op) and len(node.all_input_nodes) == 1)
+        or torch.Tag.core in op.tags
+        or torch.Tag.pointwise in op.tags
+    )
+    return plain or all(dtype.is_floating_point for dtype in dtypes)
 
 
 def _try(node: fx.Node, known: dict[fx.Node, torch.Tensor]) -> None:

@@ -141,7 +141,8 @@ def test_operations_that_made_up_values_do_not_suit_still_load(tmp_path):
     def model(x, n):
         chosen = x[x > 0], x.nonzero(), n.unique(), x.flatten().repeat_interleave(n[0]), x[n - 1]
         packed = nn.utils.rnn.pack_padded_sequence(x[..., None], [2, 1]).data
-        return torch.linalg.inv(x), torch.linalg.cholesky(x), 6 // n, n / n, chosen, packed
+        put = x.index_put((x > 0,), x[0]), x.masked_scatter(x > 0, x[0])
+        return put, torch.linalg.inv(x), torch.linalg.cholesky(x), 6 // n, n / n, chosen, packed
 
     arguments, path = (torch.tensor([[2.0, -1], [-1, 2]]), torch.tensor([2, 1])), tmp_path / "a"
     structio.inferenceModel(model).compileAndExport(path, *arguments)
