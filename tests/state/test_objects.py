@@ -20,6 +20,7 @@ from torch import nn, randn
 from structio import TraceError, inferenceModel
 from structio.state.objects import State
 from tests.helpers import Fn, assert_matches_eager, assert_same
+from tests.models import MODELS
 
 GAIN = 2
 TABLE = {"gain": 2}
@@ -562,6 +563,17 @@ def test_steady_calls_never_compare_slowly(name, monkeypatch):
     monkeypatch.setattr(State, "rematch", lambda self: pytest.fail("compared slowly"))
     for _ in range(3):
         assert_same(compiled(torch.tensor(0)), (torch.tensor(0) + read(holder)).detach())
+
+
+def test_steady_calls_of_a_real_model_never_compare_slowly(monkeypatch):
+    pytest.importorskip("transformers").logging.get_logger().warning_once("Its cache has an entry.")
+    model, [(_, inputs), *_] = MODELS["minilm"]()
+    compiled = inferenceModel(model)
+    for _ in range(2):
+        compiled(**inputs)
+    monkeypatch.setattr(State, "rematch", lambda self: pytest.fail("compared slowly"))
+    for _ in range(2):
+        assert_matches_eager(compiled, model, **inputs)
 
 
 def test_reordered_ordered_dict_is_a_variant():

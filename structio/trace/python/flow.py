@@ -16,7 +16,7 @@ import torch
 
 from structio.state.libraries import is_ours
 from structio.trace.python import printing
-from structio.trace.python.stack import Step, body_of
+from structio.trace.python.stack import Opcode, body_of
 
 #: Steps that make a new value of their operands, and change nothing.
 _COMBINING = (
@@ -149,7 +149,7 @@ class Flow:
                 self._follow(value, frame, at)
 
 
-def _combines(step: Step) -> bool:
+def _combines(step: Opcode) -> bool:
     if step.op == "BINARY_OP":
         return step.instruction.argrepr in _OPERATORS
     return step.op.startswith(_COMBINING)

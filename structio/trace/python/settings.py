@@ -1,7 +1,9 @@
 """Settings of the thread or process, which matter only to a model that asks for them."""
 
 import functools
+import inspect
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,11 +24,11 @@ KEEPERS = (
     "torch.nn.modules.module",
 )
 #: Autocast is a condition of every variant.
-_GETTER = re.compile(r"(?!.*autocast)_?(get|is|are)_.*")
+_GETTER = re.compile(r"(?!.*autocast)_?(get|set|is|are)_.*")
 
 
 def asks_torch(function: Any) -> bool:
-    """Whether a built-in function has the name of one of torch's getters."""
+    """Whether a built-in function has the name of one of torch's getters or setters."""
     return _names_a_getter(function.__module__, function.__name__)
 
 
@@ -38,7 +40,13 @@ def _names_a_getter(module: str | None, name: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def settings_behind(getter: Any) -> tuple[Setting, ...]:
-    """A getter that needs no argument, and gives the same answer twice, reads a setting."""
+    """A getter that needs no argument, and gives the same answer twice, reads a setting.
+
+    A setter stands for its getter: if the user changes that back, the model must set it again.
+    """
+    if (name := getter.__name__).lstrip("_").startswith("set_"):
+        paired = getattr(sys.modules.get(getter.__module__), name.replace("set", "get", 1), None)
+        return settings_behind(paired) if inspect.isbuiltin(paired) else ()
     if getter in SETTINGS:
         return (getter,)
     candidates = (_Reading(getter, *given) for given in arguments_for(getter))

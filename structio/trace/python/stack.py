@@ -35,7 +35,7 @@ _TAKES = {
 UNKNOWN: Any = object()
 
 
-class Step(NamedTuple):
+class Opcode(NamedTuple):
     op: str
     value: Any
     #: The instruction that the step is, or is one half of.
@@ -87,7 +87,7 @@ class Body:
         self.instructions = list(dis.get_instructions(code))
 
     @functools.cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Opcode]:
         return [step for instruction in self.instructions for step in _split(instruction)]
 
     @functools.cached_property
@@ -184,14 +184,14 @@ class Body:
         return [self.values(frame, c)[-1] for c in self.chains if start < c.first < at]
 
 
-def _split(instruction: dis.Instruction) -> list[Step]:
+def _split(instruction: dis.Instruction) -> list[Opcode]:
     """From Python 3.13, one instruction may load or store two variables."""
     op, value = instruction.opname, instruction.argval
     if "_FAST" not in op or op == "DELETE_FAST":
-        return [Step(op, value, instruction)]
+        return [Opcode(op, value, instruction)]
     verbs = [word for word in op.split("_") if word in ("LOAD", "STORE")]
     names = value if len(verbs) > 1 else [value]
-    return [Step(f"{v}_FAST", name, instruction) for v, name in zip(verbs, names, strict=True)]
+    return [Opcode(f"{v}_FAST", name, instruction) for v, name in zip(verbs, names, strict=True)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -57,6 +57,16 @@ def test_setting_that_the_model_reads_is_followed(name):
     assert compiled.cache_info().traces == 2
 
 
+@pytest.mark.parametrize("name", ["threads", "benchmark", "fast path"])
+def test_setting_that_the_model_makes_is_made_again(name):
+    read, write, value = SWITCHES[name]
+    compiled = inferenceModel(lambda x: write(value) or x + 1)
+    for _ in range(2):
+        with switched(read, write, read()):
+            compiled(randn(1))
+            assert read() == value
+
+
 def test_setting_that_the_model_does_not_read_needs_no_trace():
     compiled = inferenceModel(nn.Linear(2, 2))
     compiled(randn(2))
