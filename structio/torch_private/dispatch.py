@@ -105,7 +105,7 @@ class OperationMode(TorchDispatchMode):
             with _C._RestorePythonTLSSnapshot(), contextlib.ExitStack() as stack:
                 if has_autocast_rule(op, args):
                     stack.enter_context(autocast_disabled())
-                return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+                return op._op_dk(_composite_key(op), *args, **kwargs)
         finally:
             _C._pop_torch_dispatch_stack(None)
 
@@ -136,9 +136,15 @@ def is_composite(op: Operator) -> bool:
     name = op.name()
     return bool(
         is_dispatched(op)
-        and _has_kernel(name, _Key.CompositeImplicitAutograd)
+        and _has_kernel(name, _composite_key(op))
         and not _has_kernel(name, _Key.CPU)
     )
+
+
+def _composite_key(op: Operator) -> Any:
+    """An operation on lists of tensors is a loop, though its derivative is written by hand."""
+    looped = op.name().startswith("aten::_foreach_")
+    return _Key.CompositeExplicitAutograd if looped else _Key.CompositeImplicitAutograd
 
 
 def has_autocast_rule(op: Operator, args: Sequence[Any]) -> bool:
