@@ -30,10 +30,7 @@ def _contents(pipeline: Pipeline) -> Saved:
         options = dataclasses.replace(options, precision=None)
     elif hasattr(model, "state_dict"):
         named = model.state_dict(keep_vars=True)
-    trims: dict[str, list[Any]] = {}
-    for table in (buckets.checked, buckets.rehearsed) if buckets else ():
-        for key, found in table.items():
-            trims.setdefault(key, []).extend(found)
+    trims = buckets.voucher.trims() if buckets else {}
     unsteady = any(v.trace.generators or v.trace.changes_model for v in variants)
     return Saved(
         parameters=subject.parameters,

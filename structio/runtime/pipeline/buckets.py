@@ -6,20 +6,19 @@ from typing import Any
 
 from structio import progress
 from structio.errors import Error, SignatureError
-from structio.ops.hints import as_if_tracing, tracing
+from structio.ops.hints import tracing
 from structio.runtime.engine import Engine
 from structio.runtime.entry import noting_variants
 from structio.runtime.pipeline.padding import Resizable, pad, repeat, smallest_fit
 from structio.runtime.pipeline.rewriting import flatten_result
-from structio.runtime.pipeline.trimming import Sizes, Trim, learn_trim
+from structio.runtime.pipeline.trimming import Sizes
+from structio.runtime.pipeline.vouching import Voucher
 from structio.state.places import Place
 from structio.trace.result import Trace
-from structio.tree.flatten import Flat
 from structio.tree.structure import Structure
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
-Trims = dict[str, list[Trim]]
 
 
 class Buckets:
@@ -30,10 +29,7 @@ class Buckets:
         self.reset()
 
     def reset(self) -> None:
-        #: How outputs are trimmed, by the labels of the variants. Real calls checked these.
-        self.checked: Trims = dict(self.engine.subject.trims)
-        #: The same from `warm_up`, whose made-up calls vouch only for a saved file.
-        self.rehearsed: Trims = {}
+        self.voucher = Voucher(self.engine)
 
     def _fit(self, args: Args, kwargs: Kwargs) -> tuple[Resizable, Sizes]:
         call = Resizable(self.engine.subject.bind(args, kwargs), self.buckets)
@@ -46,9 +42,9 @@ class Buckets:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.active:
             return self.run(*args, **kwargs)
-        return self._call(args, kwargs, self.checked)
+        return self._call(args, kwargs)
 
-    def _call(self, args: Args, kwargs: Kwargs, trims: Trims) -> Any:
+    def _call(self, args: Args, kwargs: Kwargs) -> Any:
         call, sizes = self._fit(args, kwargs)
         padded_args, padded_kwargs = call.resized(sizes, pad)
         if call.actual == sizes:
@@ -59,34 +55,13 @@ class Buckets:
         except Error:
             raise
         except Exception as error:
-            self._eager(args, kwargs, direct=False)  # The model may refuse this call as it is.
+            self.voucher.trace(call, [])  # The model may refuse this call as it is.
             raise SignatureError(
                 f"The model fails once {list(call.actual)} is padded to {list(sizes)}: {error!r}\n"
                 "Check that each Bucket names the right dimension of every argument that has it."
             ) from error
-        known = trims.setdefault(" ".join(sorted({v.trace.label for v in variants})), [])
-        trim = next((trim for trim in known if trim.covers(call.actual)), None)
-        if trim is None:
-            direct = not self.engine.subject.stored and not any(v.trace.edits for v in variants)
-            expected = self._eager(args, kwargs, direct)
-            try:
-                trim = learn_trim(flat, expected, call.actual, sizes)
-            except SignatureError:
-                # The executor may only round more coarsely. Eager on the padded call will tell.
-                reference = self._eager(padded_args, padded_kwargs, direct)
-                trim = learn_trim(reference, expected, call.actual, sizes)
-            known.append(trim)
+        trim = self.voucher.trim(call, sizes, variants, flat)
         return flat.structure.unflatten(trim.apply(flat.tensors, call.actual))["output"]
-
-    def _eager(self, args: Args, kwargs: Kwargs, direct: bool) -> Flat:
-        """Return eager's result. Unless `direct`, by a trace, which undoes the model's effects."""
-        subject, why = self.engine.subject, "its padding has never been checked against eager"
-        returned: list[Any] = []
-        with self.engine.lock, as_if_tracing():
-            if direct:
-                return flatten_result(subject.call(*args, **kwargs), self.namespace)
-            subject.trace(subject.bind(args, kwargs), lambda: why, returned)
-        return flatten_result(returned[-1], self.namespace)
 
     def warm_up(self, args: Args, kwargs: Kwargs) -> None:
         """Compile every bucket, on calls made by repeating or cutting an example."""
@@ -94,10 +69,10 @@ class Buckets:
         every = list(itertools.product(*(bucket.sizes for bucket in self.buckets)))
         for sizes in progress.steps(every, "warming up buckets"):
             # With padding and without, since a model may take another path when its mask is full.
-            self._call(*example.resized(sizes, repeat), self.rehearsed)
+            self._call(*example.resized(sizes, repeat))
             for actual in self._most_padded(sizes):
                 try:
-                    self._call(*example.resized(actual, repeat), self.rehearsed)
+                    self._call(*example.resized(actual, repeat))
                 except Error:
                     raise
                 except Exception:  # Too small for the model, so no caller will send it.

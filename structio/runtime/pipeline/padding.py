@@ -67,12 +67,15 @@ class Resizable:
         return list(found.values())
 
     def resized(self, sizes: Sizes, resize: Resize) -> tuple[list[Any], dict[str, Any]]:
+        return with_tensors(self.call, self.resized_tensors(sizes, resize))
+
+    def resized_tensors(self, sizes: Sizes, resize: Resize) -> dict[int, torch.Tensor]:
         tensors: dict[int, torch.Tensor] = {}
         for group, size in zip(self.groups, sizes, strict=True):
             for dimension in group:
                 tensor = tensors.get(dimension.node, self.tensors[dimension.node])
                 tensors[dimension.node] = resize(tensor.detach(), dimension, size).contiguous()
-        return with_tensors(self.call, tensors)
+        return tensors
 
 
 def smallest_fit(bucket: Bucket, size: int) -> int:

@@ -46,15 +46,20 @@ class Trim(NamedTuple):
         return [once[id(tensor)] for tensor in tensors]
 
 
+def refusal(actual: Sizes, sizes: Sizes, difference: str) -> SignatureError:
+    return SignatureError(
+        f"Padding from {list(actual)} to {list(sizes)} changes the model's answer: "
+        f"{difference}\nA model with buckets must not mix rows, and must be given a mask that "
+        "is padded too. Check the Bucket's `pad` values (0 for a sum, -inf for a maximum), or "
+        "remove this dimension's buckets."
+    )
+
+
 def learn_trim(padded: Flat, expected: Flat, actual: Sizes, sizes: Sizes) -> Trim:
     """Return the trim that turns `padded` into `expected`, or refuse the bucket."""
 
     def refuse(difference: str) -> NoReturn:
-        raise SignatureError(
-            f"Padding from {list(actual)} to {list(sizes)} changes the model's answer: "
-            f"{difference}\nA model with buckets must not mix rows, and must be given a mask that "
-            "is padded too. Check the Bucket's `pad` values, or remove this dimension's buckets."
-        )
+        raise refusal(actual, sizes, difference)
 
     want, got = (Signature(_without_shapes(flat.structure), 0) for flat in (expected, padded))
     for mismatch in want.mismatches(got):
@@ -71,17 +76,26 @@ def learn_trim(padded: Flat, expected: Flat, actual: Sizes, sizes: Sizes) -> Tri
                 ]
                 cuts.append(Cut(output, dim, buckets[0] if len(buckets) == 1 else None, pair[0]))
     trim = Trim(tuple(cuts), actual)
-    for path, ours, eager in zip(
-        paths, trim.apply(padded.tensors, actual), expected.tensors, strict=True
-    ):
-        if not _close(ours.detach(), eager.detach()):
-            error = (
-                (ours.detach().to(torch.complex128) - eager.detach().to(torch.complex128))
-                .abs()
-                .max()
-            )
-            refuse(f"{path} differs from eager's by up to {error:.3g}.")
+    if difference := compare(trim.apply(padded.tensors, actual), expected):
+        refuse(difference)
     return trim
+
+
+def compare(tensors: Sequence[torch.Tensor], expected: Flat, loosely: bool = False) -> str | None:
+    """Say how trimmed tensors differ from eager's. `loosely` is for made-up values."""
+    if len(tensors) != len(expected.tensors):
+        return f"it returns {len(tensors)} tensors where eager returns {len(expected.tensors)}."
+    for path, ours, eager in zip(expected.structure.paths, tensors, expected.tensors, strict=True):
+        ours, eager = ours.detach(), eager.detach()
+        if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
+            ours_is, eager_is = (f"{t.dtype} {list(t.shape)}" for t in (ours, eager))
+            return f"{path} is {ours_is} where eager's is {eager_is}."
+        if loosely and eager.isnan().any():
+            ours = torch.where(eager.isnan(), eager, ours)
+        if not _close(ours, eager, 1e-3 if loosely else 1e-4):
+            error = (ours.to(torch.complex128) - eager.to(torch.complex128)).abs().max()
+            return f"{path} differs from eager's by up to {error:.3g}."
+    return None
 
 
 def _without_shapes(structure: Structure) -> Structure:
@@ -94,10 +108,10 @@ def _without_shapes(structure: Structure) -> Structure:
     return Structure(tuple(nodes), {})
 
 
-def _close(ours: torch.Tensor, eager: torch.Tensor) -> bool:
+def _close(ours: torch.Tensor, eager: torch.Tensor, tolerance: float) -> bool:
     """Allow for rounding, in proportion to the output's own scale."""
     if not (eager.is_floating_point() or eager.is_complex()) or not eager.numel():
         return torch.equal(ours, eager)
-    tolerance = max(1e-4, 8 * torch.finfo(eager.dtype).eps)
+    tolerance = max(tolerance, 8 * torch.finfo(eager.dtype).eps)
     scale = float(eager.abs().nan_to_num(0, 0).float().mean())
     return torch.allclose(ours, eager, rtol=tolerance, atol=tolerance * scale, equal_nan=True)

@@ -1,0 +1,1 @@
+"""Follow padding through a program, element by element, to see which results it can reach."""

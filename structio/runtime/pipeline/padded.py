@@ -1,0 +1,197 @@
+"""One padded call, run by torch on the programs that served it, with or without marks."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from structio.program import CheckFailed, origin_of
+from structio.runtime.pipeline.influence.marks import DIRTY, Guard, Limits, Marked
+from structio.runtime.pipeline.influence.walk import Walk, ancestors, marked_input, tests_a_mask
+from structio.runtime.pipeline.padding import Resizable, pad
+from structio.runtime.pipeline.trimming import Sizes
+from structio.runtime.variant import Variant, neutral_modes
+from structio.state.places import Place
+from structio.tree import kinds
+from structio.tree.flatten import take_apart
+from structio.tree.structure import DATA
+
+#: The tensors of one step of a call, by their node in the arguments.
+_Inputs = Mapping[int, Marked]
+
+
+class Reach(NamedTuple):
+    """Where the padding of a call can get to."""
+
+    #: For each tensor of the result, the elements that can depend on padding.
+    dirty: list[Tensor]
+    #: Returns the line at which padding spread to the tensor at this position.
+    blame: Callable[[int], str]
+    #: The line of a branch that padding can decide, unless it only asks whether a mask is full.
+    branch: str | None
+    guards: dict[str, list[Guard]]
+
+
+class Padded:
+    def __init__(
+        self, call: Resizable, sizes: Sizes, variants: Sequence[Variant], steps: int, namespace: str
+    ) -> None:
+        self.call, self.sizes, self.namespace = call, sizes, namespace
+        self.variants, self.count = list(dict.fromkeys(variants)), steps
+        pairs = sorted(zip(call.actual, sizes, strict=True), reverse=True)
+        self.limits: Limits = {size: actual for actual, size in pairs if actual < size}
+
+    def _steps(self) -> Iterator[tuple[Variant, _Inputs]]:
+        """Yield each step's tensors with the variant that takes them, or raise `CheckFailed`."""
+        real, structure = self.call.tensors, self.call.call.flat.structure
+        tensors = real | self.call.resized_tensors(self.sizes, pad)
+        whole = {}
+        for node in real:
+            first = structure.same.get(node, node)
+            whole[node] = marked_input(tensors[first].detach(), real[first].shape)
+        nodes = self.variants[0].conditions.structure.nodes
+        for step in range(self.count):
+            inputs = dict(whole)
+            for node, marked in whole.items():
+                if self.count > 1 and marked.value.shape != nodes[node].meta.shape:
+                    inputs[node] = Marked(*(t.tensor_split(self.count)[step] for t in marked))
+            others = (variant for variant in self.variants[1:] if _takes(variant, inputs))
+            yield next(others, self.variants[0]), inputs
+
+    def result(self) -> list[Tensor]:
+        """Return the tensors of the padded result, or raise `CheckFailed`."""
+        with neutral_modes():
+            steps = []
+            for variant, inputs in self._steps():
+                outputs = list(map(Marked, _run(variant, inputs)))
+                steps.append([t for t, _ in self._leaves(variant, inputs, outputs, _value)])
+            return _joined(steps)
+
+    def reach(self, fixed: Collection[fx.Node] = ()) -> Reach:
+        """Follow the padding for any values of the call, but for those of the inputs in `fixed`."""
+        steps, guards, branch = [], {}, None
+        sources: dict[int, tuple[Walk, fx.Node]] = {}
+        with neutral_modes():
+            for variant, inputs in self._steps():
+                program, given = variant.trace.program, _given(variant, inputs, fixed)
+                walk = Walk(program, given, self.limits)
+                outputs = walk.run(program.outputs, checks=True)
+                leaves = list(self._leaves(variant, inputs, outputs, _dirty))
+                steps.append([dirty for dirty, _ in leaves])
+                for position, (_, output) in enumerate(leaves):
+                    if output is not None:
+                        sources.setdefault(position, (walk, program.outputs[output]))
+                guards.setdefault(variant.trace.label, []).extend(walk.guards)
+                masks = {n for n, m in given.items() if n in program.inputs and is_mask(m.value)}
+                masks.update(program.weights)
+                swayed = [c for c in walk.swayed if not tests_a_mask(c, masks.__contains__)]
+                numbers = zip(program.outputs, outputs, strict=True)
+                swayed += [n for n, o in numbers if not torch.is_tensor(o.value) and o.dirty.any()]
+                branch = branch or next((str(origin_of(node)) for node in swayed), None)
+
+        def blame(position: int) -> str:
+            if position not in sources:
+                return "a view of an argument"
+            walk, node = sources[position]
+            return str(origin_of(walk.culprit(node)))
+
+        return Reach(_joined(steps), blame, branch, guards)
+
+    def breaches(self, guards: Mapping[str, list[Guard]]) -> set[fx.Node]:
+        """Return what the guards that this call breaks are computed from."""
+        broken = []
+        with neutral_modes():
+            for variant, inputs in self._steps() if any(guards.values()) else ():
+                own = guards.get(variant.trace.label, [])
+                walk = Walk(variant.trace.program, _given(variant, inputs), self.limits)
+                values = walk.run([guard.node for guard in own], checks=False)
+                pairs = zip(own, values, strict=True)
+                broken += [guard.node for guard, v in pairs if guard.broken(v, self.limits)]
+        return ancestors(broken)
+
+    def _leaves(
+        self,
+        variant: Variant,
+        inputs: _Inputs,
+        outputs: Sequence[Marked],
+        part: Callable[[Marked], Tensor],
+    ) -> Iterator[tuple[Tensor, int | None]]:
+        """Yield `part` of each tensor in the result, with the program's output that it lies in."""
+        trace, arguments = variant.trace, variant.conditions.structure
+        for index in range(1, trace.result.ends[1]):
+            node = trace.result.nodes[index]
+            if node.kind in DATA:
+                leaf = trace.leaves[trace.result.same.get(index, index)]
+                if leaf.outside is None:
+                    assert leaf.output is not None
+                    whole = part(outputs[leaf.output]).contiguous()
+                else:
+                    whole = part(_outside(leaf.outside, inputs))
+                yield whole if leaf.view is None else _seen_through(leaf.view, whole), leaf.output
+            elif node.kind is not kinds.REFERENCE or _is_weakly_held(trace.result.nodes, index):
+                continue
+            elif isinstance(node.meta, Place):
+                held = take_apart([node.meta.obj], lenient=lambda _: True, namespace=self.namespace)
+                yield from ((part(Marked(tensor.detach())), None) for tensor in held.tensors)
+            else:
+                inside = range(node.meta, arguments.ends[node.meta])
+                yield from ((part(inputs[i]), None) for i in inside if i in inputs)
+
+
+def is_mask(tensor: Tensor) -> bool:
+    return bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def _is_weakly_held(nodes: Sequence[Any], index: int) -> bool:
+    return nodes[index - 1].kind is kinds.WEAK and nodes[index - 1].size == 1
+
+
+def _value(marked: Marked) -> Tensor:
+    value: Tensor = marked.value
+    return value
+
+
+def _dirty(marked: Marked) -> Tensor:
+    return marked.dirty
+
+
+def _seen_through(view: Any, whole: Tensor) -> Tensor:
+    if whole.dtype is torch.bool and not whole.any():  # Marks need not lie as their tensor does.
+        return whole.new_zeros(view.shape)
+    seen: Tensor = view.of(whole)
+    return seen
+
+
+def _outside(outside: int | Place, inputs: _Inputs) -> Marked:
+    return Marked(outside.obj.detach()) if isinstance(outside, Place) else inputs[outside]
+
+
+def _given(
+    variant: Variant, inputs: _Inputs, fixed: Collection[fx.Node] = ()
+) -> dict[fx.Node, Marked]:
+    program, weights = variant.trace.program, variant.weight_tensors()
+    given = {n: Marked(w.detach()) for n, w in zip(program.weights, weights, strict=True)}
+    for node, outside in zip(program.inputs, variant.trace.inputs, strict=True):
+        marked = _outside(outside, inputs)
+        given[node] = Marked(marked.value, marked.codes & DIRTY) if node in fixed else marked
+    return given
+
+
+def _run(variant: Variant, inputs: _Inputs) -> list[Tensor]:
+    tensors = [_outside(outside, inputs).value for outside in variant.trace.inputs]
+    return variant.trace.program.run(variant.weight_tensors(), *tensors)
+
+
+def _takes(variant: Variant, inputs: _Inputs) -> bool:
+    try:
+        _run(variant, inputs)
+    except CheckFailed:
+        return False
+    return True
+
+
+def _joined(steps: list[list[Tensor]]) -> list[Tensor]:
+    if len(steps) == 1:
+        return steps[0]
+    return [torch.cat(torch.atleast_1d(parts)) for parts in zip(*steps, strict=True)]
