@@ -14,6 +14,7 @@ from structio.errors import ArchiveError, SignatureError
 from structio.program import TensorSpec
 from structio.program.serial import UnencodableArgument, encode_program, encode_spec
 from structio.state.places import Place
+from structio.torch_private.subclasses import plain_parts
 from structio.trace.conditions import Conditions
 from structio.trace.result import Outside, Trace
 from structio.tree import kinds
@@ -57,7 +58,8 @@ class _Writer:
         contents, options = self.contents, self.contents.options
         parameters = [self._parameter(p) for p in self.parameters.signature.parameters.values()]
         for name, place in contents.weights.items():
-            self.tensor(place.obj, name)
+            for path, part in plain_parts(name, place.obj):
+                self.tensor(part, path)
         variants = [self._variant(*variant) for variant in contents.variants]
         names = (*SAVED_OPTIONS, "precision", "namespace")
         return {

@@ -21,6 +21,7 @@ from structio.state.probes import (
     thorough_probes,
 )
 from structio.torch_private.dispatch import HOOK_TABLES
+from structio.torch_private.subclasses import can_flatten
 from structio.torch_private.tensors import tensor_guard, unsupported_tensor
 from structio.tree import kinds
 from structio.tree.constants import same_constant, show, type_name
@@ -181,7 +182,7 @@ class State:
             taken.add(id(value))
 
     def _check_tensor(self, place: Place, tensor: torch.Tensor, spec: TensorSpec) -> None:
-        if problem := unsupported_tensor(tensor):
+        if not can_flatten(type(tensor)) and (problem := unsupported_tensor(tensor)):
             raise _Differs(place.path, f"is now {problem}")
         if not same_layout(spec, now := TensorSpec.of(tensor)):
             a, b = next(pair for pair in zip(spec, now, strict=True) if pair[0] != pair[1])

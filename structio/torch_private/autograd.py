@@ -14,6 +14,9 @@ _DIFFERENTIATING = (_functorch.TransformType.Grad, _functorch.TransformType.Jvp)
 
 #: What `forward_ad.make_dual` calls.
 make_dual = torch._make_dual
+_tensor: Any = torch.Tensor
+#: The ways to ask what a tensor is a view of, which autograd keeps track of.
+BASE_QUERIES = (_tensor._base.__get__, _tensor._is_view)
 #: An expression over `forward_ad` that is true while any tensor could have a tangent.
 IN_DUAL_LEVEL = "{}._current_level >= 0"
 

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from structio.torch_private.operators import Operator, is_dispatched
+from structio.torch_private.subclasses import can_flatten, dispatch_to_subclass
 
 _C: Any = torch._C
 _Key: Any = _C.DispatchKey
@@ -76,12 +77,23 @@ class OperationMode(TorchDispatchMode):
 
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
+        #: If set, subclasses that wrap tensors run their own code, under it and this mode.
+        self.companion: TorchFunctionMode | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first operation imports torch._dynamo, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and self.companion is not None and all(map(can_flatten, types)):
+            # Outside inference mode, autograd takes composite operations apart first.
+            if (
+                isinstance(func, Operator)
+                and is_composite(func)
+                and not torch.is_inference_mode_enabled()
+            ):
+                return self.decompose(func, args, kwargs or {})
+            return dispatch_to_subclass((self.companion, self), func, types, args, kwargs or {})
         with _C.DisableTorchFunction():
             return self.handler(func, args, kwargs or {})
 

@@ -16,6 +16,8 @@ from structio.program import Origin
 from structio.state.places import Place
 from structio.state.readers import CACHED_FUNCTION, objects_near
 from structio.torch_private import dispatch
+from structio.torch_private.subclasses import can_flatten
+from structio.torch_private.tensors import unsupported_tensor
 from structio.torch_private.threads import modes_set_aside
 from structio.trace.arguments import TracedArguments
 from structio.trace.conditions import autocast_state
@@ -139,6 +141,7 @@ class _Tracer:
         self.recognised: set[int] = set()
         self.outputs = Outputs(self.recorder.sizes)
         self._undone = False
+        self.recorder.mode.companion = self.escapes
         self.observer.refuse = self.recorder.refuse
         self.observer.on_loaded = self.memory.add_constant
 
@@ -272,6 +275,7 @@ class _Tracer:
     def finish(self, result: Flat, changes: Sequence[_Change]) -> _Found:
         snapshot, structure = self.snapshot, result.structure
         self._refuse_hidden_values(structure, changes)
+        self._refuse_opaque_tensors()
         self.escapes.check_unfollowed()
         own: dict[int, Leaf] = {}
         computed = {}
@@ -339,6 +343,16 @@ class _Tracer:
                             f"inside a {type_name(type(holder))}, where it cannot be replaced. "
                             "Return the tensor in a container."
                         )
+
+    def _refuse_opaque_tensors(self) -> None:
+        """Refuse a tensor of the model that it used, though no operation did, and that hides."""
+        for place in self.snapshot.places.values():
+            used = place.is_tensor and id(place.obj) in self.escapes.seen
+            if used and not can_flatten(place.form.cls) and (why := unsupported_tensor(place.obj)):
+                raise TraceError(
+                    f"The model uses {place.name}, which is {why}. Make it a plain tensor, or a "
+                    "subclass that lists the tensors inside it with __tensor_flatten__."
+                )
 
     def _pinned(self, changed: Collection[Outside]) -> dict[int, Any]:
         """Return the containers among the arguments that are parts of the model too."""

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from structio.errors import TraceError
-from structio.torch_private import autograd, dispatch
+from structio.torch_private import autograd, dispatch, subclasses
 from structio.trace.python.observer import Observer
 from structio.trace.python.patches import unpatched
 from structio.trace.record import aliasing, history, indexing
@@ -56,6 +56,8 @@ class Escapes(TorchFunctionMode):
         self.seen.update(map(id, args))
         if kwargs:
             self.seen.update(map(id, kwargs.values()))
+        if types and subclasses.takes_function(types):
+            return NotImplemented
         if autograd.differentiating():
             raise self.recorder.refuse(history.DERIVATIVES)
         if not self.recorder.memory.symbols.enabled:
@@ -305,6 +307,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _RAW),
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _GRADIENTS),
     autograd.make_dual: _GRADIENTS,
+    **dict.fromkeys(autograd.BASE_QUERIES, _refusing("asks for a view's base. Pass that tensor")),
     **dict.fromkeys((_tensor.grad_fn.__get__, _tensor.is_leaf.__get__), _graph),
     **dict.fromkeys((Tensor.retain_grad, Tensor.register_hook), _await_gradient),
     Tensor.__getitem__: _index,

@@ -211,6 +211,7 @@ def in_another_thread(x):
         (lambda x: x.numpy().__setitem__(0, 1), "writes to an array"),
         (lambda x: x.as_strided((1,), (1,), 0), "may reach outside"),
         (swallowing, "with NumPy"),
+        (lambda x: x[0]._base, "a view's base"),
         (lambda x: ctypes.c_float.from_address(x.data_ptr()).value, "raw memory"),
         (in_another_thread, "another thread"),
         (lambda x: torch.autograd.grad(x.requires_grad_().sum(), x), "inference only"),

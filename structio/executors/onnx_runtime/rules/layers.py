@@ -38,7 +38,7 @@ from structio.executors.onnx_runtime.values import (
 Ints = Sequence[int]
 
 
-@rule("matmul mv dot mm")
+@rule("matmul mv dot mm _int_mm")
 def _matmul(call: Call, a: Value, b: Value) -> Value:
     if (weight := b.meta.get("transposed")) is not None and _suits_gemm(call, a):
         return _linear(call, a, weight, None)
