@@ -1,5 +1,6 @@
 """Find the state that a model's code can reach, before that code runs."""
 
+import dataclasses
 import functools
 import os
 import sys
@@ -30,7 +31,8 @@ _IMPLICIT = frozenset(
     enter exit get set init new post_init eq hash missing wrapped""".split()
 )
 _BY_NAME = (threading.Event, CACHED_FUNCTION)
-_ATOMS = frozenset({type(None), bool, int, float})
+#: Values with nothing inside that can change.
+_ATOMS = frozenset({type(None), bool, int, float, dataclasses.Field, types.GetSetDescriptorType})
 #: Objects in C that call a function which they hold.
 _CALLERS = frozenset(
     {functools.partial, staticmethod, types.MethodType, types.BuiltinMethodType, defaultdict}
