@@ -72,13 +72,15 @@ class RowLayer:
         outputs, width, bias = self.outputs, self.inputs + fbgemm.TAIL, self.bias
         kernel = torch.constant_pad_nd(self.weight, [0, fbgemm.TAIL])[:, :, None, None]
         convolve = onednn_int8.Convolution(kernel, self.scale, (1, width, _TYPICAL_ROWS, 1))
-        sums = self.weight.sum(1) * self.scale
+        sums, words = self.weight.sum(1) * self.scale, width // 4
 
         def multiply(x: Tensor) -> Tensor:
             packed, rows = pack(x), len(x)
             image = packed.as_strided((1, width, rows, 1), (rows * width, 1, width, width))
             total = convolve(image).as_strided((rows, outputs), (outputs, 1))
-            step, low = packed.view(torch.float32)[:, -2:, None].unbind(1)
+            numbers, column = packed.view(torch.float32), ((rows, 1), (words, 1))
+            step = numbers.as_strided(*column, words - 2)
+            low = numbers.as_strided(*column, words - 1)
             # Zero times a row's sum is NaN if any of its values is.
             low = torch.add(low, x.sum(1, True), alpha=0)
             total = (

@@ -136,12 +136,13 @@ def _per_row(
     density = op.Div(most, op.Add(span, _scale(per_row.LEAST_SPAN)))
     # With a scale for each row, QuantizeLinear would run on one thread.
     levels = op.QuantizeLinear(op.Mul(op.Sub(x, low), density), _scale(1), _point(-_SHIFT))
-    total = microsoft("MatMulIntegerToFloat", levels, op.Transpose(weight), _scale(1), scale)
+    step = _scale(1 / per_row.LAST_LEVEL)
+    total = microsoft("MatMulIntegerToFloat", levels, op.Transpose(weight), step, scale)
     # The minimum and maximum pass over NaN, which a row's sum does not.
     row_sum = op.ReduceSum(x, last)
     low = op.Add(low, op.Sub(row_sum, row_sum))
     sums = op.Mul(op.ReduceSum(cast(weight, torch.float32), last, keepdims=0), scale)
-    result = op.Add(op.Mul(total, op.Div(span, most)), op.Mul(low, sums))
+    result = op.Add(op.Mul(total, span), op.Mul(low, sums))
     return result if bias is None else op.Add(result, bias)
 
 
