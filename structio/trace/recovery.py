@@ -8,6 +8,7 @@ in a way that can be repeated.
 import contextlib
 import sys
 import traceback
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -64,7 +65,11 @@ def _release_guards(error: BaseException | None, handled: BaseException | None) 
     seen = {id(handled), id(None)}
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        # A hook that raises as a function returns is given its frame, which the traceback omits.
+        given = frames[-1].f_locals.values() if frames else ()
+        frames += [value for value in given if type(value) is types.FrameType]
+        for frame in reversed(frames):
             module = str(frame.f_globals.get("__name__"))
             manages = frame.f_code.co_name in ("__enter__", "__exit__")
             if manages or module == "contextlib" or is_ours(module):

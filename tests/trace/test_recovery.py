@@ -13,6 +13,7 @@ from torch import nn
 from structio import TraceError, inferenceModel
 from structio.ops.hints import tracing
 from structio.torch_private.threads import thread_state
+from structio.trace.python.collector import collector, following_the_collector
 from tests.helpers import Fn
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -107,6 +108,19 @@ def test_real_signal_leaves_all_clean(tries):
         assert sum(stays_clean(signalled) for _ in range(tries))
     finally:
         signal.signal(signal.SIGALRM, previous)
+
+
+def test_collector_is_followed_without_python_code_that_could_swallow_an_interrupt():
+    during, calls = [], []
+    with following_the_collector():
+        gc.callbacks.insert(1, probe := lambda phase, info: during.append(bool(collector.running)))
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_globals))
+        gc.collect(0)
+        sys.setprofile(None)
+        gc.callbacks.remove(probe)
+        assert during[:2] == [True, True]
+        assert not collector.running
+    assert not any(variables["__name__"].startswith("structio.trace") for variables in calls)
 
 
 def test_model_that_leaves_autocast_on_is_refused():

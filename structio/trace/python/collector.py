@@ -1,9 +1,11 @@
 """Whether the garbage collector is running: its finalisers and callbacks are not the model."""
 
 import contextlib
+import functools
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 
 class _Collector(threading.local):
@@ -17,12 +19,18 @@ _lock = threading.Lock()
 _followers: set[int] = set()
 
 
-def _first(phase: str, info: object) -> None:
-    collector.running = True
+def _callback(phase: str, running: bool) -> Callable[[str, Any], Any]:
+    """Return a callback that sets `collector.running` in one phase, and runs no Python code.
+
+    A signal that comes during a collection is handled in the next Python code to run. If that were
+    a callback, the collector would swallow the `KeyboardInterrupt`.
+    """
+    # `getattr(flag, phase, info)` finds the property, which stores the flag: an int, 0 or 1.
+    store = property(functools.partial(setattr, collector, "running"))
+    return functools.partial(getattr, type("Flag", (int,), {phase: store})(running))
 
 
-def _last(phase: str, info: object) -> None:
-    collector.running = phase == "start"
+_first, _last = _callback("start", True), _callback("stop", False)
 
 
 def is_following() -> bool:
