@@ -18,7 +18,7 @@ from structio.executors.protocol import Context
 from structio.program import Program
 
 #: Raised when the layout of an entry changes.
-_FORMAT = 1
+_FORMAT = 2
 _ENTRY, _PARTIAL = ".entry", ".partial"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 #: A partial file older than this, in seconds, was left by a writer that died.

@@ -3,25 +3,24 @@
 import dataclasses
 import difflib
 import functools
-import sys
-import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from structio import ops
 from structio.errors import DeviceError, Error
 from structio.executors.disk_cache import DiskCache
 from structio.executors.protocol import Context, Executable, Run
-from structio.executors.staging import BindStage, Stage, Staged, add_guards
+from structio.executors.staging import BindStage, Stage, Staged, add_guards, needs_host
+from structio.executors.staging.guards import is_guarded
+from structio.executors.staging.modules import as_module, compiling, example_of
+from structio.executors.staging.numbers import decomposed, involves_sizes, reads_values
 from structio.program import Program, spec_of
+from structio.program.operators import validates
+from structio.program.sizes import is_number
 from structio.state.weights import Weights
-
-# torch's compilers keep their state in globals.
-_lock = threading.RLock()
+from structio.torch_private.operators import argument_named
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,16 +38,21 @@ class TorchCompile:
         if self.mode is not None and self.options is not None:
             raise Error("TorchCompile takes a mode or options, not both.")
 
+    @property
+    def takes_sizes(self) -> bool:
+        # Dynamo, through which the others are reached, gives up after a few recompiles.
+        return self.backend == "inductor"
+
     def compile(self, program: Program, context: Context) -> Executable:
         if isinstance(self.backend, str) and self.backend != "inductor":
             _check_name(self.backend)
         compile_stage = functools.partial(self._compile_stage, DiskCache.of(context))
-        return Staged(add_guards(ops.decompose(program)), compile_stage)
+        return Staged(add_guards(decomposed(program), _on_host), compile_stage, _on_host)
 
     def _compile_stage(self, cache: DiskCache, stage: Stage) -> BindStage:
         build = self._with_inductor if self.backend == "inductor" else self._with_dynamo
         try:
-            with _lock, torch.inference_mode(False), torch.no_grad():
+            with compiling():
                 compiled, reuses_memory = build(stage.program, cache)
         except Exception as error:
             raise DeviceError(
@@ -62,28 +66,14 @@ class TorchCompile:
         return bind
 
     def _with_inductor(self, program: Program, cache: DiskCache) -> tuple[Run, bool]:
-        from structio.torch_private import inductor
+        from structio.executors.inductor_stage import InductorStage
 
-        settings = inductor.mode_settings(self.mode) | dict(self.options or {})
-        if program.exact:
-            settings["emulate_precision_casts"] = True
-        reuses_memory = inductor.uses_cuda_graphs(settings)
-        if cache.folder is None:
-            return inductor.compile_graph(*_traceable(program), settings)[0], reuses_memory
-        configuration = repr(sorted(settings.items())), inductor.global_settings()
-        key = ("inductor", program, configuration, _machine())
-        if (packed := cache.get(key)) is not None:
-            return inductor.load_graph(packed, settings), reuses_memory
-        compiled, pack = inductor.compile_graph(*_traceable(program), settings)
-        try:
-            if packed := pack():
-                cache.put(key, packed)
-        except RuntimeError as error:
-            warnings.warn(f"Inductor cannot save this compile: {error}", stacklevel=2)
-        return compiled, reuses_memory
+        stage = InductorStage(program, self.mode, self.options or {}, cache)
+        return stage.run, stage.reuses_memory
 
     def _with_dynamo(self, program: Program, _: DiskCache) -> tuple[Run, bool]:
-        (module, examples), count = _traceable(program), program.weight_count
+        module, count = as_module(program), program.weight_count
+        examples = [example_of(spec_of(node)) for node in (*program.weights, *program.inputs)]
         compiled = torch.compile(
             module.forward,
             backend=self.backend,
@@ -112,36 +102,22 @@ def _check_name(backend: str) -> None:
         raise DeviceError(f"torch.compile has no back end {backend!r}.{hint}")
 
 
-def _traceable(program: Program) -> tuple[fx.GraphModule, list[torch.Tensor]]:
-    """Return a stage as a module with contiguous outputs, and arguments to trace it with."""
-    graph = program.copy().graph
-    output = graph.output_node()
-    layout: Any = {"memory_format": torch.contiguous_format}
-    with graph.inserting_before(output):
-        clone = functools.partial(graph.call_function, torch.ops.aten.clone.default, kwargs=layout)
-        output.args = (tuple(clone((node,)) for node in output.all_input_nodes),)
-    for node in graph.nodes:
-        node.meta = {}
-    examples = [
-        torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device=spec.device).zero_()
-        for spec in map(spec_of, (*program.weights, *program.inputs))
-    ]
-    return fx.GraphModule(torch.nn.Module(), graph), examples
-
-
-def _machine() -> tuple[object, ...]:
-    """Describe all else that generated code is specific to."""
-    gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-    return (
-        str(torch.__version__),
-        sys.version,
-        repr(sorted(torch.cpu.get_capabilities().items())),
-        gpus,
-        torch.get_num_threads(),
-        torch.get_default_dtype(),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cuda.matmul.fp32_precision,
-    )
+def _on_host(node: fx.Node) -> bool:
+    """Inductor can vary sizes and integers that it is given, but none that come from values."""
+    if needs_host(node) or not involves_sizes(node):
+        return needs_host(node)
+    if is_number(node):
+        return reads_values(node)
+    numbers = [n for n in node.all_input_nodes if is_number(n) and reads_values(n)]
+    if any(type(number.meta["spec"]) in (bool, float) for number in numbers):
+        return True
+    op: Any = node.target
+    if op is torch.ops.aten.index.Tensor:
+        return any(spec_of(n).dtype in (torch.bool, torch.uint8) for n in node.all_input_nodes[1:])
+    if op is torch.ops.aten.one_hot.default:
+        return argument_named(op, node.args, node.kwargs, "num_classes") == -1
+    unguarded = validates(op) and not is_guarded(node)
+    return unguarded or op.namespace != "aten" or torch.Tag.dynamic_output_shape in op.tags
 
 
 def _owning(compiled: Run, weights: list[torch.Tensor], reuses_memory: bool) -> Run:

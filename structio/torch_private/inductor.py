@@ -1,10 +1,11 @@
 """Compiling a graph with Inductor alone, without Dynamo, and carrying the result elsewhere."""
 
+import contextlib
 import logging
 import os
 import tempfile
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,14 @@ from unittest import mock
 
 import torch
 from torch import _inductor, fx
+from torch._dynamo.source import LocalSource
+from torch._guards import TracingContext, tracing
 from torch._inductor import codecache, config
 from torch._inductor.codecache import PyCodeCache, write_atomic
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.standalone_compile import CompiledArtifact
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 
 Compiled = Callable[..., Sequence[torch.Tensor]]
 
@@ -36,12 +41,51 @@ def uses_cuda_graphs(settings: Mapping[str, Any]) -> bool:
     return bool(settings.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
+class Symbols:
+    """Integers that a graph is compiled for all values of, as far as the compiler can."""
+
+    def __init__(self, examples: Sequence[int], sizes: int) -> None:
+        """The first `sizes` of the integers are tensors' sizes."""
+        self._examples, self._environment = list(examples), ShapeEnv()
+        #: Tensors that are made within it have no data, and may have these as sizes.
+        self.mode = FakeTensorMode(shape_env=self._environment)
+        self.values = [self._symbol(i, i < sizes) for i in range(len(examples))]
+
+    def _symbol(self, position: int, is_size: bool) -> Any:
+        shapes, source = self._environment, LocalSource(f"n{position}")
+        create = shapes.create_symbol if is_size else shapes.create_unspecified_symbol
+        symbol = create(self._examples[position], source, DimDynamic.DYNAMIC)
+        return shapes.create_symintnode(symbol, hint=self._examples[position], source=source)
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        # A packed graph is found again by its key alone, so other assumptions need another key.
+        tag = f"{torch.compiler.config.cache_key_tag}{self._examples}"
+        with tracing(TracingContext(self.mode)), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+            yield
+
+    def assumptions(self) -> str:
+        """Spell what compiling has assumed of the integers, for `checker_for`."""
+        return (
+            self._environment.produce_guards_expression(self.values, ignore_static=False) or "True"
+        )
+
+
+def checker_for(assumptions: str) -> Callable[[Sequence[int]], bool]:
+    """Return a function that tells whether `Symbols.assumptions` hold. This runs them as code."""
+    test = eval(f"lambda L: {assumptions}", dict(SYMPY_INTERP))
+    return lambda integers: bool(test({f"t{i}": n for i, n in enumerate(integers)}))
+
+
 def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
 
 
 def compile_graph(
-    module: fx.GraphModule, examples: Sequence[torch.Tensor], settings: Mapping[str, Any]
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    settings: Mapping[str, Any],
+    symbols: Symbols | None = None,
 ) -> tuple[Compiled, Callable[[], bytes | None]]:
     """Return the compiled graph, and a function that packs it for `load_graph`."""
     known = len(PyCodeCache.modules)
@@ -49,12 +93,13 @@ def compile_graph(
     logger = logging.getLogger("torch._inductor.standalone_compile")
     logger.addFilter(_is_error)
     try:
-        artifact = _inductor.standalone_compile(
-            module,
-            list(examples),
-            dynamic_shapes="from_example_inputs",
-            options={"config_patches": dict(settings)},
-        )
+        with symbols.in_force() if symbols else contextlib.nullcontext():
+            artifact = _inductor.standalone_compile(
+                module,
+                list(examples),
+                dynamic_shapes="from_tracing_context" if symbols else "from_example_inputs",
+                options={"config_patches": dict(settings)},
+            )
     finally:
         logger.removeFilter(_is_error)
     # An artifact holds the source of CPU kernels, but not the libraries built from it.
