@@ -38,10 +38,10 @@ _UNTOUCHED = ANY_DTYPE | names(
 #: Operations, besides the pointwise ones, that first convert their operands to the result's dtype.
 _IN_RESULT_DTYPE = names(
     """sum prod mean cumsum cumprod softmax log_softmax slice_scatter
-    select_scatter index_put logsumexp linalg_vector_norm"""
+    select_scatter index_put logsumexp linalg_vector_norm outer ger"""
 )
 #: Pointwise operations that lack the tag.
-_UNTAGGED = names("floor_divide where fill masked_fill rsub __lshift__ __rshift__")
+_UNTAGGED = names("floor_divide where fill masked_fill rsub lerp log_sigmoid __lshift__ __rshift__")
 #: Parameters that select elements, and so take no part in promotion.
 _SELECTORS = names("condition mask attn_mask index indices offsets")
 #: Parameters whose numbers are operands, which a rule gets as tensors.

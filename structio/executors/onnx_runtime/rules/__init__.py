@@ -12,6 +12,7 @@ from structio.executors.onnx_runtime.rules import (
     layout,
     padding,
     pooling,
+    products,
     reductions,
     resizing,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "layout",
     "padding",
     "pooling",
+    "products",
     "reductions",
     "resizing",
 ]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from onnxscript import ir
 
 from structio.executors.onnx_runtime.values import (
     RULES,
@@ -194,6 +195,20 @@ def _clamp(call: Call, x: Value, low: Value | None, high: Value | None) -> Value
         return op.Clip(x, low, high)
     x = x if low is None else larger(call, x, low)
     return x if high is None else smaller(call, x, high)
+
+
+@rule("lerp")
+def _lerp(call: Call, start: Value, end: Value, weight: Any) -> Value:
+    weight = weight if isinstance(weight, ir.Value) else call.scalar(weight)
+    # From the nearer end, which it then reaches exactly.
+    near, gap = op.Less(op.Abs(weight), call.scalar(0.5)), op.Sub(end, start)
+    share = op.Where(near, weight, op.Sub(weight, call.scalar(1)))
+    return op.Add(op.Where(near, start, end), op.Mul(share, gap))
+
+
+@rule("log_sigmoid")
+def _log_sigmoid(call: Call, x: Value) -> Value:
+    return op.Sub(op.Min(x, call.scalar(0)), _log1p(call, op.Exp(op.Neg(op.Abs(x)))))
 
 
 @rule("hardtanh")

@@ -11,7 +11,7 @@ from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.numbers import Numeric
 from structio.executors.onnx_runtime.rules import library
 from structio.executors.onnx_runtime.rules.factories import full
-from structio.executors.onnx_runtime.rules.layout import expand, gathered, permuted, transpose
+from structio.executors.onnx_runtime.rules.layout import gathered, transpose
 from structio.executors.onnx_runtime.rules.padding import without_zeros
 from structio.executors.onnx_runtime.rules.pooling import batched, slid, unbatched
 from structio.executors.onnx_runtime.values import (
@@ -19,7 +19,6 @@ from structio.executors.onnx_runtime.values import (
     Shape,
     Unsupported,
     Value,
-    broadcast,
     cast,
     described,
     dtype_of,
@@ -32,62 +31,9 @@ from structio.executors.onnx_runtime.values import (
     reshape,
     rule,
     shape_of,
-    unsqueeze,
 )
 
 Ints = Sequence[int]
-
-
-@rule("matmul mv dot mm _int_mm")
-def _matmul(call: Call, a: Value, b: Value) -> Value:
-    if (weight := b.meta.get("transposed")) is not None and _suits_gemm(call, a):
-        return _linear(call, a, weight, None)
-    return _product(a, b)
-
-
-def _suits_gemm(call: Call, x: Value) -> bool:
-    return call.dtype is torch.float32 and 0 not in shape_of(x)
-
-
-def _product(a: Value, b: Value) -> Value:
-    # The runtime's fusions ignore a transposition beside a vector, so vectors become matrices.
-    added = [axis for axis, x in ((-2, a), (-1, b)) if len(shape_of(x)) == 1]
-    a = unsqueeze(a, 0) if -2 in added else a
-    b = unsqueeze(b, 1) if -1 in added else b
-    left, right = shape_of(a), shape_of(b)
-    sides = [size for axis, size in ((-2, left[-2]), (-1, right[-1])) if axis not in added]
-    product = op.Squeeze(op.MatMul(a, b), ints(added)) if added else op.MatMul(a, b)
-    return described(product, dtype_of(a), [*broadcast(left[:-2], right[:-2]), *sides])
-
-
-@rule("bmm")
-def _bmm(call: Call, a: Value, b: Value) -> Value:
-    require_shape(shape_of(a)[:-2], shape_of(b)[:-2])
-    return _matmul(call, a, b)
-
-
-@rule("linear")
-def _linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
-    (*leading, depth), features = shape_of(x), shape_of(weight)[:-1]
-    plain = len(features) == 1 and (bias is None or shape_of(bias) == features)
-    if plain and _suits_gemm(call, x):
-        # Gemm reads the weight as it lies, which spares transposing it when the session opens.
-        count = math.prod(leading)
-        rows = op.Gemm(reshape(x, [count, depth]), weight, bias, transB=1)
-        return reshape(described(rows, call.dtype, [count, *features]), [*leading, *features])
-    product = _product(x, permuted(weight, range(len(shape_of(weight)))[::-1]))
-    return product if bias is None else op.Add(product, bias)
-
-
-@rule("addmm.default baddbmm.default")
-def _addmm(call: Call, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
-    product = _bmm(call, a, b)
-    shape = shape_of(product)
-    expand(bias, shape)  # For its requirements.
-    product = product if alpha == 1 else op.Mul(product, call.scalar(alpha))
-    if beta:
-        product = op.Add(product, bias if beta == 1 else op.Mul(bias, call.scalar(beta)))
-    return described(product, call.dtype, shape)
 
 
 @rule("convolution")

@@ -118,6 +118,15 @@ def _repeat_each(call: Call, x: Value, count: Numeric, dim: int | None, *_: Any)
     return reshape(spread, replaced(shape, dim, shape[dim] * count))
 
 
+@rule("pixel_shuffle")
+def _pixel_shuffle(call: Call, x: Value, factor: int) -> Value:
+    *leading, channels, height, width = shape_of(x)
+    channels, at = channels // factor**2, len(leading)
+    parts = reshape(x, [*leading, channels, factor, factor, height, width])
+    moved = permuted(parts, [*range(at + 1), at + 3, at + 1, at + 4, at + 2])
+    return reshape(moved, [*leading, channels, height * factor, width * factor])
+
+
 def flat(x: Value) -> Value:
     return reshape(x, [math.prod(shape_of(x))])
 

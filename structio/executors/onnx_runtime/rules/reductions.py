@@ -1,7 +1,7 @@
 """Rules for reductions and sorting. The runtime's comparisons skip NaN, where eager's keep it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -78,15 +78,22 @@ def _dims(arguments: Sequence[Any]) -> Dims:
 
 @rule("sum prims::sum")
 def _sum(call: Call, x: Value, *rest: Any) -> Value:
-    axes = _axes(x, _dims(rest))
-    if call.dtype.is_floating_point:
-        return _add_up(op.ReduceSum, x, axes, call.shape)
+    return total(x, _axes(x, _dims(rest)), call.shape)
+
+
+def total(x: Value, axes: Sequence[int], like: Shape) -> Value:
+    if dtype_of(x).is_floating_point:
+        return _add_up(op.ReduceSum, x, axes, like)
     # The runtime's integer reductions saturate, or go through float64.
     require_elements(_sizes(x, axes))
-    shape = _reduced(x, axes, call.shape)
     for axis in axes:
-        x = op.Slice(op.CumSum(x, ints(axis)), ints([-1]), ints([2**62]), ints([axis]))
-    return reshape(x, shape)
+        x = sliced(described(op.CumSum(x, ints(axis)), dtype_of(x), shape_of(x)), axis, -1)
+    return reshape(x, _reduced(x, axes, like))
+
+
+@rule("count_nonzero")
+def _count_nonzero(call: Call, x: Value, dims: Dims) -> Value:
+    return total(cast(cast(x, torch.bool), torch.int64), _axes(x, dims), call.shape)
 
 
 @rule("prod prims::prod")
@@ -206,7 +213,7 @@ def _sort(call: Call, x: Value, _: bool, dim: int, descending: bool) -> list[Val
     def ordered(keys: Value) -> Value:
         return op.TopK(keys, ints([shape_of(x)[dim]]), axis=dim, largest=int(descending))[1]
 
-    if not call.dtype.is_floating_point:
+    if not dtype_of(x).is_floating_point:
         order = ordered(x)
     else:
         lost = _test(op.IsNaN, x)
@@ -220,20 +227,33 @@ def _sort(call: Call, x: Value, _: bool, dim: int, descending: bool) -> list[Val
     return [op.GatherElements(x, order, axis=dim), order]
 
 
-@rule("prims::var var.correction")
+rule("argsort.stable")(lambda *arguments: _sort(*arguments)[1])
+
+
+@rule("prims::var")
 def _variance(call: Call, x: Value, dims: Dims, correction: float | None, *_: Any) -> Value:
     axes = _axes(x, dims)
     count, kept = math.prod(_sizes(x, axes)), shape_of(x)
     centered = described(op.Sub(x, _add_up(op.ReduceMean, x, axes, kept)), call.dtype, shape_of(x))
-    total = _add_up(op.ReduceSum, _square(centered), axes, call.shape)
+    squares = _add_up(op.ReduceSum, _square(centered), axes, call.shape)
     return op.Div(
-        total, call.scalar(numbers.larger(count - (1 if correction is None else correction), 0))
+        squares, call.scalar(numbers.larger(count - (1 if correction is None else correction), 0))
     )
 
 
-@rule("std.correction")
-def _deviation(call: Call, x: Value, *rest: Any) -> Value:
-    return op.Sqrt(_variance(call, x, *rest))
+def _spreads(overload: str, arguments: Callable[..., Any]) -> None:
+    """Register `var` and `std`, whose `arguments` give the dimensions and the correction."""
+
+    @rule(f"var.{overload}")
+    def variance(call: Call, x: Value, *rest: Any) -> Value:
+        return _variance(call, x, *arguments(*rest))
+
+    rule(f"std.{overload}")(lambda *given: op.Sqrt(variance(*given)))
+
+
+_spreads("correction", lambda dims, correction, _: (dims, correction))
+_spreads("dim", lambda dims, unbiased, _: (dims, int(unbiased)))
+_spreads("default", lambda unbiased: (None, int(unbiased)))
 
 
 @rule("logsumexp")
@@ -243,12 +263,14 @@ def _log_sum_exp(call: Call, x: Value, dims: Dims, _: bool) -> Value:
     top = _reduce(op.ReduceMax, x, axes, shape_of(x))
     top = op.Where(op.Less(op.Abs(top), like(x, math.inf)), top, like(x, 0))
     powers = described(op.Exp(op.Sub(x, top)), call.dtype, shape_of(x))
-    total = op.Add(op.Log(_add_up(op.ReduceSum, powers, axes, shape_of(x))), top)
-    return reshape(total, _reduced(x, axes, call.shape))
+    result = op.Add(op.Log(_add_up(op.ReduceSum, powers, axes, shape_of(x))), top)
+    return reshape(result, _reduced(x, axes, call.shape))
 
 
-@rule("linalg_vector_norm")
+@rule("linalg_vector_norm norm.ScalarOpt_dim")
 def _vector_norm(call: Call, x: Value, order: float, dims: Dims, *_: Any) -> Value:
+    if order == 1:
+        return total(described(op.Abs(x), call.dtype, shape_of(x)), _axes(x, dims), call.shape)
     if order != 2:
         raise Unsupported
     return op.Sqrt(_add_up(op.ReduceSum, _square(x), _axes(x, dims), call.shape))
@@ -293,5 +315,5 @@ def _distances(call: Call, a: Value, b: Value, order: float, _: Any) -> Value:
     if order not in (1, 2):
         raise Unsupported("it has only the distances with p of 1 and 2")
     gaps = op.Sub(op.Unsqueeze(a, ints([-2])), op.Unsqueeze(b, ints([-3])))
-    total = op.ReduceSum(op.Abs(gaps) if order == 1 else op.Mul(gaps, gaps), ints([-1]), keepdims=0)
-    return total if order == 1 else op.Sqrt(total)
+    sums = op.ReduceSum(op.Abs(gaps) if order == 1 else op.Mul(gaps, gaps), ints([-1]), keepdims=0)
+    return sums if order == 1 else op.Sqrt(sums)
