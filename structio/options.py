@@ -78,6 +78,8 @@ class Bucket:
 
 
 _PRECISIONS = (None, "bfloat16", "float16", "int8")
+
+
 class _Default(int):
     """Tells a number that was left as it is from the same one given."""
 

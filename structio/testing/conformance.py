@@ -3,15 +3,17 @@
 import copy
 import traceback
 from collections.abc import Callable, Collection, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
 
 from structio.errors import DeviceError, Error
-from structio.executors.protocol import Context, Executable, Executor, Run
+from structio.executors.protocol import Context, Executable, Executor, Run, trait
 from structio.executors.registry import resolve_executor
 from structio.options import Options
 from structio.program import Program, spec_of
+from structio.program.sizes import varies
 from structio.runtime.inference import inferenceModel
 from structio.state.weights import Weights
 from structio.testing.conformance_cases import CASES, OPTIONAL
@@ -70,6 +72,7 @@ class _Trial:
         self._executor, self.tolerance = executor, tolerance
         self._wrappers: list[Any] = []
         self.faults: list[str] = []
+        self.takes_sizes = trait(executor, "takes_sizes")
 
     def twins(self, model: Any, **options: Any) -> "Twins":
         compiled = inferenceModel(model, Options(self, max_signatures=None, **options))
@@ -120,7 +123,12 @@ class _Watched:
     def _describe(self, outputs: list[torch.Tensor], fresh: list[torch.Tensor]) -> None:
         expected = [(s.dtype, s.shape) for s in map(spec_of, self._program.outputs)]
         actual = [(output.dtype, tuple(output.shape)) for output in outputs]
-        if actual != expected:
+        # A size that varies may be anything here. The cases hold it to eager's.
+        masked = [
+            (dtype, tuple(w if varies(w) else n for n, w in zip_longest(shape, wanted)))
+            for (dtype, shape), (_, wanted) in zip(actual, expected, strict=False)
+        ]
+        if len(actual) != len(expected) or masked != expected:
             self._note(f"A run returned {actual}, where its program has {expected}.")
         if not all(output.is_contiguous() for output in fresh):
             self._note("An output is not contiguous.")

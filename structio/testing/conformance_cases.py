@@ -266,3 +266,47 @@ def replicas(twins: Any) -> None:
     model = twins(nn.Linear(3, 2), replication_factor=2, device_iterations=2)
     for _ in range(2):
         model(randn(8, 3))
+
+
+@case
+def sizes_that_vary(twins: Any) -> None:
+    network, block = twins(_cnn(), dynamic=True), twins(_Block(), dynamic=True)
+    for rows, length in ((2, 12), (3, 9), (1, 17), (3, 9)):
+        network(randn(rows, 3, length, 30 - length))
+        block(torch.randint(11, (rows, length)), torch.rand(rows, length) > 0.3)
+
+
+@case
+def arithmetic_and_branches_on_sizes(twins: Any) -> None:
+    def function(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        rows, length = x.shape
+        cut = x[:, 1::2][:, :3]
+        scaled = x / (length + 1) ** 0.5 + torch.arange(length)
+        chosen = cut * 2 if cut.shape[1] % 2 else cut - 1
+        return scaled.reshape(rows * length), chosen, x.sum(1, True) * y, x.new_ones(length // 2)
+
+    model = twins(function, dynamic=True)
+    for rows, length, other in ((4, 4, 4), (3, 9, 2), (2, 5, 7), (1, 1, 1), (0, 3, 2), (2, 0, 0)):
+        model(randn(rows, length), randn(other))
+
+
+@case
+def numbers_that_vary(twins: Any) -> None:
+    def function(x: Tensor, scale: float, start: int) -> tuple[Tensor, ...]:
+        kept = x[x > 0]
+        return (x / scale)[start:], kept / kept.shape[0], torch.arange((x < 0).sum().item())
+
+    model = twins(function, dynamic=True)
+    for length, scale, start in ((9, 0.5, 2), (12, 3.0, 5), (7, -1.5, -3), (4, 2.0, 6)):
+        model(randn(length), scale, start)
+
+
+@case
+def sizes_that_eager_refuses(twins: Any) -> None:
+    model = twins(lambda x, y, i: ((x + y)[i], x[3:].amax()), dynamic=True)
+    for length in (6, 8):
+        model(randn(length), randn(length), tensor([0, 5]))
+    model.both_raise(randn(6), randn(7), tensor([0, 5]))
+    model.both_raise(randn(5), randn(5), tensor([0, 5]))
+    model.both_raise(randn(3), randn(3), tensor([0, 2]))
+    model(randn(9), randn(1), tensor([8, -9]))

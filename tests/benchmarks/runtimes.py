@@ -1,6 +1,7 @@
 """The ONNX Runtime, Inductor and Ray executors.
 
 python -m tests.benchmarks.runtimes session [MODEL ...]   structio beside a bare session
+python -m tests.benchmarks.runtimes sentences             the same for lengths that vary
 python -m tests.benchmarks.runtimes cache [MODEL ...]     first result, cold and warm
 python -m tests.benchmarks.runtimes ray                   throughput with one and two workers
 """
@@ -9,11 +10,13 @@ import argparse
 import functools
 import multiprocessing
 import os
+import re
 import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from torch import nn
@@ -24,6 +27,7 @@ from tests.benchmarks.timing import duration, once, print_table
 
 MODELS = {
     "session": ["mobilenet_v2-1", "resnet18-1", "minilm-1", "distilgpt2-1"],
+    "sentences": ["1", "4"],
     "cache": ["mobilenet_v2-1", "resnet18-1", "minilm-1", "distilgpt2-1"],
 }
 
@@ -50,14 +54,22 @@ def in_turns(calls, seconds, rounds=25):
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
+def open_bare(path):
+    options = load_runtime().SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return load_runtime().InferenceSession(path, options)
+
+
+def compared(times):
+    return spelled(times) | {"Ratio": f"{times['structio'] / times['Bare session']:.2f}x"}
+
+
 def bare_session(name, model, inputs, folder):
     """Run torch's own export of the model, on arrays that are ready beforehand."""
-    runtime, path = load_runtime(), folder / f"{name}.onnx"
+    path = folder / f"{name}.onnx"
     if not path.exists():
         torch.onnx.export(model, inputs, path, dynamo=True, verbose=False)
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = runtime.InferenceSession(path, options)
+    session = open_bare(path)
     feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), inputs, strict=True)}
     return functools.partial(session.run, None, feed)
 
@@ -78,8 +90,42 @@ def session(name, arguments):
     wrapped = functools.partial(compiled, {"tensors": list(inputs), "tag": "a"})
     for got, wanted in zip(structio.flatten(wrapped())[0], bare(), strict=True):
         torch.testing.assert_close(got, torch.from_numpy(wanted), rtol=1e-3, atol=1e-3)
-    times = in_turns({"Bare session": bare, "structio": wrapped}, arguments.seconds)
-    return spelled(times) | {"Ratio": f"{times['structio'] / times['Bare session']:.2f}x"}
+    return compared(in_turns({"Bare session": bare, "structio": wrapped}, arguments.seconds))
+
+
+def batches_of_sentences(name, rows, count=40):
+    """Tokenize prose that comes with Python, padded to the longest sentence of each batch."""
+    import transformers
+
+    text = " ".join(topics[key] for key in ("objects", "execmodel", "types", "specialnames"))
+    found = re.findall(r"[A-Z][a-z][\w ,'()-]{20,300}\.", " ".join(text.split()))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    options = {"padding": True, "return_tensors": "pt", "return_token_type_ids": False}
+    return [dict(tokenizer(found[i * rows :][:rows], **options)) for i in range(count)]
+
+
+def sentences(rows, arguments):
+    import transformers
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModel.from_pretrained(name).eval()
+    batches, path = batches_of_sentences(name, int(rows)), arguments.folder / "sentences.onnx"
+    if not path.exists():
+        example = batches_of_sentences(name, 2)[0]
+        axes = {key: {0: "rows", 1: "tokens"} for key in example}
+        torch.onnx.export(model, (), path, kwargs=example, dynamic_shapes=axes, verbose=False)
+    session = open_bare(path)
+    feeds = [{key: x.numpy() for key, x in batch.items()} for batch in batches]
+    compiled = structio.inferenceModel(model, structio.Options("onnxruntime", dynamic=True))
+    for batch, feed in zip(batches, feeds, strict=True):
+        wanted = torch.from_numpy(session.run(None, feed)[0])
+        torch.testing.assert_close(compiled(**batch)[0], wanted, rtol=1e-3, atol=1e-3)
+    calls = {
+        "Bare session": lambda: [session.run(None, feed) for feed in feeds],
+        "structio": lambda: [compiled(**batch) for batch in batches],
+    }
+    times = in_turns(calls, arguments.seconds, rounds=7)
+    return compared({label: seconds / len(batches) for label, seconds in times.items()})
 
 
 def first_result(name, executor, cache_dir):
@@ -151,7 +197,7 @@ def main():
             return ray(arguments)
         arguments.folder = arguments.folder or Path(scratch)
         arguments.folder.mkdir(parents=True, exist_ok=True)
-        measure = {"session": session, "cache": cache}[arguments.benchmark]
+        measure = {"session": session, "sentences": sentences, "cache": cache}[arguments.benchmark]
         names = arguments.models or MODELS[arguments.benchmark]
         rows = [{"Model": name} | measure(name, arguments) for name in names]
     print_table(list(rows[0]), [list(row.values()) for row in rows])

@@ -3,6 +3,7 @@
 import pytest
 
 import structio
+from structio.executors.registry import resolve_executor
 from tests.random_programs import assert_agrees, random_program, random_sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -17,9 +18,13 @@ COUNTS = {
 }
 
 
-def check(executor, seeds):
+def check(executor, seeds, monkeypatch):
     failures = []
     for seed in seeds:
+        # For half of them, a wrong first result is not mended by compiling again.
+        monkeypatch.setattr(
+            type(resolve_executor(executor)), "approximate", seed % 2, raising=False
+        )
         program = random_program(seed)
         options = structio.Options(executor, max_signatures=None)
         compiled = structio.inferenceModel(program.function, options)
@@ -35,11 +40,11 @@ def check(executor, seeds):
 
 
 @pytest.mark.parametrize("executor", [name for name, (quick, _) in COUNTS.items() if quick])
-def test_random_programs_match_eager(executor):
-    check(executor, range(COUNTS[executor][0]))
+def test_random_programs_match_eager(executor, monkeypatch):
+    check(executor, range(COUNTS[executor][0]), monkeypatch)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("executor", COUNTS)
-def test_many_random_programs_match_eager(executor):
-    check(executor, range(1000, 1000 + COUNTS[executor][1]))
+def test_many_random_programs_match_eager(executor, monkeypatch):
+    check(executor, range(1000, 1000 + COUNTS[executor][1]), monkeypatch)

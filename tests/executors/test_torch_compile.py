@@ -9,6 +9,7 @@ from torch import nn, randn
 import structio
 from structio import Options, TorchCompile
 from structio.testing.conformance import check_executor
+from structio.torch_private import inductor
 
 
 def wrap(model, executor, **options):
@@ -79,6 +80,21 @@ def test_a_graph_that_inductor_reduces_to_a_view_still_gives_a_copy(tmp_path):
     result = wrap(lambda x: x.t() * 1, "inductor", cache_dir=tmp_path)(x)
     assert torch.equal(result, x.t())
     assert result.data_ptr() != x.data_ptr()
+
+
+def test_inductor_compiles_once_for_all_sizes_and_caches_what_it_assumed(tmp_path, monkeypatch):
+    compiles, compile_graph = [], inductor.compile_graph
+    monkeypatch.setattr(
+        inductor, "compile_graph", lambda *a: compiles.append(a) or compile_graph(*a)
+    )
+    for _ in range(2):
+        model = nn.Linear(3, 2, bias=False)
+        compiled = wrap(model, "inductor", dynamic=True, cache_dir=tmp_path)
+        # Inductor takes a size of 1 for a case of its own.
+        for rows in (4, 7, 2, 1, 30, 1):
+            x = randn(rows, 3)
+            torch.testing.assert_close(compiled(x), model(x))
+    assert len(compiles) == 2
 
 
 SCRIPT = """
