@@ -252,3 +252,16 @@ def test_the_rewrite_is_a_program_of_plain_aten():
 def test_other_executors(executor):
     model, x = Gated(), torch.randn(4, 256)
     assert_near(int8(model, executor)(x), model(x), 30)
+
+
+@pytest.mark.parametrize("executor", ["host", "onnxruntime", "simulator"])
+def test_sizes_that_vary(executor):
+    model = Gated()
+    compiled = int8(model, executor, dynamic=True)
+    for shape in ((2, 5), (3, 7), (1, 1), (4, 40), (2, 9)):
+        x = torch.randn(*shape, 256)
+        assert_near(compiled(x), model(x), 30)
+    assert compiled.cache_info().traces <= 3
+    assert compiled(x[:0]).shape == (0, 9, 256)
+    model.down.weight.data.neg_()
+    assert_near(compiled(x), model(x), 30)
