@@ -50,8 +50,9 @@ def with_int8_rows(program: Program) -> Program:
     _merge_siblings(program)
     known = weight_only_nodes(program)
     layers = [node for node in _layers(program, known) if _is_large(*shape_of(operand_of(node, 1)))]
-    # A program from an int8 file has no more to give.
-    if not any(calls(program, {per_row.linear})):
+    # A program from an int8 file has no more to give, and an empty batch has no rows.
+    empty = not all(spec_of(x).numel for x in program.inputs)
+    if layers or not (empty or any(calls(program, {per_row.linear}))):
         review(program, layers, 'precision="int8"', "linear layer with 65,536 weights or more")
     for node in layers:
         _quantize(node, known)

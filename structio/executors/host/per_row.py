@@ -1,7 +1,7 @@
 """Run the layers of `precision="int8"` on oneDNN's and FBGEMM's kernels."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -17,6 +17,9 @@ from structio.torch_private import fbgemm, onednn_int8
 _STRIP = 96
 #: oneDNN chooses a layout for some number of rows, and keeps it for all others.
 _TYPICAL_ROWS = 128
+
+#: Takes contiguous rows, and the shape of the result.
+Multiply = Callable[[Tensor, Sequence[int]], Tensor]
 
 _hadamard = functools.cache(per_row.hadamard)
 
@@ -41,7 +44,7 @@ class RowLayer:
         self.block, self.rotation = block, _hadamard(block) if block > 1 else None
 
     @functools.cached_property
-    def one_row(self) -> Callable[[Tensor], Tensor]:
+    def one_row(self) -> Multiply:
         """Take the row as factors for a sum of embeddings, which runs at the speed of memory.
 
         The table is the transposed matrix, cut into strips. oneDNN would take as long again to
@@ -57,16 +60,16 @@ class RowLayer:
         arguments = table.flatten(0, 1), *_strip_rows(strips, inputs), False, 0, False
         zeros = scale.new_zeros(strips, 1)
 
-        def multiply(x: Tensor) -> Tensor:
+        def multiply(x: Tensor, shape: Sequence[int]) -> Tensor:
             # This repeats the rounded row for each strip, and puts back any NaN.
             factors = torch.addcmul(unpack(pack(x)), x, zeros).view(-1)
-            total = add_up(*arguments, factors).as_strided((outputs,), (1,))
+            total = add_up(*arguments, factors).as_strided(shape, [1] * len(shape))
             return total.mul_(scale) if bias is None else torch.addcmul(bias, total, scale)
 
         return multiply
 
     @functools.cached_property
-    def several_rows(self) -> Callable[[Tensor], Tensor]:
+    def several_rows(self) -> Multiply:
         """Take the packed rows as pixels. The bytes after their levels meet weights of zero."""
         pack = fbgemm.kernels()[0]
         outputs, width, bias = self.outputs, self.inputs + fbgemm.TAIL, self.bias
@@ -74,7 +77,7 @@ class RowLayer:
         convolve = onednn_int8.Convolution(kernel, self.scale, (1, width, _TYPICAL_ROWS, 1))
         sums, words = self.weight.sum(1) * self.scale, width // 4
 
-        def multiply(x: Tensor) -> Tensor:
+        def multiply(x: Tensor, shape: Sequence[int]) -> Tensor:
             packed, rows = pack(x), len(x)
             image = packed.as_strided((1, width, rows, 1), (rows * width, 1, width, width))
             total = convolve(image).as_strided((rows, outputs), (outputs, 1))
@@ -86,7 +89,7 @@ class RowLayer:
             total = (
                 total.mul_(step) if bias is None else torch.addcmul(bias, total, step, out=total)
             )
-            return total.addcmul_(low, sums)
+            return total.addcmul_(low, sums).view(shape)
 
         return multiply
 
@@ -99,7 +102,7 @@ def int8_linear_per_row(x: Tensor, layer: RowLayer) -> Tensor:
     if layer.rotation is not None:
         x = torch.mm(x.reshape(-1, layer.block), layer.rotation)
     multiply = layer.one_row if count == layer.inputs else layer.several_rows
-    return multiply(x.reshape(-1, layer.inputs).contiguous()).view(shape)
+    return multiply(x.reshape(-1, layer.inputs).contiguous(), shape)
 
 
 def use_row_kernels(program: Program) -> None:
