@@ -103,6 +103,10 @@ class Options:
     _: KW_ONLY
     #: True if any size or number may vary, or else `{path: {dim: torch.export.Dim(...)}}`.
     dynamic: bool | Mapping[str, Any] = False
+    #: Further methods or submodules to compile, by name.
+    methods: Sequence[str] = ()
+    #: With "eager", a call that would be refused runs the model itself.
+    fallback: str | None = None
     #: The size to which `cache_dir` is held.
     cache_max_bytes: int = 4 << 30
     #: "bfloat16", "float16", "int8" or an `Int8`.
@@ -150,6 +154,17 @@ class Options:
             raise Error(f"assume_constant takes True or False, not {self.assume_constant!r}.")
         if not isinstance(self.namespace, str):
             raise Error(f"namespace takes the name of an optree namespace, not {self.namespace!r}.")
+        methods = self.methods
+        if not isinstance(methods, list | tuple) or not all(type(m) is str and m for m in methods):
+            raise Error(f"methods takes a list of names, as ['decode'], not {methods!r}.")
+        self.methods = tuple(name for name in methods if name not in ("forward", "__call__"))
+        if self.fallback not in (None, "eager"):
+            raise Error(f"fallback takes 'eager' or None, not {self.fallback!r}.")
+        if self.fallback and self.device_iterations * self.replication_factor > 1:
+            raise Error(
+                "fallback cannot be used with deviceIterations or replicationFactor: a step may be "
+                "refused after others have had their effects."
+            )
         buckets = self.buckets
         if not isinstance(buckets, list | tuple) or any(type(b) is not Bucket for b in buckets):
             raise Error(f"buckets takes a list of structio.Bucket, not {buckets!r}.")

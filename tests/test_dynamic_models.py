@@ -50,9 +50,7 @@ def check(name, model, call, executor, caplog):
     assert name in MANY_PATHS or compiled.cache_info().traces <= 3, caplog.text
 
 
-@pytest.mark.parametrize(
-    "executor", ["host", pytest.param("onnxruntime", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("executor", ["host", pytest.param("onnxruntime", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MODELS)
 def test_model_matches_eager_at_new_sizes(name, executor, caplog):
     model, calls = MODELS[name]()

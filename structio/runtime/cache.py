@@ -1,15 +1,20 @@
 """The signatures and variants that a wrapper holds, until `destroy()`."""
 
+import contextlib
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from structio.errors import Mismatch, SignatureError, TraceError
+from structio.errors import Error, Mismatch, SignatureError, TraceError
 from structio.executors.protocol import Context
 from structio.runtime.entry import Entry
 from structio.runtime.variant import Variant
 from structio.signature.compare import Signature
+from structio.state.places import Place
 from structio.state.weights import WeightStore
 from structio.trace.conditions import Cause, Hurdle
+from structio.trace.result import Trace
+from structio.tree.structure import Structure
 
 #: Variants of one signature that may differ in one thing.
 MAX_VARIANTS_PER_CAUSE = 16
@@ -18,6 +23,8 @@ MAX_VARIANTS = 128
 #: Entries tried before the slow path, and entries kept for one variant.
 _MAX_FAST, _MAX_ENTRIES = 32, 8
 _MAX_LISTED = 50
+#: With a fallback, a refused signature is seldom tried again: only in case the model has changed.
+_CALLS_BETWEEN_TRIES, _MAX_REFUSED = 1000, 1024
 
 
 @dataclass(eq=False)
@@ -28,6 +35,15 @@ class Family:
     variants: list[Variant] = field(default_factory=list)
     #: Whether its traces follow numbers and sizes that vary.
     varying: bool = False
+
+    def has_other_weights(self, trace: Trace) -> bool:
+        """Whether a trace uses weights that no variant does, as another adapter's would."""
+
+        def weights(trace: Trace) -> set[int]:
+            return {id(weight.obj) for weight in trace.weights if isinstance(weight, Place)}
+
+        own = weights(trace)
+        return not trace.changes_model and all(own != weights(v.trace) for v in self.variants)
 
     def check_room(self, name: str, cause: Cause | None, dynamic: bool) -> None:
         if cause is None or (dynamic and cause.hurdle is Hurdle.SIZES):
@@ -41,9 +57,11 @@ class Family:
 
 
 class Cache:
-    def __init__(self, context: Context, limit: int | None) -> None:
+    def __init__(self, context: Context, limit: int | None, store: WeightStore) -> None:
         self.context = context
-        self.store = WeightStore()
+        self.store = store
+        #: With a fallback, why tracing a signature failed, and how many more calls go untried.
+        self.refused: dict[Structure, tuple[Error, int]] = {}
         self.families: list[Family] = []
         self.limit = limit
         #: Most recently used first. Replaced whole, so that calls read it without a lock.
@@ -83,6 +101,21 @@ class Cache:
             self.families.append(family)
         family.variants.append(variant)
         self.entries[variant] = ()
+
+    @contextlib.contextmanager
+    def remembering_refusals(self, structure: Structure) -> Iterator[None]:
+        """Raise at once what the block raised for these arguments, unless that is long ago."""
+        error, left = self.refused.pop(structure, (None, 0))
+        try:
+            if error is not None and left:
+                raise copy.copy(error)
+            left = _CALLS_BETWEEN_TRIES
+            yield
+        except Error as failure:
+            self.refused[structure] = copy.copy(failure), left - 1
+            if len(self.refused) > _MAX_REFUSED:
+                del self.refused[next(iter(self.refused))]
+            raise
 
     def fill(self, variants: list[Variant]) -> None:
         """Hold exactly these variants, and refuse every other signature."""

@@ -6,6 +6,7 @@ import functools
 import logging
 import threading
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import torch
 from structio import progress
 from structio.dims import declared_sizes
 from structio.errors import Error, SignatureError, TraceError
-from structio.executors.protocol import Context
+from structio.executors.protocol import Context, Executor
 from structio.executors.registry import resolve_executor
 from structio.ops.hints import tracing
 from structio.options import Options
@@ -29,6 +30,7 @@ from structio.runtime.variant import Rejected, Variant
 from structio.signature.binding import Call
 from structio.signature.fast_check import MISS
 from structio.signature.varying import loosened
+from structio.state.weights import WeightStore
 from structio.torch_private.dispatch import dispatch_mode_count
 from structio.trace.conditions import Cause, Conditions, Hurdle
 from structio.trace.result import Trace
@@ -42,6 +44,14 @@ _REMEDY = (
     "Call destroy() to compile for the new arguments, "
     "or allow more with Options(max_signatures=...)."
 )
+#: A trace costs at least as much as this many compiled calls save.
+_CALLS_PER_TRACE = 10
+#: Fewer traces than this are what starting up takes.
+_MANY_TRACES = 10
+_NEW_SIGNATURES = {
+    False: "the arguments are new. If their sizes or numbers vary, use Options(dynamic=True).",
+    True: "the arguments are new in more than their sizes. Pass the same structure each time.",
+}
 _STORED_REMEDY = "It was loaded from a file. Compile the original for these too, and save."
 
 
@@ -63,20 +73,25 @@ class Demands(NamedTuple):
     signatures_each: int = 1
     #: Added to the refusal of a signature.
     note: str = ""
+    #: Whether `Options.dynamic` may name paths that a call does not have.
+    partial_paths: bool = False
 
 
 class Engine:
-    def __init__(self, subject: Subject, options: Options, demands: Demands) -> None:
-        self.subject, self.options, self.demands = subject, options, demands
-        self.executor = resolve_executor(options.executor)
-        self.counts = Counts(noting=bool(demands.vetters))
+    def __init__(
+        self, subject: Subject, options: Options, demands: Demands, main: "Engine | None" = None
+    ) -> None:
+        """The engine of a method shares what it can with the `main` one, of the model itself."""
+        self.subject, self.options, self.demands, self._main = subject, options, demands, main
+        self.executor: Executor = main.executor if main else resolve_executor(options.executor)
+        self.counts: Counts = main.counts if main else Counts(noting=bool(demands.vetters))
         self.builder = VariantBuilder(self.executor, subject, self.counts)
         self.dynamic = options.dynamic is not False
         self._declared = (
             None if isinstance(options.dynamic, bool) else declared_sizes(options.dynamic)
         )
         #: Held while tracing, and while running a variant that changes the model.
-        self.lock = threading.RLock()
+        self.lock: threading.RLock = main.lock if main else threading.RLock()
         self.destroy()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +116,7 @@ class Engine:
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         call = self.subject.bind(args, kwargs)
-        return loosened(call, self._declared) if self.dynamic else call
+        return loosened(call, self._declared, self.demands.partial_paths) if self.dynamic else call
 
     def _call_slowly(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], failures: list[Rejected]
@@ -115,7 +130,9 @@ class Engine:
                     cache = self.cache
                     search = self._search(cache, call, failures)
                     if (variant := search.variant) is None:
-                        variant, outputs = self._add_variant(cache, call, search, failures)
+                        with self._unless_refused(cache, call):
+                            variant, outputs = self._add_variant(cache, call, search, failures)
+                        self._warn_of_waste(variant.cause)
                         held.enter_context(variant.answering(outputs))
                         traced = True
                     else:
@@ -130,6 +147,26 @@ class Engine:
         raise Error(
             f"The arguments or the state of {self.subject.parameters.name} change each time that "
             "they are looked at. A parser must yield alike tensors for one object every time."
+        )
+
+    def _unless_refused(self, cache: Cache, call: Call) -> contextlib.AbstractContextManager[None]:
+        if self.options.fallback is None:
+            return contextlib.nullcontext()
+        return cache.remembering_refusals(call.flat.structure)
+
+    def _warn_of_waste(self, cause: Cause | None) -> None:
+        counts = self.counts
+        often = counts.runs < counts.misses * _CALLS_PER_TRACE
+        if counts.warned or counts.misses + 1 < _MANY_TRACES or not often or self.options.buckets:
+            return
+        counts.warned = True
+        reason = f"{cause}. {cause.remedy}" if cause else _NEW_SIGNATURES[self.dynamic]
+        warnings.warn(
+            f"{self.subject.parameters.name} has been traced {counts.traces} times in "
+            f"{counts.runs + 1} calls, which took {counts.compile_seconds:.1f} s, more than it has "
+            f"saved. The latest trace was made because {reason}",
+            RuntimeWarning,
+            stacklevel=4,
         )
 
     def _run(
@@ -185,7 +222,7 @@ class Engine:
     ) -> tuple[Variant, Sequence[torch.Tensor] | None]:
         """Trace a call and compile it. Return its outputs too, if it has been run on the way."""
         name, started = self.subject.parameters.name, time.perf_counter()
-        if not failures:
+        if not failures and not _is_state(search.cause):
             search.family.check_room(name, search.cause, self.dynamic)
         with compile_hooks(), progress.waiting(f"compiling {name}"):
             trace, cause = self._trace(cache, call, search, failures)
@@ -214,6 +251,8 @@ class Engine:
             if found and found.hurdle is Hurdle.VALUES and not (self.dynamic or family.varying):
                 # A value that differed once is likely to again, so follow it from now on.
                 trace, family.varying = self.subject.trace(call, why, varying=True), True
+            family.check_room(self.subject.parameters.name, found, self.dynamic)
+        elif _is_state(found) and not family.has_other_weights(trace):
             family.check_room(self.subject.parameters.name, found, self.dynamic)
         for vet in self.demands.vetters:
             vet(trace, conditions.structure)
@@ -244,7 +283,8 @@ class Engine:
                 cache = self.cache
                 search = self._search(cache, self.bind(args, kwargs), ())
                 if search.variant is None:
-                    search.family.check_room(name, search.cause, self.dynamic)
+                    if not _is_state(search.cause):
+                        search.family.check_room(name, search.cause, self.dynamic)
                     return f"This call would trace, because {self._reason(cache, search)}."
         except Error as error:
             return f"This call would be refused. {error}"
@@ -252,10 +292,14 @@ class Engine:
 
     def destroy(self) -> None:
         """Start a new cache. Calls in flight finish with the old one."""
-        limit = self.options.max_signatures
-        self.cache: Cache = Cache(
-            Context(self.options), limit and limit * self.demands.signatures_each
-        )
+        limit, main = self.options.max_signatures, self._main
+        context = Context(self.options, main.cache.context.shared if main else {})
+        store = main.cache.store if main else WeightStore()
+        self.cache: Cache = Cache(context, limit and limit * self.demands.signatures_each, store)
+
+
+def _is_state(cause: Cause | None) -> bool:
+    return cause is not None and cause.hurdle is Hurdle.STATE
 
 
 def _bare(failure: Rejected) -> Rejected:

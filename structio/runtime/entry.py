@@ -38,7 +38,10 @@ class Counts:
     misses: int = 0
     traces: int = 0
     compiles: int = 0
+    fallbacks: int = 0
     compile_seconds: float = 0.0
+    #: Whether the user has been told that tracing costs more than it saves.
+    warned: bool = False
     #: Whether entries report to `noting_variants`, which costs each call a little.
     noting: bool = False
 

@@ -70,6 +70,8 @@ def _merged(saved: Options, given: Options | EditOptions | None) -> Options:
         raise Error(f"load's second argument must be a structio.Options, not {given!r}.")
     if isinstance(options.precision, Int8):
         raise Error("Int8 needs the model to calibrate. Quantize before saving, not when loading.")
+    if options.fallback:
+        raise Error("A loaded model has no source to run eagerly, so it takes no fallback.")
     default = Options()
     for name in (*SAVED_OPTIONS, "buckets", "precision", "namespace"):
         ours, theirs = getattr(saved, name), getattr(options, name)
@@ -153,6 +155,7 @@ class StoredModel:
     stored: Sequence[tuple[Conditions, Trace]]
     trims: Mapping[str, list[Trim]]
     namespace: str
+    parts: Mapping[str, "StoredModel"] = dataclasses.field(default_factory=dict)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         return self.parameters.bind(args, kwargs, self.sees_spelling(), self.namespace)

@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from structio.runtime.twins import Twins, real
 from structio.runtime.wrapper import CompiledModel, P, R
 
 
@@ -22,11 +22,30 @@ class CompiledModule(CompiledModel[P, R], torch.nn.Module):
             object.__setattr__(plain, name, getattr(self, name))
         return plain
 
-    def __getattr__(self, name: str) -> Any:
-        value = super().__getattr__(name)
-        if inspect.ismethod(value) and value.__self__ is self.model:
-            return value.__func__.__get__(_calling_through(self))
-        return value
+    def __getattribute__(self, name: str) -> Any:
+        # Libraries choose how to call and save a model by its class.
+        if name in ("__class__", "__module__") and hasattr(self, "_engine"):
+            return getattr(self.model, name)
+        return object.__getattribute__(self, name)
+
+    def _member(self, name: str, value: Any) -> Any:
+        parts = self._pipeline.parts
+        if "twins" not in vars(self):
+            vars(self)["twins"] = Twins(parts, self._pipeline.call)
+        twins: Twins = vars(self)["twins"]
+        if name in parts.named or not inspect.ismethod(value):
+            return twins.member(name, value, automatic=False)
+        # A model may hand on the method of a submodule, as wrappers of models do.
+        if value.__self__ is not self.model and not (parts.automatic or parts.named):
+            return value
+        method = getattr(twins.of("", self.model), name)
+
+        @functools.wraps(method)
+        def through_twin(*args: Any, **kwargs: Any) -> Any:
+            result = real(method(*args, **kwargs))
+            return self if result is self.model else result
+
+        return through_twin
 
     def __getitem__(self, key: Any) -> Any:
         return self.model[key]
@@ -36,38 +55,6 @@ class CompiledModule(CompiledModel[P, R], torch.nn.Module):
 
     def __bool__(self) -> bool:
         return bool(self.model)
-
-
-class _Unannounced:
-    """Keeps a subclass from the model's `__init_subclass__`, which may fill a registry."""
-
-    def __init_subclass__(cls) -> None:
-        pass
-
-
-def _calling_through(wrapper: CompiledModule[Any, Any]) -> torch.nn.Module:
-    """Return the model as its own methods should see it: `generate` must call the wrapper."""
-    model = wrapper.model
-    cache = vars(wrapper)
-    if cache.get("class") is not type(model):
-
-        @functools.wraps(type(model).forward)
-        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return wrapper(*args, **kwargs)
-
-        members: dict[str, Any] = {
-            "forward": forward,
-            "__call__": forward,
-            "__module__": type(model).__module__,
-        }
-        members |= {"__hash__": lambda _: hash(model), "__eq__": lambda _, other: model == other}
-        bases = (_Unannounced, type(model))
-        cls = types.new_class(type(model).__name__, bases, {}, lambda space: space.update(members))
-        twin: Any = object.__new__(cls)
-        object.__setattr__(twin, "__dict__", vars(model))
-        cache.update({"class": type(model), "twin": twin})
-    found: torch.nn.Module = cache["twin"]
-    return found
 
 
 def _forwarding(name: str) -> Callable[..., Any]:

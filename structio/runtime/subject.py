@@ -34,6 +34,10 @@ class Subject(Protocol):
     def trims(self) -> Mapping[str, list[Trim]]:
         """What came with it about trimming each bucket's outputs."""
 
+    @property
+    def parts(self) -> Mapping[str, "Subject"]:
+        """The methods and submodules that came with it, by path."""
+
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call: ...
 
     def sees_spelling(self) -> bool:
@@ -58,6 +62,7 @@ class Subject(Protocol):
 class LiveModel:
     def __init__(self, model: Callable[..., Any], options: Options) -> None:
         self.model, self.options = model, options
+        self.parts: Mapping[str, Subject] = {}
         self.stored: Sequence[tuple[Conditions, Trace]] = ()
         self.trims: Mapping[str, list[Trim]] = {}
 

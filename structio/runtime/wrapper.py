@@ -24,15 +24,23 @@ R = TypeVar("R", covariant=True)
 Latency = tuple[float, float, float]
 
 
-class CacheInfo(NamedTuple):
-    """Counts over a wrapper's life, then what it holds now."""
-
+class _Counted(NamedTuple):
     #: Runs that needed no trace.
     hits: int
     traces: int
     compiles: int
     signatures: int
     variants: int
+
+
+class CacheInfo(_Counted):
+    """Counts over a wrapper's life, then what it holds now."""
+
+    #: The calls that ran eagerly, under `Options(fallback="eager")`. It is no item of the tuple.
+    fallbacks = 0
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, fallbacks={self.fallbacks})"
 
 
 class CompiledModel(Generic[P, R]):
@@ -69,7 +77,7 @@ class CompiledModel(Generic[P, R]):
         self._pipeline.compile(args, kwargs)
 
     def isCompiled(self) -> bool:
-        return bool(self._engine.cache.entries)
+        return bool(self._pipeline.variants())
 
     def destroy(self) -> None:
         """Release the executables. The next call traces again, and may have another signature."""
@@ -82,11 +90,12 @@ class CompiledModel(Generic[P, R]):
         self.destroy()
 
     def cache_info(self) -> CacheInfo:
-        counts, cache = self._engine.counts, self._engine.cache
+        counts, held = self._engine.counts, self._pipeline
+        signatures = sum(len(engine.cache.families) for engine in held.engines())
         hits = counts.runs - counts.misses
-        return CacheInfo(
-            hits, counts.traces, counts.compiles, len(cache.families), len(cache.entries)
-        )
+        info = CacheInfo(hits, counts.traces, counts.compiles, signatures, len(held.variants()))
+        info.fallbacks = counts.fallbacks
+        return info
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> str:
         """Say whether this call would hit the cache, trace or be refused, and why."""
@@ -128,7 +137,7 @@ class CompiledModel(Generic[P, R]):
             raise Error(f"{action}() needs a compiled model. Call the model, or compile(), first.")
 
     def isAttachedToDevice(self) -> bool:
-        return any(variant.loaded for variant in self._engine.cache.variants())
+        return any(variant.loaded for variant in self._pipeline.variants())
 
     def attachToDevice(self) -> None:
         """Load the weights again after `detachFromDevice`."""
@@ -142,13 +151,13 @@ class CompiledModel(Generic[P, R]):
         self._require_compiled("detachFromDevice")
         if not self.isAttachedToDevice():
             raise Error("The model is not attached to a device.")
-        for variant in self._engine.cache.variants():
+        for variant in self._pipeline.variants():
             variant.unload()
 
     def copyWeightsToDevice(self) -> None:
         """Load changed weights now. Otherwise the next call does."""
         self._require_compiled("copyWeightsToDevice")
-        for variant in self._engine.cache.variants():
+        for variant in self._pipeline.variants():
             variant.refresh()
 
     def copyWeightsToHost(self) -> None:
@@ -192,7 +201,12 @@ class CompiledModel(Generic[P, R]):
         if name in OMITTED_METHODS and not hasattr(self.model, name):
             refuse_name("The wrapper", name, OMITTED_METHODS)
         value = getattr(self.model, name)
-        return self._chaining(value) if name == "eval" else value
+        return self._chaining(value) if name == "eval" else self._member(name, value)
+
+    def _member(self, name: str, value: Any) -> Any:
+        """Return what stands for one of the model's attributes."""
+        parts = self._pipeline.parts
+        return parts.method(name, value) if name in parts.named else value
 
     def _chaining(self, method: Callable[..., Any]) -> Callable[..., Any]:
         """Where one of the model's methods returns the model, return the wrapper."""

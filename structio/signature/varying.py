@@ -16,14 +16,17 @@ LARGEST_INTEGER = 2**62
 _CPU = torch.device("cpu")
 
 
-def loosened(call: Call, declared: Declared | None) -> Call:
-    """Put a `Varying` for each declared size or, with None, for every size and number."""
+def loosened(call: Call, declared: Declared | None, partial: bool = False) -> Call:
+    """Put a `Varying` for each declared size or, with None, for every size and number.
+
+    With `partial`, the declared paths that the call lacks are passed over.
+    """
     structure = call.flat.structure
     if declared is None:
         nodes = list(map(_without_sizes, structure.nodes))
     else:
         nodes = list(structure.nodes)
-        uses = list(_uses(structure, declared))
+        uses = list(_uses(structure, declared, partial))
         if mismatches := list(_out_of_line(structure, uses)):
             lines = "".join(f"\n  {mismatch}" for mismatch in mismatches)
             raise SignatureError(f"The sizes do not fit Options(dynamic=...).{lines}", mismatches)
@@ -49,15 +52,18 @@ def _without_sizes(node: Node) -> Node:
     return node
 
 
-def _uses(structure: Structure, declared: Declared) -> Iterator[tuple[int, int, Varying]]:
-    """Yield each declared size with its node and dimension. A container's path covers its all."""
+def _uses(
+    structure: Structure, declared: Declared, partial: bool
+) -> Iterator[tuple[int, int, Varying]]:
+    """Yield each declared size with its node and dimension. A container stands for all in it."""
     nodes: dict[str, list[int]] = {}
     for index, path in enumerate(structure.node_paths):
         nodes.setdefault(path.replace('"', "'"), []).append(index)
     absent = [path for path, (i, *_) in nodes.items() if structure.nodes[i].form.cls is type(None)]
     for given, sizes in declared.items():
         path = given.replace('"', "'")
-        if path not in nodes and not path.startswith(tuple(p + c for p in absent for c in ".[")):
+        optional = partial or path.startswith(tuple(p + c for p in absent for c in ".["))
+        if path not in nodes and not optional:
             raise SignatureError(
                 f"Options(dynamic=...) names {given}, which this call does not have."
                 f"{did_you_mean(path, structure.paths)} "

@@ -143,7 +143,7 @@ class Place:
 
     __slots__ = (
         *("before", "form", "links", "named", "obj", "parent", "referrers", "rigid", "step"),
-        *("versions", "via", "wanted"),
+        *("stored", "versions", "via", "wanted"),
     )
 
     def __init__(self, obj: Any, form: Form, parent: "Place | None", step: Any) -> None:
@@ -162,6 +162,8 @@ class Place:
         #: The variables and attributes that hold it; None if it was reached some other way.
         self.via: set[str | None] = set()
         self.referrers = 0
+        #: The attributes that the model sets and never reads.
+        self.stored: frozenset[str] = _NONE
         #: Whether only this very object will do.
         self.rigid = parent is None or form.kind is kinds.SEALED or issubclass(type(obj), _RIGID)
 
@@ -216,7 +218,8 @@ class Place:
     def ignored(self) -> frozenset[str]:
         if self.is_function and self.wanted is not None:  # It has not run.
             return _ignored_with(*self.form.slots)
-        return MODULE_BOOKKEEPING if self.is_module else _IGNORED
+        ignored = MODULE_BOOKKEEPING if self.is_module else _IGNORED
+        return ignored | self.stored if self.stored else ignored
 
     def relied_on(self, contents: Contents) -> Contents:
         """Narrow `contents` to the attributes that matter."""
@@ -271,3 +274,4 @@ _RIGID = (
 )
 #: Python's own caches, which it adds to classes and modules at any time.
 _IGNORED = frozenset({"__slotnames__", "__annotations__", "__warningregistry__", "__builtins__"})
+_NONE = frozenset[str]()

@@ -51,6 +51,7 @@ MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())).difference(
 nested_from_mask = torch._nested_tensor_from_mask
 mask_is_left_aligned = torch._nested_tensor_from_mask_left_aligned
 
+torch_assert = torch._assert
 to_copy = aten._to_copy.default
 read_scalar = aten._local_scalar_dense.default
 batch_norm_updating = aten._native_batch_norm_legit.default

@@ -79,7 +79,7 @@ def trace(
 
 class _Found(NamedTuple):
     trace: Trace
-    #: The tensors and constants that the model returned, stored and wrote.
+    #: The model's calls of torch, and the tensors and constants that it returned, stored and wrote.
     values: list[Any]
     #: Code that might have told a symbol from a number.
     doubt: Origin | None
@@ -318,7 +318,9 @@ class _Tracer:
         doubt = (
             leaks.asks_for_types(self.observer.users_code()) if self.memory.tape.numbers else None
         )
-        return _Found(trace, [*values, *trace.outputs[len(self.outputs.steps) :]], doubt)
+        return _Found(
+            trace, [*self.escapes.calls, *values, *trace.outputs[len(self.outputs.steps) :]], doubt
+        )
 
     def _refuse_hidden_values(self, result: Structure, changes: Sequence[_Change]) -> None:
         """Refuse a closure, key or the like that would give every call this call's tensor."""

@@ -16,8 +16,11 @@ from structio.executors.protocol import extras_of
 from structio.ops.hints import tracing
 from structio.options import Options
 from structio.runtime.engine import Demands, Engine
+from structio.runtime.fallback import falling_back
+from structio.runtime.parts import Parts
 from structio.runtime.pipeline import batching, buckets
 from structio.runtime.subject import Subject
+from structio.runtime.variant import Variant
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -49,8 +52,16 @@ class Pipeline:
         if options.buckets:
             self.buckets = buckets.Buckets(engine, self.call)
             self.call = self.buckets.call
-        if options.random_seed is not None:
-            self.call = _RandomStream(options.random_seed).around(self.call)
+        stream = None if options.random_seed is None else _RandomStream(options.random_seed)
+        surround = functools.partial(_surrounded, stream)
+        self.call = surround(engine, self.call)
+        self.parts = Parts(engine, surround)
+
+    def engines(self) -> list[Engine]:
+        return [self.engine, *self.parts.engines().values()]
+
+    def variants(self) -> list[Variant]:
+        return [variant for engine in self.engines() for variant in engine.cache.variants()]
 
     def _first_step(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         return self.batching.split(args, kwargs)[0] if self.batching else (args, kwargs)
@@ -71,12 +82,13 @@ class Pipeline:
 
     def destroy(self) -> None:
         self.engine.destroy()
+        self.parts.destroy()
         if self.buckets:
             self.buckets.reset()
 
     def report(self) -> Any:
         """Add up the reports of the executables that the latest call ran on its first replica."""
-        latest = max(reversed(list(self.engine.cache.variants())), key=operator.attrgetter("used"))
+        latest = max(reversed(self.variants()), key=operator.attrgetter("used"))
         steps = [latest] * self.options.device_iterations
         if self.batching and self.batching.latest:
             steps = [variant() or latest for variant in self.batching.latest]
@@ -91,6 +103,14 @@ class Pipeline:
         distinct = {id(executable): executable for executable in executables}
         reports = (distinct[key].report(count, replicas) for key, count in counts.items())
         return functools.reduce(operator.add, reports)
+
+
+def _surrounded(
+    stream: "_RandomStream | None", engine: Engine, call: Callable[..., Any]
+) -> Callable[..., Any]:
+    if engine.options.fallback:
+        call = falling_back(engine, call)
+    return stream.around(call) if stream else call
 
 
 class _RandomStream:

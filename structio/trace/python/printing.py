@@ -7,6 +7,7 @@ from types import CodeType
 from typing import Any
 
 from structio.state.libraries import is_library
+from structio.torch_private.dispatch import torch_assert
 
 _STANDARD = (
     *("importlib._bootstrap", "_frozen_importlib", "zipimport.", "logging.", "pprint."),
@@ -29,6 +30,8 @@ def code_prints(code: CodeType, module: str) -> bool:
         # A decorator's wrapper, or a generator, may run the model's own code.
         wraps = set(code.co_freevars) - {"__class__"} or code.co_flags & inspect.CO_GENERATOR
         return not wraps and (dotted.startswith(_OTHERS) or is_library(module))
+    if code is torch_assert.__code__:  # Its message is used only if it raises.
+        return True
     if dotted.startswith("tqdm."):
         return code.co_name.startswith(_PROGRESS)
     if code.co_name in ("write", "flush"):

@@ -24,6 +24,9 @@ def relied_state(snapshot: Snapshot, edits: Edits, seen: Collection[int], gradie
         for child in place.links.values():
             child.referrers -= 1
         place.links, place.before = {}, place.before._replace(items=())
+    for place, edit in edits:
+        if place.wanted is not None:
+            place.stored = frozenset(edit.set_names).difference(snapshot.reads, place.links)
     places = _reachable(place for place in snapshot.every_place() if place.parent is None)
     for place in places:
         cls = place.form.cls

@@ -1,5 +1,6 @@
 """The ways in which Python gets at a tensor without running an operation."""
 
+import functools
 import inspect
 import sys
 import weakref
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from structio.errors import TraceError
+from structio.program import Origin
 from structio.torch_private import autograd, dispatch, subclasses
 from structio.trace.python.observer import Observer
 from structio.trace.python.patches import unpatched
@@ -22,6 +24,7 @@ from structio.trace.record import aliasing, history, indexing
 from structio.trace.record.memory import External
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import tensors_in
+from structio.trace.sizes import leaks
 from structio.trace.sizes.queries import QUERIES
 
 if TYPE_CHECKING:
@@ -40,7 +43,10 @@ class Escapes(TorchFunctionMode):
         #: While `nn.TransformerEncoder` would use nested tensors, which positions are padding.
         self.padding: Tensor | None = None
         self._arrays: Arrays | None = None
+        #: Where sizes may vary, each of the model's calls of torch, with the numbers that it passed.
+        self.calls: list[tuple[Any, ...]] = []
         self._inside: Any = None
+        recorder.memory.symbols.on_text = lambda n: observer.texts.add(n, observer.origin())
 
     @property
     def arrays(self) -> "Arrays":
@@ -60,11 +66,13 @@ class Escapes(TorchFunctionMode):
             return NotImplemented
         if autograd.differentiating():
             raise self.recorder.refuse(history.DERIVATIVES)
-        if not self.recorder.memory.symbols.enabled:
+        if not self.recorder.tape.numbers and not self.recorder.memory.symbols.enabled:
             return self._handle(func, args, kwargs or {})
+        if not self.recorder.announced:
+            self.calls.append((func, *leaks.numbers_in((args, kwargs))))
         self.recorder.announced += 1
         try:
-            query = QUERIES.get(func)
+            query = QUERIES.get(func) if self.recorder.memory.symbols.enabled else None
             answer = query(self, func, *args, **(kwargs or {})) if query else NotImplemented
             return self._handle(func, args, kwargs or {}) if answer is NotImplemented else answer
         finally:
@@ -93,9 +101,10 @@ class Escapes(TorchFunctionMode):
 
     def check_unfollowed(self) -> None:
         """Check the tensors whose values left as text, or into NumPy never to come back."""
-        for tensor, origin in self.observer.texts.used():
-            self.recorder.tape.origin = origin
-            self.recorder.check_value(tensor)
+        symbols = self.recorder.memory.symbols
+        for subject, origin in self.observer.texts.used():
+            self.recorder.tape.origin, symbols.origin = origin, functools.partial(Origin, *origin)
+            (self.recorder.check_value if isinstance(subject, Tensor) else symbols.fix)(subject)
         if self._arrays is not None:
             self._arrays.check_unreturned(self.observer.snapshot)
 

@@ -208,6 +208,8 @@ class Recorder:
             return self._adopt(result, step, sources, self._check_shape)
         if not by_values and not self.sizes.vary(args, kwargs):
             return self._adopt(result, step, sources, lambda step, tensor: None)
+        for tensor in given if draws(op, args, kwargs) else ():  # It fills memory in order.
+            self.sizes.hold_layout(memory.value_of(tensor))
         if isinstance(result, list):  # How many there are may depend on the sizes.
             self.sizes.fix((args, kwargs))
         shape = self.sizes.rule(op, args, kwargs)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from structio.program import CHECKS
-from structio.program.operators import families, overloads
+from structio.program.operators import PERMUTING, families, overloads
 from structio.torch_private.dispatch import aten, caller_autocasts, to_copy
 from structio.torch_private.operators import Operator, named_arguments
 from structio.torch_private.tensors import storage_id
@@ -71,6 +71,8 @@ def record(recorder: Composing, op: Operator, args: Args, kwargs: Kwargs) -> Any
     reads_values = not targets.isdisjoint(CHECKS)
     if not varying and not reads_values:
         return result
+    if not numbers and not reads_values and _only_reorders(memory, given, result):
+        return _in_parts(recorder, op, args, kwargs)
     if (
         not tensors_in(result)
         or writes != [root.writes for root in roots]
@@ -84,6 +86,14 @@ def record(recorder: Composing, op: Operator, args: Args, kwargs: Kwargs) -> Any
     if parts and not numbers and all(map(_is_elementwise, parts)):
         return _in_parts(recorder, op, args, kwargs)
     return recorder.compute(op, args, kwargs, opaque=reads_values)
+
+
+def _only_reorders(memory: Memory, given: Sequence[Tensor], result: Any) -> bool:
+    """Whether the result is the one operand with its dimensions in another order."""
+    if len(given) != 1 or not isinstance(result, Tensor):
+        return False
+    value, source = memory.value_of(result), memory.value_of(given[0])
+    return value.parent is source and bool(value.derivation and value.derivation.op in PERMUTING)
 
 
 def _is_elementwise(step: Step) -> bool:

@@ -1,7 +1,7 @@
 """Where a symbol could act otherwise than the number that it stands for, or outlive its trace."""
 
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
@@ -11,7 +11,8 @@ from structio.program import Origin
 from structio.state.libraries import is_library
 from structio.state.places import Place
 from structio.state.readers import CACHED_FUNCTION, objects_near
-from structio.trace.sizes.numbers import SYMBOLIC
+from structio.trace.sizes.numbers import SYMBOLIC, is_varying
+from structio.trace.sizes.symbols import example
 from structio.tree.constants import EXACT, same_constant
 
 
@@ -42,8 +43,25 @@ def asks_for_types(codes: Iterable[CodeType]) -> Origin | None:
     return None
 
 
+def numbers_in(value: Any) -> Iterator[Any]:
+    """Yield the numbers and texts among some arguments, as they are in the traced call."""
+    if type(value) is slice:
+        value = value.start, value.stop, value.step
+    if type(value) in (tuple, list, dict, torch.Size):
+        for item in value.values() if type(value) is dict else value:
+            yield from numbers_in(item)
+    elif is_varying(value):
+        yield example(value.node.number)
+    elif type(value) in (int, float, bool, str):
+        yield value
+
+
 def same_values(a: Sequence[Any], b: Sequence[Any]) -> bool:
     def same(x: Any, y: Any) -> bool:
+        if (
+            type(x) is tuple and type(y) is tuple
+        ):  # A call. Its function may be made anew each time.
+            return x[0] == y[0] and same_constant(x[1:], y[1:])
         if not isinstance(x, torch.Tensor) or not isinstance(y, torch.Tensor):
             return same_constant(x, y)
         alike = (x.shape, x.dtype) == (y.shape, y.dtype)

@@ -125,6 +125,18 @@ class _Varying:
     def __bool__(self) -> bool:
         return bool(self != 0)
 
+    def __repr__(self) -> str:
+        return self.__format__("")
+
+    def __str__(self) -> str:
+        return self.__format__("")
+
+    def __format__(self, spec: str) -> str:
+        """The number is fixed in the end, unless this text turns out only to be printed."""
+        if self.node.symbols.enabled:
+            self.node.symbols.on_text(self.node.number)
+        return format(example(self.node.number), spec)
+
     def __pos__(self) -> Any:
         return self
 
@@ -193,7 +205,7 @@ for _function in _BINARY:
     setattr(_Varying, f"__r{_function.__name__}__", _binary(_function, reflected=True))
 for _function in (operator.neg, operator.abs, math.floor, math.ceil, math.trunc, torch.sym_float):
     setattr(_Varying, f"__{_function.__name__}__", _unary(_function))
-for _function in (int, float, complex, hash, repr, str, format, operator.invert):
+for _function in (int, float, complex, hash, operator.invert):
     setattr(_Varying, f"__{_function.__name__}__", _fixing(_function))
 for _function in (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift):
     setattr(_Varying, f"__{_function.__name__.strip('_')}__", _fixing(_function))

@@ -53,6 +53,8 @@ class Symbols:
         #: While false, whatever would become a symbol stays a plain number.
         self.enabled = False
         self.origin: Callable[[], Origin] = Origin
+        #: Told of a number that is being turned into text.
+        self.on_text: Callable[[Any], object] = self.fix
         self._known: dict[Any, Any] = {}
         self._made: dict[tuple[Any, ...], Any] = {}
         self._facts: set[tuple[Any, ...]] = set()
