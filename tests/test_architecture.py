@@ -87,22 +87,22 @@ def cycle_in(graph):
 
 
 def repeated_classes(files):
-    """Classes whose one name would confuse: two that leave their folders, or a key name."""
+    """Classes whose one name would confuse: two that leave their packages, or a key name."""
     homes, shared = collections.defaultdict(list), set()
     for file, tree in files.items():
         for node in tree.body:
             if isinstance(node, ast.ClassDef):
                 homes[node.name].append(file)
-        folder = ".".join(["structio", *file.split("/")[:-1], ""])
-        shared |= {name for name in imports(tree) if not name.startswith(folder)}
+        package = f"structio.{package_of(file)}."
+        shared |= {name for name in imports(tree) if not name.startswith(package)}
 
-    def leaves_folder(name, file):
+    def leaves_package(name, file):
         return f"structio.{file.removesuffix('.py').replace('/', '.')}.{name}" in shared
 
     return {
         name: found
         for name, found in homes.items()
-        if sum(name in KEY_NAMES or leaves_folder(name, file) for file in found) > 1
+        if sum(name in KEY_NAMES or leaves_package(name, file) for file in found) > 1
     }
 
 

@@ -103,7 +103,7 @@ def _check_leaf(
     require(not parameter or node.kind is kinds.TENSOR, "an array is a parameter")
     if isinstance(outside, Place) and not outside.is_tensor and view is None:
         return
-    base = item(outputs, output) if outside is None else _described(outside, arguments)
+    base: Any = item(outputs, output) if outside is None else _described(outside, arguments)
     if view is None:
         require(alike(base, node.meta), "a result does not fit what the program gives")
         return

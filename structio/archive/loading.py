@@ -141,7 +141,7 @@ class _Reader:
             state=State([], {}),
             settings={SETTINGS[name]: decode(value) for name, value in data["settings"].items()},
             pinned={},
-            traits=_traits(data, arguments),
+            traits=_traits(data, arguments, self.places),
             label=typed(data["label"], str),
             distinct=typed(data["distinct"], bool),
             overlap=frozenset(map(integers, data["overlap"])),  # type: ignore[arg-type]
@@ -191,9 +191,19 @@ def _view(shape: Any, stride: Any, offset: Any, reading: Any = None) -> View:
     return View(integers(shape), integers(stride), typed(offset, int), reading)
 
 
-def _traits(data: Any, arguments: Structure) -> ArgumentTraits:
-    offsets = dict(map(integers, data.get("offsets", [])))  # type: ignore[arg-type,var-annotated]
+def _traits(data: Any, arguments: Structure, places: list[Place]) -> ArgumentTraits:
+    offsets: dict[int | Place, int] = {
+        typed(node, int): typed(n, int) for node, n in data.get("offsets", [])
+    }
     bare = integers(data.get("bare", []))
-    if any(item(arguments.nodes, node).kind is not kinds.TENSOR for node in (*offsets, *bare)):
-        raise ValueError("only a tensor has an offset or attributes")
-    return ArgumentTraits(offsets, {node: {} for node in bare}, any_name=True)
+    owners = {node: item(places, n) for node, n in map(integers, data.get("identities", []))}
+    nodes = (item(arguments.nodes, node) for node in (*offsets, *bare, *owners))
+    if any(node.kind is not kinds.TENSOR for node in nodes):
+        raise ValueError("only a tensor has an offset, attributes or an owner")
+    return ArgumentTraits(
+        offsets,
+        {node: {} for node in bare},
+        any_name=True,
+        identities=owners,
+        candidates=[*owners.values()],
+    )

@@ -13,6 +13,8 @@ from structio.program.operators import is_view
 from structio.program.serial import item
 from structio.torch_private.operators import Operator, is_dispatched, schema_of
 
+_SINGULAR: type[Exception] = vars(torch.linalg)["LinAlgError"]
+
 
 def vet_operation(allowed: Sequence[Any], op: Operator) -> None:
     """Refuse an operation that does more than compute tensors from tensors."""
@@ -118,7 +120,7 @@ def _try(node: fx.Node, known: dict[fx.Node, torch.Tensor]) -> None:
             result = run(0)  # Always an index, but never a divisor.
         except RuntimeError:
             result = run(1)
-    except (NotImplementedError, torch.linalg.LinAlgError):
+    except (NotImplementedError, _SINGULAR):
         return  # The executor may have a kernel that torch lacks, and real values may be regular.
     except Exception as error:
         raise ValueError(f"{op} at {origin_of(node)} cannot run: {error}") from error

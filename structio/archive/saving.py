@@ -149,6 +149,11 @@ class _Writer:
                 for index, (output, outside, view, parameter, _) in trace.leaves.items()
             ],
             "offsets": [[at, n] for at, n in trace.traits.offsets.items() if isinstance(at, int)],
+            "identities": [
+                [node, self.tensor(owner.obj)]
+                for node, owner in trace.traits.identities.items()
+                if isinstance(owner, Place)
+            ],
             "bare": list(trace.traits.attributes),
             "label": trace.label,
             "distinct": trace.distinct,

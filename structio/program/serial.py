@@ -209,6 +209,6 @@ def integers(data: Any) -> tuple[int, ...]:
 
 def item(items: Sequence[T], number: Any) -> T:
     """Index a list by a number from the data, which may not count from the end."""
-    if not 0 <= typed(number, int) < len(items):
+    if not 0 <= number < len(items):
         raise IndexError(f"number {number} of {len(items)} is asked for")
-    return items[number]
+    return items[typed(number, int)]

@@ -114,17 +114,18 @@ def _time_operations(run: TimedRun) -> list[Timing]:
     """Run an executable again, under its own profiler."""
     variant = run.variant
 
-    def inputs() -> Iterator[list[torch.Tensor]]:
-        for _ in _repeats():
-            for generator, state in run.draws.items():
-                generator.set_state(state)
-            yield expendable(variant, run.inputs)
+    def inputs() -> list[torch.Tensor]:
+        for generator, state in run.draws.items():
+            generator.set_state(state)
+        return expendable(variant, run.inputs)
 
+    with executor_work("time the operations"):
+        variant.run(*inputs())  # An executable that compiles for each shape times its latest.
     time_operations, weights = extras_of(variant.executable).time_operations, variant.weights
     if time_operations is None or not isinstance(weights, Weights):
         raise Error("The model was detached from its device while it was being measured.")
     with executor_work("time the operations"):
-        runs = time_operations(weights, inputs())[_WARM_UP:]
+        runs = time_operations(weights, (inputs() for _ in _repeats()))[_WARM_UP:]
     return [
         alike[0]._replace(nanoseconds=_median(timing.nanoseconds for timing in alike))
         for alike in zip(*runs, strict=True)

@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from structio.executors.protocol import Executable, Run, extras_of
+from structio.executors.timing import TimeOperations
 from structio.program import CheckFailed, Program
 from structio.program.sizes import READ_NUMBER
 from structio.runtime.agreement import Sample
@@ -40,6 +42,8 @@ class Specialised:
         self._executables: collections.OrderedDict[str, Executable] = collections.OrderedDict()
         #: The one that ran last.
         self.latest: Executable | None = None
+        #: The same with its weights, which are not kept loaded for the sake of this.
+        self.latest_fixed: Callable[[], _Fixed | None] = lambda: None
         self.lock = threading.RLock()
 
     def executable(self, program: Program) -> Executable:
@@ -60,6 +64,13 @@ class Specialised:
     def report(self) -> Any:
         return self.latest and extras_of(self.latest).report
 
+    @property
+    def time_operations(self) -> TimeOperations | None:
+        """Times the program for the shapes that ran last."""
+        fixed = self.latest_fixed()
+        inner = extras_of(fixed.executable).time_operations if fixed else None
+        return (lambda _, calls: inner(fixed.weights, calls)) if fixed and inner else None
+
 
 class _Fixed:
     """One fixed-shape executable, with its weights loaded."""
@@ -67,6 +78,10 @@ class _Fixed:
     def __init__(self, executable: Executable, weights: Weights, constants: list[Tensor]) -> None:
         self.executable, self._source, self._constants = executable, weights, constants
         self._load()
+
+    @property
+    def weights(self) -> Weights:
+        return self._loaded[0]
 
     def _load(self) -> None:
         weights = self._source.followed_by(self._constants)
@@ -110,7 +125,7 @@ class _Shapes:
         return fixed.run(*inputs) if proven is None else proven
 
     def _use(self, key: Hashable, fixed: _Fixed) -> None:
-        self.owner.latest = fixed.executable
+        self.owner.latest, self.owner.latest_fixed = fixed.executable, weakref.ref(fixed)
         self.held = [(key, fixed), *(e for e in self.held if e[1] is not fixed)][:MAX_SHAPES]
 
     def _add(self, inputs: Sequence[Tensor]) -> tuple[_Fixed, Sequence[Tensor] | None]:

@@ -68,8 +68,8 @@ class ArgumentTraits:
 
     def unsaveable(self) -> str | None:
         """Say what the trace relied on that a file has no counterpart for."""
-        if any(owner is not None for owner in self.identities.values()):
-            return "an argument that is one of the model's own tensors. Pass its clone()"
+        if any(isinstance(owner, int) for owner in self.identities.values()):
+            return "an argument whose id() the model has kept. Pass its clone()"
         for name in (name for attributes in self.attributes.values() for name in attributes):
             return f"a tensor with the attribute {name}. Pass that as an argument of its own"
         return None

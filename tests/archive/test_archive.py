@@ -58,6 +58,17 @@ def test_structures_constants_and_defaults_survive(path):
     assert_matches_eager(reloaded(model, path, *arguments()), model, *arguments())
 
 
+def test_a_default_that_is_told_by_its_identity_is_never_mistaken(path):
+    usual = torch.ones(2)
+
+    def model(x, bias=usual):
+        return x if bias is usual else x + bias
+
+    assert_matches_eager(loaded := reloaded(model, path, randn(2)), model, randn(2))
+    with pytest.raises(structio.TraceError, match="which of the model's tensors bias is"):
+        loaded(randn(2), torch.ones(2))
+
+
 @pytest.mark.parametrize("name", ["mobilenet_v2", "minilm", "distilgpt2", "t5", "faster_rcnn"])
 def test_real_model_round_trip(name, path):
     model, calls = MODELS[name]()

@@ -134,6 +134,13 @@ def test_quantized_and_loaded_models(executor, tmp_path):
     assert "0" in measure(structio.load(tmp_path, Options(executor)), x).by_module()
 
 
+@on_both
+def test_each_shape_of_a_dynamic_model_is_measured(executor):
+    compiled = inferenceModel(nn.Sequential(nn.Linear(4, 4)), Options(executor, dynamic=True))
+    for rows in (2, 5, 7, 5):
+        assert "0" in measure(compiled, randn(rows, 4)).by_module()
+
+
 def test_every_form_says_measured(tmp_path):
     name = "<blink>"
     compiled = inferenceModel(nn.Sequential(OrderedDict({name: nn.ReLU()})))

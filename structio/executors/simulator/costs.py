@@ -228,7 +228,7 @@ _TABLE: list[tuple[Cost, str]] = [
     (_each(6), "layer_norm native_layer_norm group_norm native_group_norm"),
     (_each(4), "rms_norm gelu silu mish upsample_bilinear2d"),
     (_each(2), "batch_norm native_batch_norm structio.quantize structio.dequantize"),
-    (_each(8), "structio.int8_add structio.int8_mul"),
+    (_each(8), "structio.int8_add structio.int8_mul structio.round_weight structio.balance"),
     (_each(1), "structio.int8_mean structio.int8_lookup structio.check_value"),
     (_each(0), "structio.check_shape structio.nop"),
 ]
