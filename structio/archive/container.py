@@ -7,7 +7,7 @@ import os
 import shutil
 import struct
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -43,16 +43,23 @@ def write(path: Path, manifest: dict[str, Any], tensors: Sequence[torch.Tensor])
     text = json.dumps({**manifest, "blocks": sizes}, separators=(",", ":")).encode()
     if len(text) > MAX_MANIFEST_BYTES:
         raise ArchiveError(f"The programs take more than {MAX_MANIFEST_BYTES:,} bytes to describe.")
+    with replacing(path) as file:
+        file.write(_HEADER.pack(MAGIC, VERSION, len(text), hashlib.sha256(text).digest()))
+        file.write(text)
+        for tensor in tensors:
+            _write_block(file, tensor)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Give a new file, which takes the place of `path` if the block ends without an error."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "xb") as file:
             if path.exists():
                 shutil.copymode(path, partial)
-            file.write(_HEADER.pack(MAGIC, VERSION, len(text), hashlib.sha256(text).digest()))
-            file.write(text)
-            for tensor in tensors:
-                _write_block(file, tensor)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
