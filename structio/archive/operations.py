@@ -11,6 +11,7 @@ from structio.errors import ArchiveError
 from structio.program import CHECKS, Program, TensorSpec, has_side_effect, origin_of, spec_of
 from structio.program.operators import is_view
 from structio.program.serial import item
+from structio.program.sizes import is_number, varies
 from structio.torch_private.operators import Operator, is_dispatched, schema_of
 
 _SINGULAR: type[Exception] = vars(torch.linalg)["LinAlgError"]
@@ -51,6 +52,8 @@ class Rehearsal:
         """Raise ValueError unless every operation that can be tried fits its spec."""
         known = dict(zip(program.weights, weights, strict=True))
         for node in program.operations:
+            if any(is_number(n) or varies(n.meta["spec"]) for n in (node, *node.all_input_nodes)):
+                continue  # Its spec holds only for the numbers of the traced call.
             if node.target is operator.getitem:
                 source: Any = node.args[0]
                 if item(source.meta["spec"], node.args[1]) != node.meta["spec"]:

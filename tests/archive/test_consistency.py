@@ -147,3 +147,14 @@ def test_operations_that_made_up_values_do_not_suit_still_load(tmp_path):
     arguments, path = (torch.tensor([[2.0, -1], [-1, 2]]), torch.tensor([2, 1])), tmp_path / "a"
     structio.inferenceModel(model).compileAndExport(path, *arguments)
     assert_same(structio.load(path)(*arguments), model(*arguments))
+
+
+def test_a_program_that_computes_with_numbers_still_loads(tmp_path):
+    def model(x):
+        return x * x.sum().item()
+
+    compiled = structio.inferenceModel(model)
+    for _ in range(3):
+        compiled(torch.randn(3))
+    compiled.save(tmp_path)
+    assert_same(structio.load(tmp_path)(x := torch.randn(3)), model(x))
