@@ -1,0 +1,108 @@
+"""torch's own sample calls of every operator, traced once and then called at other sizes."""
+
+import random
+import warnings
+
+import pytest
+import torch
+
+import structio
+from structio.program import Size, TensorSpec
+from structio.trace.record.tape import tensors_in
+from tests.trace.record.test_operators import UNDEFINED, _plain, changed, outcome
+
+#: Operators that do not check their operands' sizes, and so may read any memory in eager too.
+UNCHECKED = ("unsafe", "batch_norm", "unpool", "embedding_bag", "ctc", "segment", "ldl_", "lu_")
+UNCHECKED += ("native_", "backward", "fractional", "sparse", "jiterator", "ormqr", "margin_loss")
+
+
+def resized(arguments, size_for):
+    def resize(tensor):
+        for dim, size in enumerate(tensor.shape):
+            if size:
+                tensor = tensor.index_select(dim, torch.arange(size_for(size)) % size)
+        return tensor
+
+    return changed(arguments, resize)
+
+
+def false_sizes(program, weights, inputs):
+    """Yield each operation whose result has other sizes than its spec promises."""
+    symbols, found = {}, []
+
+    def call(node, args, kwargs):
+        result = node.target(*args, **kwargs)
+        if isinstance(spec := node.meta["spec"], TensorSpec):
+            for size, actual in zip(spec.shape, result.shape, strict=True):
+                expected = symbols.setdefault(size, actual) if type(size) is Size else size
+                found.extend([f"{node.target} {spec.shape} {result.shape}"] * (expected != actual))
+        return result
+
+    try:
+        program.interpret([*weights, *inputs], call)
+    except structio.CheckFailed:
+        return []
+    return found
+
+
+def faults(variant, sample, draw):
+    traced = (sample.input, sample.args, sample.kwargs)
+    constants = structio.flatten(traced)[1]
+
+    def model(*tensors):
+        first, args, kwargs = constants.unflatten(tensors)
+        return variant(first, *args, **kwargs)
+
+    compiled = structio.inferenceModel(model, structio.Options(dynamic=True))
+    table = {size: draw.choice([0, 1, 2, size, size + 1]) for size in range(200)}
+    changes = [lambda n: n, lambda n: n + 2, lambda n: n + 2 * (n == 5), lambda n: table.get(n, n)]
+    changes += [lambda n: draw.choice([1, n, n, n])]
+    for number, size_for in enumerate(changes):
+        tensors = tuple(structio.flatten(resized(traced, size_for))[0])
+        try:
+            expected = outcome(model, tensors)
+        except Exception as error:
+            if not number:
+                return
+            expected = error
+        try:
+            actual = outcome(compiled, tensors)
+        except (structio.TraceError, structio.SignatureError):
+            return
+        except Exception as error:
+            actual = error
+        shapes = [tuple(x.shape) for x in tensors]
+        if isinstance(expected, Exception) or isinstance(actual, Exception):
+            if type(expected) is not type(actual):
+                yield f"{shapes}: {expected!r:.150} but {actual!r:.250}"
+            continue
+        try:
+            torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+        except Exception as error:
+            yield f"{shapes}: {error!r:.200}"
+        if not number:
+            program, weights, _ = compiled.program(*tensors)
+        elif len(program.inputs) == len(tensors) == 1 and tensors_in(expected):
+            yield from false_sizes(program, weights, tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(8))
+def test_every_operator_matches_eager_at_other_sizes(part, monkeypatch):
+    from torch.testing._internal import common_methods_invocations as database
+
+    monkeypatch.setattr(database, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k))
+    found, draw = [], random.Random(part)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for info in database.op_db[part::8]:
+            usable = torch.float32 in info.supported_dtypes("cpu")
+            if not usable or any(word in info.name for word in (*UNDEFINED, *UNCHECKED)):
+                continue
+            every = [s for s in info.sample_inputs("cpu", torch.float32) if _plain(s)]
+            for variant in filter(None, (info.op, info.inplace_variant)):
+                for sample in draw.sample(every, min(len(every), 3)):
+                    problems = faults(variant, sample, draw)
+                    found += [f"{info.full_name} {sample.summary():.150} {p}" for p in problems][:1]
+    print(*found, sep="\n")
+    assert found == []
