@@ -136,12 +136,13 @@ def _distance(actual: Tensor, expected: Tensor) -> float:
         expected.dtype,
     ):
         return math.inf
+    if _epsilon(expected) > torch.finfo(torch.float32).eps:
+        wide = torch.complex64 if expected.is_complex() else torch.float32
+        actual, expected = actual.to(wide), expected.to(wide)
     if expected.is_meta or torch.equal(actual := actual.to(expected.device), expected):
         return 0.0
     if not _epsilon(expected):
         return math.inf
-    if expected.element_size() < 4:
-        actual, expected = actual.float(), expected.float()
     size = expected.abs()
     some = size.reshape(-1)[:: size.numel() // 1021 + 1]
     some = some[some.isfinite() & (some > 0)]

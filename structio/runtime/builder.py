@@ -44,7 +44,7 @@ class VariantBuilder:
         self, cache: Cache, conditions: Conditions, trace: Trace, cause: Cause | None, call: Call
     ) -> tuple[Variant, Sequence[Tensor] | None]:
         """Make the variant of a new trace of `call`. Return the call's outputs too, if known."""
-        requirements, made = split_requirements(trace.program), []
+        requirements, made = split_requirements(trace.program), list[Variant]()
         given = weights_of(trace), inputs_of(trace, call), [*trace.outputs], trace.generators
         sample = Sample(requirements.rest, *given)
         trace.outputs.clear()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from structio.program import TensorSpec
-from structio.program.layout import same_layout
+from structio.program.layout import arrangement, same_layout
 from structio.state.places import Place
 from structio.state.probes import (
     Probes,
@@ -59,13 +59,16 @@ class State:
         appended: Collection[Place] = (),
         gradients: bool = False,
         volatile: bool = False,
+        growing: Collection[Place] = (),
     ) -> None:
         """`specs` has the tensors that the model looked at. It only added to the lists `appended`.
 
-        With `gradients`, `requires_grad` matters. A `volatile` state has no quick test.
+        With `gradients`, `requires_grad` matters. A `volatile` state has no quick test. The
+        tensors that are `growing` may have any sizes.
         """
         self._volatile = volatile
         self._specs = specs
+        self._growing = {place: _form(place.obj) for place in growing}
         self._appended = frozenset(appended)
         self._gradients = {p: p.obj.requires_grad for p in specs} if gradients else {}
         self._expected: dict[Place, Contents] = {}
@@ -184,11 +187,18 @@ class State:
     def _check_tensor(self, place: Place, tensor: torch.Tensor, spec: TensorSpec) -> None:
         if not can_flatten(type(tensor)) and (problem := unsupported_tensor(tensor)):
             raise _Differs(place.path, f"is now {problem}")
-        if not same_layout(spec, now := TensorSpec.of(tensor)):
+        if place in self._growing:
+            if _form(tensor) != self._growing[place]:
+                raise _Differs(place.path, "changed its dtype, device, rank or layout")
+        elif not same_layout(spec, now := TensorSpec.of(tensor)):
             a, b = next(pair for pair in zip(spec, now, strict=True) if pair[0] != pair[1])
             raise _Differs(place.path, f"changed from {a} to {b}")
         if self._gradients.get(place, tensor.requires_grad) != tensor.requires_grad:
             raise _Differs(place.path, "changed its requires_grad")
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.device, tensor.dim(), arrangement(tensor)
 
 
 def _without_objects(place: Place, contents: Contents) -> Contents:

@@ -341,7 +341,7 @@ def test_omitted_poptorch_name_points_to_the_migration_page(use):
         ),
         (lambda: Options(max_signatures=0), "positive integer"),
         (lambda: Options().deviceIterations(1.5), "positive integer"),
-        (lambda: Options(precision="int8"), r"Int8\(samples\)"),
+        (lambda: Options(precision="int4"), r"Int8\(samples\)"),
         (lambda: Options().outputMode(structio.OutputMode.EveryN), "output_return_period"),
     ],
 )

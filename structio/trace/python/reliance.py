@@ -17,8 +17,17 @@ from structio.tree.edits import Edit
 Edits = Sequence[tuple[Place, Edit]]
 
 
-def relied_state(snapshot: Snapshot, edits: Edits, seen: Collection[int], gradients: bool) -> State:
-    """`seen` holds the identities of the tensors that the model looked at."""
+def relied_state(
+    snapshot: Snapshot,
+    edits: Edits,
+    seen: Collection[int],
+    gradients: bool,
+    growing: Collection[int],
+) -> State:
+    """`seen` holds the identities of the tensors that the model looked at.
+
+    `growing` holds those of the ones whose sizes may vary.
+    """
     logs = [place for place, edit in edits if _is_log(snapshot, place, edit)]
     for place in logs:
         for child in place.links.values():
@@ -37,7 +46,7 @@ def relied_state(snapshot: Snapshot, edits: Edits, seen: Collection[int], gradie
                 "follow. Pass its next value as an argument."
             )
     specs = {p: TensorSpec.of(p.obj) for p in places if p.is_tensor and id(p.obj) in seen}
-    return State(places, specs, logs, gradients)
+    return State(places, specs, logs, gradients, growing=[p for p in specs if id(p.obj) in growing])
 
 
 def _is_log(snapshot: Snapshot, place: Place, edit: Edit) -> bool:

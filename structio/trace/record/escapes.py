@@ -43,7 +43,7 @@ class Escapes(TorchFunctionMode):
         #: While `nn.TransformerEncoder` would use nested tensors, which positions are padding.
         self.padding: Tensor | None = None
         self._arrays: Arrays | None = None
-        #: Where sizes may vary, each of the model's calls of torch, with the numbers that it passed.
+        #: Where sizes may vary, the model's calls of torch, with the numbers that each passed.
         self.calls: list[tuple[Any, ...]] = []
         self._inside: Any = None
         recorder.memory.symbols.on_text = lambda n: observer.texts.add(n, observer.origin())

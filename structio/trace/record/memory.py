@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,9 @@ class Memory:
         self.tape = tape
         self.locate = locate
         self.symbols = Symbols(tape)
+        #: The identities of the model's tensors whose sizes vary, and who is told as each is met.
+        self.growing: Collection[int] = ()
+        self.on_growing: Callable[[Value], None] = lambda value: None
         #: Told of each root whose memory is about to be written.
         self.on_write: Callable[[Value], None] = lambda root: None
         self.externals: dict[Value, External] = {}
@@ -95,6 +98,8 @@ class Memory:
         value = self.add_root(tensor, step)
         external = self.externals[value] = External(tensor, source, name, value, step)
         self._neighbours[_neighbourhood(tensor)].append(external)
+        if id(tensor) in self.growing:
+            self.on_growing(value)
         if self.shadowed:
             self.on_late_external(external)
         return value
@@ -146,8 +151,8 @@ class Memory:
         return entry[1] if entry is not None and entry[0]() is tensor else None
 
     def met(self, tensor: torch.Tensor) -> bool:
-        """Whether the trace has seen this tensor, or another over its memory."""
-        if self.known(tensor):
+        """Whether a tensor's sizes may vary: the trace has seen its memory, or it is `growing`."""
+        if self.known(tensor) or id(tensor) in self.growing:
             return True
         return not unsupported_tensor(tensor) and storage_id(tensor) in self._roots
 

@@ -150,8 +150,8 @@ class Recorder:
             raise
         if isinstance(result, list | tuple):
             parts = sizes.pieces(op, named_arguments(op, args, kwargs), len(result))
-            for piece, (how, shape) in zip(result, parts, strict=True):
-                self.memory.add_view(piece, source, how, shape)
+            for piece, part in zip(result, parts, strict=True):
+                self.memory.add_view(piece, source, *part)
         elif problem := unsupported_tensor(result):
             raise TraceError(f"makes {problem}")
         elif storage_id(result) != storage_id(source):

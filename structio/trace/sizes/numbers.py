@@ -102,11 +102,12 @@ def stand_in(symbols: Symbols, number: Any) -> Any:
     number = symbols.resolve(number)
     if not is_symbol(number):
         return number
-    return (VaryingFloat if isinstance(number, float) else VaryingInt)(SymbolNode(symbols, number))
+    cls: Any = VaryingFloat if isinstance(number, float) else VaryingInt
+    return cls(SymbolNode(symbols, number))
 
 
 def is_varying(value: object) -> bool:
-    return isinstance(value, SYMBOLIC) and type(value.node) is SymbolNode
+    return issubclass(type(value), SYMBOLIC) and type(vars(value).get("node")) is SymbolNode
 
 
 class _Varying:
@@ -123,7 +124,7 @@ class _Varying:
         return getattr(self.node.fixed(), name)
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(operator.ne(self, 0))
 
     def __repr__(self) -> str:
         return self.__format__("")
@@ -149,7 +150,7 @@ class _Varying:
         return _unary(round)(self) if digits is None else round(self.node.fixed(), digits)
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
@@ -199,6 +200,7 @@ def _fixing(function: Function, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
+_function: Any
 for _function in (*_COMPARISONS, *_BINARY, torch.sym_max, torch.sym_min):
     setattr(_Varying, f"__{_function.__name__}__", _binary(_function))
 for _function in _BINARY:
@@ -214,7 +216,7 @@ for _name in ("as_integer_ratio", "bit_length", "conjugate", "hex", "is_integer"
     setattr(_Varying, _name, property(operator.methodcaller("__getattr__", _name)))
 
 
-class VaryingInt(_Varying, torch.SymInt):  # type: ignore[misc]
+class VaryingInt(_Varying, torch.SymInt):
     __index__ = _fixing(operator.index)
 
 

@@ -124,13 +124,21 @@ def _from_data(mode: Asking, func: Any, *args: Any, **kwargs: Any) -> Any:
 _tensor: Any = Tensor
 #: Each may return `NotImplemented`, to leave the call to the handler that a fixed trace has.
 QUERIES: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((Tensor.size, _tensor.shape.__get__), _shape),
-    **dict.fromkeys((Tensor.numel, Tensor.nelement, torch.numel), _count),
+    Tensor.size: _shape,
+    _tensor.shape.__get__: _shape,
+    Tensor.numel: _count,
+    Tensor.nelement: _count,
+    torch.numel: _count,
     _tensor.nbytes.__get__: _bytes,
     Tensor.is_contiguous: _contiguity,
-    **dict.fromkeys((Tensor.stride, Tensor.is_set_to), _strides),
+    Tensor.stride: _strides,
+    Tensor.is_set_to: _strides,
     Tensor.item: _item,
     Tensor.tolist: _list,
-    **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), _index),
-    **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), _from_data),
+    Tensor.__getitem__: _index,
+    Tensor.__setitem__: _index,
+    torch.tensor: _from_data,
+    torch.as_tensor: _from_data,
+    torch.asarray: _from_data,
+    Tensor.new_tensor: _from_data,
 }

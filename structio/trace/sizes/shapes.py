@@ -162,7 +162,7 @@ def _dims(x: Any, dims: Any) -> set[int]:
     return set(range(len(x))) if dims is None else {dim % max(len(x), 1) for dim in dims}
 
 
-@_rule(overloads("squeeze squeeze.dim squeeze.dims"))
+@_rule(families("squeeze_copy"), overloads("squeeze squeeze.dim squeeze.dims"))
 def _squeeze(s: Symbols, x: Any, a: Mapping[str, Any]) -> Any:
     dims = _dims(x, a.get("dim"))
     return [n for dim, n in enumerate(x) if not (dim in dims and s.holds(operator.eq, n, 1))]

@@ -73,7 +73,8 @@ def specialise(
     weight_names = dict(given[: len(weights)]) | dict.fromkeys(constants, "a constant")
     fixed = tape.program(live, weight_names, dict(given[len(weights) :]), steps, program.writes)
     fixed = dataclasses.replace(fixed, exact=fixed.exact or program.exact)
-    vars(recorder).clear(), vars(memory).clear()  # Their cycle would keep the tensors alive.
+    for part in (recorder, memory):  # Their cycle would keep the tensors alive.
+        vars(part).clear()
     return Specialisation(fixed, list(constants.values()), outputs)
 
 

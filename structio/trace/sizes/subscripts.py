@@ -90,7 +90,7 @@ def get(tensor: Tensor, parts: list[Any], select: Select) -> Tensor:
     view, indices = _view(tensor, parts, select)
     if indices:
         return aten.index.Tensor(view, indices)  # type: ignore[no-any-return]
-    return aten.alias.default(view) if view is tensor else view  # type: ignore[no-any-return]
+    return aten.alias.default(view) if view is tensor else view
 
 
 def put(tensor: Tensor, parts: list[Any], select: Select, value: Any) -> None:

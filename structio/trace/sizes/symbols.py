@@ -169,7 +169,7 @@ class Symbols:
             if a.scale % scale == 0 and all(a.symbols.count(n) >= names.count(n) for n in names):
                 for name in names:
                     left.remove(name)
-                quotient = math.prod(map(self.tape.atoms.get, left), start=a.scale // scale)
+                quotient = math.prod([a.scale // scale, *(self.tape.atoms[name] for name in left)])
                 return quotient if function is operator.floordiv else 0
         return None
 

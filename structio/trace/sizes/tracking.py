@@ -31,6 +31,9 @@ class Sizes:
         self._undecided: dict[Value, list[Value]] = defaultdict(list)
         self._named: dict[str, Any] = {}
         memory.on_write = self._settle_sharing
+        memory.on_growing = lambda value: self.add_argument(
+            value, dict.fromkeys(range(len(value.spec.shape)), ())
+        )
 
     def add_argument(self, value: Value, dims: Mapping[int, Sequence[Varying]]) -> None:
         """Have these dimensions of an argument vary, within what is declared of them."""

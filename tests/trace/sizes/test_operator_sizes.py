@@ -33,7 +33,8 @@ def false_sizes(program, weights, inputs):
     def call(node, args, kwargs):
         result = node.target(*args, **kwargs)
         if isinstance(spec := node.meta["spec"], TensorSpec):
-            for size, actual in zip(spec.shape, result.shape, strict=True):
+            found.extend([f"{node.target} changes its rank"] * (len(spec.shape) != result.dim()))
+            for size, actual in zip(spec.shape, result.shape, strict=False):
                 expected = symbols.setdefault(size, actual) if type(size) is Size else size
                 found.extend([f"{node.target} {spec.shape} {result.shape}"] * (expected != actual))
         return result

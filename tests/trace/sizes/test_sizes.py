@@ -254,3 +254,20 @@ def test_other_options_work_with_sizes_that_vary(options, wrap):
     for rows in (2, 6, 4):
         assert_matches_eager(compiled, model, randn(rows, rows + 1, 8), tolerance=0.05)
     assert compiled.cache_info().traces == 1
+
+
+@pytest.mark.parametrize("executor", ["host", "simulator"])
+def test_tensor_that_the_model_holds_may_grow(executor):
+    def stream(module, chunk):
+        seen = module.history.shape[0]
+        module.history = torch.cat([module.history, chunk])[-20:]
+        return module.history.mean(0) * seen
+
+    model, eager = (Fn(stream, history=torch.zeros(0, 3)) for _ in range(2))
+    compiled = inferenceModel(model, Options(executor, dynamic=True))
+    for step in range(25):
+        assert_same(compiled(chunk := randn(1 + step % 3, 3)), eager(chunk))
+    assert_same(model.history, eager.history)
+    assert compiled.cache_info().traces == 1
+    model.history = eager.history = torch.ones(2, 3).double()
+    assert_same(compiled(chunk), eager(chunk))

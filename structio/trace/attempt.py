@@ -1,0 +1,329 @@
+"""One run of the model, from which a trace is made if nothing has spoilt it."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from structio.errors import SignatureError, TraceError
+from structio.ops.hints import as_if_tracing
+from structio.options import Options
+from structio.program import Origin
+from structio.state.places import Place
+from structio.state.readers import CACHED_FUNCTION, objects_near
+from structio.torch_private import dispatch
+from structio.torch_private.subclasses import can_flatten
+from structio.torch_private.tensors import unsupported_tensor
+from structio.torch_private.threads import modes_set_aside
+from structio.trace.arguments import TracedArguments
+from structio.trace.conditions import autocast_state
+from structio.trace.python import reliance
+from structio.trace.python.observer import Observer
+from structio.trace.python.snapshot import Snapshot
+from structio.trace.record import scripted
+from structio.trace.record.assembly import assemble
+from structio.trace.record.escapes import Escapes
+from structio.trace.record.memory import Memory
+from structio.trace.record.outputs import Outputs
+from structio.trace.record.recorder import Recorder
+from structio.trace.record.tape import Tape
+from structio.trace.recovery import run_cleanly
+from structio.trace.result import Leaf, Outside, Returned, Trace
+from structio.trace.sizes import leaks
+from structio.trace.sizes.numbers import is_varying, number_in
+from structio.trace.sizes.symbols import example
+from structio.trace.trial import Noticeable, Trial
+from structio.tree import kinds
+from structio.tree.constants import EXACT, type_name
+from structio.tree.edits import Edit
+from structio.tree.flatten import Flat, take_apart
+from structio.tree.structure import DATA, Arguments, Structure
+
+_Change = tuple[Outside, Edit, list[Any]]
+
+
+class Found(NamedTuple):
+    trace: Trace
+    #: The model's calls of torch, and the tensors and constants that it returned, stored and wrote.
+    values: list[Any]
+    #: Code that might have told a symbol from a number.
+    doubt: Origin | None
+
+
+class Attempt:
+    """One run of the model under the recorder and the observer."""
+
+    def __init__(
+        self,
+        flat: Flat,
+        options: Options,
+        themselves: Collection[int] = (),
+        varying: bool | Origin = False,
+        growing: Collection[int] = (),
+    ) -> None:
+        """With an `Origin` for `varying`, what would vary is fixed on account of that line.
+
+        `growing` has the identities of the model's tensors whose sizes vary too.
+        """
+        self.flat, self.options, self.varying = flat, options, varying
+        self.snapshot = Snapshot()
+        self.observer = Observer(self.snapshot, options.assume_constant)
+        self.roots: Sequence[Any] = ()
+        self.memory = Memory(Tape(), functools.partial(scripted.locate, self.snapshot))
+        self.recorder = Recorder(self.memory, self.observer.origin)
+        self.escapes = Escapes(self.recorder, self.observer)
+        self.arguments = TracedArguments(flat, self.escapes, themselves)
+        #: The arguments that the model would have recognised as its own, but for their stand-ins.
+        self.recognised: set[int] = set()
+        self.outputs = Outputs(self.recorder.sizes)
+        self._undone = False
+        self.memory.growing = growing
+        self.recorder.mode.companion = self.escapes
+        self.observer.refuse = self.recorder.refuse
+        self.observer.on_loaded = self.memory.add_constant
+
+    def close(self) -> None:
+        """Break the cycles between the parts, which would keep the call's tensors alive."""
+        if self.memory.tape.numbers:
+            leaks.purge_caches(self.snapshot.places.values())
+        self.memory.symbols.close()
+        for part in (self.escapes, self.recorder, self.memory, self.observer, self.arguments):
+            vars(part).clear()
+
+    def make(
+        self, roots: Sequence[Any], call: Callable[[list[Any]], Any], number: int
+    ) -> Found | None:
+        """Return the trace, unless it was spoilt."""
+        with as_if_tracing(self._try):
+            self.add_roots(roots)
+            try:
+                result, changes = self.run(call)
+            except RuntimeError:
+                if self._misled(failed=True):
+                    return None
+                raise
+            if self._misled(failed=False):
+                return None
+            upset = self.snapshot.upset
+            if upset is None or (number > 1 and upset.form.cls is CACHED_FUNCTION):
+                return self.finish(result, changes)
+        return None
+
+    def _misled(self, failed: bool) -> bool:
+        self.recognised = self.arguments.recognised(failed).difference(self.arguments.themselves)
+        return bool(self.recognised)
+
+    def _try(self, body: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Any:
+        """Return `body(*inputs)` as a throwaway trace finds it, or None if it could be noticed."""
+        with modes_set_aside(self.escapes, self.recorder.mode):
+            return self.recorder.aside(_try_apart, body, inputs)
+
+    def add_roots(self, roots: Sequence[Any]) -> None:
+        add, structure = self.snapshot.add_root, self.flat.structure
+        self.roots = roots
+        for root in roots:
+            add(root, "model")
+        for hooks in dispatch.GLOBAL_HOOKS:
+            add(hooks, "the table of hooks for all modules")
+        for index, node in enumerate(structure.nodes):
+            if node.kind is kinds.CONSTANT or node.kind.foreign:
+                add(node.meta, structure.node_paths[index])
+        for cls in {node.form.cls for node in structure.nodes}:
+            add(cls, cls.__qualname__)
+
+    def run(
+        self, call: Callable[[list[Any]], Any], again: bool = False
+    ) -> tuple[Flat, list[_Change]]:
+        """Run the model, flatten what it returned and stored, and undo what it changed."""
+        symbols, varying = self.memory.symbols, self.varying
+        if varying is not False:
+            symbols.enable(self.observer.origin if varying is True else lambda: varying)
+        self.arguments.add_tensors()
+        if isinstance(varying, Origin):
+            symbols.fix_all()
+            symbols.enabled = False
+        autocast = autocast_state()
+        try:
+            with self.recorder.mode.active(), self.escapes:
+                with self.observer.active(sys._getframe()):
+                    returned = call(self.arguments.build())
+                if autocast_state() != autocast:
+                    self.recorder.refuse("leaves autocast changed. Use `with torch.autocast(...):`")
+                with dispatch.function_modes_off():
+                    scripted.refuse_unseen_work(self.snapshot)
+                    if symbols.enabled and (origin := scripted.first_script(self.snapshot)):
+                        raise leaks.NeedsNumbers(origin)
+                    changes: list[_Change] = [*self.arguments.changes(), *self._model_changes()]
+                    result = self._flatten(returned, changes)
+            if self.recorder.refusal is None:
+                self.observer.world.judge(None if again else functools.partial(self._rerun, call))
+        except Exception:
+            if self.recorder.refusal is None:
+                raise
+        finally:
+            self.roll_back()
+        if refusal := self.recorder.refusal:
+            raise refusal from None
+        return result, changes
+
+    def _rerun(self, call: Callable[[list[Any]], Any]) -> None:
+        """Run the model as its next call would: on what the first run has left in it."""
+        self.arguments.roll_back()
+        with contextlib.closing(
+            Attempt(self.flat, self.options, self.arguments.themselves, self.varying)
+        ) as second:
+            second.add_roots(self.roots)
+            run_cleanly(functools.partial(second.run, call, again=True), second.roll_back)
+
+    def roll_back(self) -> None:
+        """Undo the model's changes. After that the places belong to the trace, so never again."""
+        if not self._undone:
+            self.observer.world.roll_back()
+            self.snapshot.roll_back()
+            self.arguments.roll_back()
+            self._undone = True
+
+    def _model_changes(self) -> list[tuple[Place, Edit, list[Any]]]:
+        with dispatch.unobserved():
+            found = [c for c in self.snapshot.changes() if id(c[0].obj) not in self.arguments.nodes]
+            # What a model reads once and stores must be read again if it is ever dropped.
+            return [*found, self.snapshot.expiry()] if found and self.observer.world.use else found
+
+    def _flatten(self, returned: Any, changes: Sequence[_Change]) -> Flat:
+        def find(value: Any) -> Outside | Returned | None:
+            if is_varying(value):
+                with dispatch.unobserved():
+                    return self.outputs.number(number_in(value))
+            return self.arguments.nodes.get(id(value)) or self.snapshot.places.get(id(value))
+
+        def convert(array: Any) -> torch.Tensor:
+            from structio.trace.record.arrays import as_tensor
+
+            return as_tensor(array)
+
+        tree = Arguments(output=returned)
+        tree.update((f"stored value {i}", tuple(change[2])) for i, change in enumerate(changes))
+        try:
+            # What the model stores may be anything, since it is only put back where it was.
+            return take_apart(tree, find, convert, lenient=bool, namespace=self.options.namespace)
+        except SignatureError as error:
+            raise TraceError(f"The model's {error}") from None
+
+    def finish(self, result: Flat, changes: Sequence[_Change]) -> Found:
+        snapshot, structure = self.snapshot, result.structure
+        self._refuse_hidden_values(structure, changes)
+        self._refuse_opaque_tensors()
+        self.escapes.check_unfollowed()
+        own: dict[int, Leaf] = {}
+        computed = {}
+        for index, tensor in zip(structure.leaves, result.tensors, strict=True):
+            if place := snapshot.places.get(id(result.objects[index])):
+                own[index] = Leaf(None, place)
+            else:
+                computed[index] = tensor
+        planned = self.recorder.aside(self.outputs.plan, computed)
+        edits = [(target, edit) for target, edit, _ in changes]
+        model_edits = [(target, edit) for target, edit in edits if isinstance(target, Place)]
+        assembly = assemble(self.memory, self.outputs, reliance.replaced_places(model_edits))
+        seen = self.escapes.seen | {id(e.tensor) for e in self.memory.externals.values()}
+        settings = self.observer.settings
+        if self.recorder.uses_defaults:
+            settings |= {torch.get_default_dtype, dispatch.default_device}
+        trace = Trace(
+            **assembly._asdict(),
+            result=structure,
+            leaves=own | planned,
+            edits=edits,
+            pinned=self._pinned({target for target, _ in edits}),
+            state=reliance.relied_state(
+                snapshot, model_edits, seen, self.escapes.asked_for_gradients, self.memory.growing
+            ),
+            settings={setting: setting() for setting in settings},
+            distinct=snapshot.compares_identity or len(edits) > len(model_edits),
+            flavours=self.arguments.flavours(snapshot.names),
+            traits=self.arguments.traits(),
+            generators=reliance.lasting_generators(snapshot, self.recorder.generators),
+        )
+        if self.varying is False:
+            return Found(trace, [], None)
+        leaves = (*DATA, kinds.CONSTANT)
+        values = [
+            example(value.node.number) if is_varying(value) else value
+            for node, value in zip(structure.nodes, result.objects, strict=True)
+            if node.kind in leaves or is_varying(value)
+        ]
+        doubt = (
+            leaks.asks_for_types(self.observer.users_code()) if self.memory.tape.numbers else None
+        )
+        return Found(
+            trace, [*self.escapes.calls, *values, *trace.outputs[len(self.outputs.steps) :]], doubt
+        )
+
+    def _refuse_hidden_values(self, result: Structure, changes: Sequence[_Change]) -> None:
+        """Refuse a closure, key or the like that would give every call this call's tensor."""
+        memory, places = self.memory, self.snapshot.places
+        keys = [key for _, edit, _ in changes for key in (*edit.set_keys, *edit.removed_keys)]
+        if memory.symbols.enabled and (
+            leaks.purge_caches(places.values()) or leaks.hides_symbol(keys, places)
+        ):
+            raise leaks.NeedsNumbers(memory.tape.origin)
+        for index, node in enumerate(result.nodes):
+            whole = node.kind in (kinds.CONSTANT, kinds.SEALED) or node.kind.split
+            fixed = [node.meta] if whole else node.keys or ()
+            if memory.symbols.enabled and leaks.hides_symbol(fixed, places):
+                raise leaks.NeedsNumbers(memory.tape.origin)
+            for holder in (value for value in fixed if type(value) not in EXACT):
+                for tensor in (
+                    () if id(holder) in places else objects_near(holder, torch.Tensor, places)
+                ):
+                    if memory.known(tensor) and id(tensor) not in places:
+                        raise TraceError(
+                            f"The model's {result.node_paths[index]} keeps a tensor of the call "
+                            f"inside a {type_name(type(holder))}, where it cannot be replaced. "
+                            "Return the tensor in a container."
+                        )
+
+    def _refuse_opaque_tensors(self) -> None:
+        """Refuse a tensor of the model that it used, though no operation did, and that hides."""
+        for place in self.snapshot.places.values():
+            used = place.is_tensor and id(place.obj) in self.escapes.seen
+            if used and not can_flatten(place.form.cls) and (why := unsupported_tensor(place.obj)):
+                raise TraceError(
+                    f"The model uses {place.name}, which is {why}. Make it a plain tensor, or a "
+                    "subclass that lists the tensors inside it with __tensor_flatten__."
+                )
+
+    def _pinned(self, changed: Collection[Outside]) -> dict[int, Any]:
+        """Return the containers among the arguments that are parts of the model too."""
+        structure, found = self.flat.structure, {}
+        for index, value in enumerate(self.flat.objects):
+            place = self.snapshot.places.get(id(value))
+            if place is None or not structure.nodes[index].kind.mutable:
+                continue
+            if index not in self.arguments.lent and (index in changed or place in changed):
+                raise TraceError(
+                    f"The model changes {structure.node_paths[index]}, which it also holds as "
+                    f"{place.path}. Let it reach that object in one way only."
+                )
+            found[index] = value
+        return found
+
+
+def _try_apart(body: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Any:
+    def attempt(tracer: Attempt) -> Any:
+        trial, results = Trial(tracer.recorder, tracer.snapshot), []
+        with as_if_tracing():
+            tracer.add_roots([body])
+            _, changes = tracer.run(lambda given: results.append(trial.run(body, given[0])))
+        harmless = not changes and not tracer.memory.shadowed and tracer.snapshot.upset is None
+        return results[0] if harmless else None
+
+    # If this body is the one to run, it will raise again.
+    with contextlib.suppress(Exception, Noticeable):
+        flat = take_apart(Arguments(inputs=tuple(inputs)))
+        with contextlib.closing(Attempt(flat, Options())) as tracer:
+            return run_cleanly(functools.partial(attempt, tracer), tracer.roll_back)
+    return None
