@@ -19,8 +19,8 @@ Test = Callable[[], bool]
 _ABSENT = object()
 #: Follows each shell, so that the parts of one cannot pass for those of the next.
 _END = [object()]
-#: Up to this many probes of a kind are written out. More run faster through `map`.
-_INLINE = 12
+#: With fewer probes than this, the model is too small to have pushed them out of the caches.
+_MANY = 150
 _DICTS = (dict, collections.OrderedDict)
 
 
@@ -47,6 +47,8 @@ class _Kind(NamedTuple):
     #: The test of all at once, where each operand is a tuple, and a line that prepares for it.
     many: str
     setup: str = ""
+    #: Up to this many probes are written out. More run faster all at once.
+    inline: int = 12
 
 
 # Right after a model has run, each object touched is a cache miss, so these touch the fewest.
@@ -63,6 +65,7 @@ _TESTS = (
         "all(map(is_, referents(shell{0}, end), parts{0}))",
         "all(map(is_, referents(*every_shell), every_part))",
         "every_shell, every_part = tuple(chain(*zip(shell, repeat(end)))), tuple(chain(*parts))",
+        inline=1,
     ),
     _Kind("obj cls", "type(obj{0}) is cls{0}", "tuple(map(type, obj)) == cls"),
     _Kind(
@@ -167,8 +170,9 @@ class ProbeTable:
     def test(self, extra: Sequence[Test]) -> Test:
         """Return one function that runs every probe, and `extra`."""
         groups = [*self._probes[:-1], [*self._probes[-1], *((test,) for test in extra)]]
-        counts = (len(group) if len(group) <= _INLINE else None for group in groups)
-        test: Test = _test_maker(*counts)(*groups)
+        sizes = list(map(len, groups))
+        counts = (n if n <= kind.inline else None for n, kind in zip(sizes, _TESTS, strict=True))
+        test: Test = _test_maker(sum(sizes) >= _MANY, *counts)(*groups)
         return test
 
 
@@ -199,7 +203,7 @@ def _failure_finder() -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _test_maker(*counts: int | None) -> Any:
+def _test_maker(cold: bool, *counts: int | None) -> Any:
     """Generate the maker of a test for so many probes of each kind. None stands for many."""
     source, tests = _source(), []
     for field, kind, count in zip(Probes._fields, _TESTS, counts, strict=True):
@@ -211,7 +215,7 @@ def _test_maker(*counts: int | None) -> Any:
         for i in range(count or 0):
             source.add(f"{tuple_text([f'{name}{i}' for name in names])} = {field}[{i}]")
             tests.append(kind.one.format(i))
-    if None in counts:
+    if cold:
         # Copying a list touches its objects in so tight a loop that their cache misses overlap.
         source.add("touched = [probe[0] for probe in chain(empty, versions, shells, attributes)]")
         tests.insert(0, "touched.copy() is not None")
