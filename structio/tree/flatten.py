@@ -181,7 +181,8 @@ class _Walk:
             self.same[index] = first
 
     def _add_weak(self, reference: Any, index: int) -> None:
-        target, form = weak.target_of(reference), registered_form(type(reference), kinds.WEAK)
+        cls: Any = type(reference)
+        target, form = weak.target_of(reference), registered_form(cls, kinds.WEAK)
         plain = weak.is_plain(reference, target)
         if plain and target is None:
             self.nodes.append(Node(form))

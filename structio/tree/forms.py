@@ -152,7 +152,7 @@ def registered_form(cls: type, kind: Kind) -> Form:
 
 def form_of(value: object, namespace: str = "") -> Form:
     """Return the form by which `value` is flattened, custom parsers aside."""
-    cls = type(value)
+    cls: Any = type(value)
     form = own_form(cls)
     if form.kind is kinds.TENSOR or form.kind is kinds.ARRAY:
         return form
@@ -168,8 +168,8 @@ def _is_open_mapping(form: Form, value: object) -> bool:
     """Models store into mappings, and only through its attributes can a call do that again."""
     if form.kind is kinds.SEALED or not issubclass(form.cls, MutableMapping):
         return False
-    parts = form.attributes(value).values()
-    return all(own_form(type(part)).kind is not kinds.SEALED for part in parts)
+    classes: Any = map(type, form.attributes(value).values())
+    return all(own_form(cls).kind is not kinds.SEALED for cls in classes)
 
 
 def named_form(cls: type, name: str, namespace: str = "") -> Form | None:

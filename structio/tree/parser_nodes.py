@@ -36,7 +36,8 @@ def registerCustomArgParser(arg_data_type: type, arg_parser: ICustomArgParser | 
 
 def _descendants(cls: type) -> Iterator[type]:
     yield cls
-    for subclass in type.__subclasses__(cls):
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
         yield from _descendants(subclass)
 
 

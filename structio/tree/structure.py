@@ -136,8 +136,8 @@ class Structure:
                     ways[child] = index, turn
         # A tensor that a parser yields is best known by the field that holds it.
         for later, first in self.same.items():
-            owner, turn = ways.get(first, (0, None))
-            if turn and turn.access is Access.YIELDED and later < self.ends[owner]:
+            owner, turn = ways[first]
+            if turn.access is Access.YIELDED and later < self.ends[owner]:
                 del ways[first]
                 ways[first] = ways[later]
         return ways

@@ -77,7 +77,7 @@ class Batching:
         """Return the steps: iteration by iteration, and within one, replica by replica."""
         call = self.engine.subject.bind(args, kwargs)
         structure, count = call.flat.structure, self.iterations * self.replicas
-        whole = _not_yielded(structure) | _defaults(call)
+        whole = unsplit(call)
         pieces: dict[int, Sequence[torch.Tensor]] = {}
         problems = []
         for index, tensor in zip(structure.leaves, call.flat.tensors, strict=True):
@@ -155,6 +155,11 @@ class Batching:
         if len(parts) == 1:
             return parts[0]
         return torch.cat(list(parts)) if parts[0].dim() else torch.stack(list(parts))
+
+
+def unsplit(call: Call) -> set[int]:
+    """Return the nodes that every step gets whole."""
+    return _not_yielded(call.flat.structure) | _defaults(call)
 
 
 def _not_yielded(structure: Structure) -> set[int]:

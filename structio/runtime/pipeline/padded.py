@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, fx
 
 from structio.program import CheckFailed, origin_of
+from structio.runtime.pipeline.batching import unsplit
 from structio.runtime.pipeline.influence.marks import DIRTY, Guard, Limits, Marked
 from structio.runtime.pipeline.influence.walk import Walk, ancestors, marked_input, tests_a_mask
 from structio.runtime.pipeline.padding import Resizable, pad
 from structio.runtime.pipeline.trimming import Sizes
 from structio.runtime.variant import Variant, neutral_modes
+from structio.signature.varying import number_tensor
 from structio.state.places import Place
+from structio.trace.result import Returned
 from structio.tree import kinds
 from structio.tree.flatten import take_apart
 from structio.tree.structure import DATA
@@ -44,18 +47,19 @@ class Padded:
 
     def _steps(self) -> Iterator[tuple[Variant, _Inputs]]:
         """Yield each step's tensors with the variant that takes them, or raise `CheckFailed`."""
-        real, structure = self.call.tensors, self.call.call.flat.structure
+        call, real = self.call.call, self.call.tensors
         tensors = real | self.call.resized_tensors(self.sizes, pad)
-        whole = {}
-        for node in real:
-            first = structure.same.get(node, node)
-            whole[node] = marked_input(tensors[first].detach(), real[first].shape)
-        nodes = self.variants[0].conditions.structure.nodes
+        firsts = {node: call.flat.structure.same.get(node, node) for node in real}
+        whole = {n: marked_input(tensors[i].detach(), real[i].shape) for n, i in firsts.items()}
+        for source in {source for variant in self.variants for source in variant.trace.inputs}:
+            if isinstance(source, int) and source not in whole:
+                whole[source] = marked_input(number_tensor(call.flat.objects[source]), ())
+        kept = unsplit(call) if self.count > 1 else set(real)
         for step in range(self.count):
             inputs = dict(whole)
-            for node, marked in whole.items():
-                if self.count > 1 and marked.value.shape != nodes[node].meta.shape:
-                    inputs[node] = Marked(*(t.tensor_split(self.count)[step] for t in marked))
+            for node in (node for node, first in firsts.items() if first not in kept):
+                parts = (whole[node].value, whole[node].codes)
+                inputs[node] = Marked(*(t.tensor_split(self.count)[step] for t in parts))
             others = (variant for variant in self.variants[1:] if _takes(variant, inputs))
             yield next(others, self.variants[0]), inputs
 
@@ -70,7 +74,8 @@ class Padded:
 
     def reach(self, fixed: Collection[fx.Node] = ()) -> Reach:
         """Follow the padding for any values of the call, but for those of the inputs in `fixed`."""
-        steps, guards, branch = [], {}, None
+        steps, branch = [], None
+        guards: dict[str, list[Guard]] = {}
         sources: dict[int, tuple[Walk, fx.Node]] = {}
         with neutral_modes():
             for variant, inputs in self._steps():
@@ -86,8 +91,8 @@ class Padded:
                 masks = {n for n, m in given.items() if n in program.inputs and is_mask(m.value)}
                 masks.update(program.weights)
                 swayed = [c for c in walk.swayed if not tests_a_mask(c, masks.__contains__)]
-                numbers = zip(program.outputs, outputs, strict=True)
-                swayed += [n for n, o in numbers if not torch.is_tensor(o.value) and o.dirty.any()]
+                numbers = (n.meta for n in variant.trace.result.nodes if type(n.meta) is Returned)
+                swayed += [program.outputs[n.output] for n in numbers if outputs[n.output].dirty]
                 branch = branch or next((str(origin_of(node)) for node in swayed), None)
 
         def blame(position: int) -> str:
@@ -128,15 +133,18 @@ class Padded:
                     whole = part(outputs[leaf.output]).contiguous()
                 else:
                     whole = part(_outside(leaf.outside, inputs))
-                yield whole if leaf.view is None else _seen_through(leaf.view, whole), leaf.output
+                whole = whole if leaf.view is None else _seen_through(leaf.view, whole)
+                for op, args in leaf.viewings:
+                    whole = op(whole, *_with_numbers(args, outputs))
+                yield whole, leaf.output
             elif node.kind is not kinds.REFERENCE or _is_weakly_held(trace.result.nodes, index):
                 continue
             elif isinstance(node.meta, Place):
                 held = take_apart([node.meta.obj], lenient=lambda _: True, namespace=self.namespace)
                 yield from ((part(Marked(tensor.detach())), None) for tensor in held.tensors)
-            else:
+            elif isinstance(node.meta, int):
                 inside = range(node.meta, arguments.ends[node.meta])
-                yield from ((part(inputs[i]), None) for i in inside if i in inputs)
+                yield from ((part(inputs[i]), None) for i in inside if i in self.call.tensors)
 
 
 def is_mask(tensor: Tensor) -> bool:
@@ -145,6 +153,12 @@ def is_mask(tensor: Tensor) -> bool:
 
 def _is_weakly_held(nodes: Sequence[Any], index: int) -> bool:
     return nodes[index - 1].kind is kinds.WEAK and nodes[index - 1].size == 1
+
+
+def _with_numbers(argument: Any, outputs: Sequence[Marked]) -> Any:
+    if isinstance(argument, tuple | list):
+        return [_with_numbers(item, outputs) for item in argument]
+    return outputs[argument.output].value.item() if type(argument) is Returned else argument
 
 
 def _value(marked: Marked) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from structio.program import Program, origin_of, spec_of
+from structio.program.sizes import READ_NUMBER, READ_SIZE, is_number
 from structio.runtime.pipeline.influence.marks import name_of
 from structio.runtime.pipeline.padded import is_mask
 from structio.runtime.pipeline.padding import Resizable
@@ -54,9 +55,20 @@ def size_in_arithmetic(padded: Program, unpadded: Program) -> str | None:
 def _numbers(program: Program) -> dict[tuple[Any, Any], set[str]]:
     found = collections.defaultdict(set)
     for node in _arithmetic(program):
-        numbers = [a for a in (*node.args, *node.kwargs.values()) if isinstance(a, int | float)]
-        found[origin_of(node), node.target].add(repr(numbers))
+        given = (_size_of(argument) for argument in (*node.args, *node.kwargs.values()))
+        numbers = [float(number) for number in given if isinstance(number, int | float)]
+        found[origin_of(node), name_of(node)].add(repr(numbers))
     return found
+
+
+def _size_of(argument: Any) -> Any:
+    """Return what a number that a dynamic program computes from sizes was when it was traced."""
+    pending = [argument] if isinstance(argument, fx.Node) else []
+    for node in pending:
+        if not is_number(node) or node.target is READ_NUMBER:
+            return None
+        pending += [] if node.target is READ_SIZE else node.all_input_nodes
+    return spec_of(argument) if pending else argument
 
 
 def _arithmetic(program: Program) -> Iterator[fx.Node]:

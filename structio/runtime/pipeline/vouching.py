@@ -14,7 +14,7 @@ from structio.program import CheckFailed
 from structio.runtime.engine import Engine
 from structio.runtime.pipeline.influence.marks import Guard
 from structio.runtime.pipeline.padded import Padded, Reach
-from structio.runtime.pipeline.padding import Resizable, repeat
+from structio.runtime.pipeline.padding import Resizable, repeat, smallest_fit
 from structio.runtime.pipeline.probes import PROBES, redrawn, size_in_arithmetic
 from structio.runtime.pipeline.rewriting import flatten_result, with_tensors
 from structio.runtime.pipeline.trimming import Sizes, Trim, compare, learn_trim, refusal
@@ -71,7 +71,10 @@ class Voucher:
         record = self._records.get(key) or self._records.setdefault(key, _Record([]))
         padded = Padded(call, sizes, variants, self.steps, self.namespace)
         record.follow([w for v in sorted(padded.variants, key=id) for w in v.weight_tensors()])
-        covering = [trim for trim in record.trims if trim.covers(call.actual)]
+        # A dynamic variant serves every bucket, and a trim only the one that it was learned in.
+        buckets = self.engine.options.buckets
+        covering = [t for t in record.trims if t.covers(call.actual)]
+        covering = [t for t in covering if tuple(map(smallest_fit, buckets, t.actual)) == sizes]
         trim = next((trim for trim in covering if trim in record.guards), None)
         try:
             if trim is None and covering and self.subject.stored:

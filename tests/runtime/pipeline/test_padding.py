@@ -48,6 +48,7 @@ LUCKY = {
     "selected": (lambda x: x[x < 500].sum() + x[x <= 0].exp().sum().clamp(min=500), ones),
     "fft": (lambda x: torch.fft.fft(x).real, zeros),
     "outer": (lambda x: ((x[:, None] + 1) * x).mean(0), zeros),
+    "count": (lambda x: (len(x[x <= 0]) - 6) // 9, ones),
     "read": (lambda x: x + x.max().item(), ones),
 }
 
@@ -187,6 +188,21 @@ def test_selecting_by_value_may_skip_the_padding():
 def test_upsampling_by_a_whole_factor_is_taken():
     model = nn.Upsample(scale_factor=2)
     assert_matches_eager(bucketed(model, {"input": 2}), model, randn(1, 2, 3))
+
+
+def test_buckets_with_dynamic_sizes():
+    def model(x, scale):
+        return (x * scale).sum(0), x.t()[1:], x.sum().item()
+
+    options = Options(buckets=[Bucket({"x": 0}, [4, 8])], dynamic=True)
+    compiled = inferenceModel(model, options)
+    for rows, scale in ((3, 1.5), (5, 2.5), (2, 3.5), (7, 0.5), (3, 1.0)):
+        assert_matches_eager(compiled, model, randn(rows, 2).mul(8).round(), scale)
+    for name in ("rare max", "rare size", "rare mean"):
+        compiled = inferenceModel(LUCKY[name][0], options)
+        compiled(ones(4)), compiled(ones(8))
+        with pytest.raises(SignatureError, match="changes the model's answer"):
+            compiled(ones(3))
 
 
 def test_each_step_of_a_batch_is_followed():

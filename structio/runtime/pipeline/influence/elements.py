@@ -150,7 +150,8 @@ def movement(operation: Operation) -> Any:
         return marks | FREE | DIRTY * anywhere
     if any(index.value.dtype is torch.bool for index in indices):
         picks = (index.dirty & ~index.always(torch.logical_not) for index in indices)
-        return marks | FREE | DIRTY * any(picked.any() for picked in picks)
+        operation.counts_padding = any(picked.any() for picked in picks)
+        return marks | FREE
     return marks | _spread_over_result(operation, named, indices)
 
 

@@ -70,6 +70,8 @@ class Operation:
     result: Any
     limits: Limits
     guard: Callable[[Guard], None]
+    #: Set by a rule if padding can decide how many results there are.
+    counts_padding: bool = False
 
     @property
     def op(self) -> Any:

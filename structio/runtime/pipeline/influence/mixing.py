@@ -185,11 +185,9 @@ def product(operation: Operation) -> Any:
 def counting(operation: Operation) -> Any:
     """`nonzero` and `masked_select` give more results for any padding that they do not skip."""
     selector = operation.operands[-1]
-    picked = (selector.dirty & ~selector.always(lambda v: v == 0)).any()
-    if operation.name == "masked_select":
-        chosen = torch.masked_select(operation.operands[0].dirty, selector.value | selector.free)
-        picked = picked | chosen.any()
-    return coded(picked, torch.ones_like(picked))
+    operation.counts_padding = bool((selector.dirty & ~selector.always(lambda v: v == 0)).any())
+    selectable = operation.operands[0].dirty & ~selector.always(lambda v: v == 0)
+    return coded(selectable.any(), torch.tensor(True))
 
 
 def resampling(operation: Operation) -> Any:

@@ -3,7 +3,7 @@
 import collections
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -90,7 +90,7 @@ class Walk:
         self.program, self.limits = program, limits
         self.values: dict[fx.Node, Any] = dict(given)
         self.guards: list[Guard] = []
-        #: The checks that padding can decide.
+        #: The checks, and the selections by value, that padding can decide.
         self.swayed: list[fx.Node] = []
         #: The share of each node's elements that padding reaches.
         self._shares = {node: _share(marked) for node, marked in given.items()}
@@ -118,7 +118,7 @@ class Walk:
         operands: list[Marked] = []
         unwrap((args, kwargs), operands.append)
         if target in CHECKS:
-            if name_of(node) != "check_shape" and operands and operands[0].dirty.any():
+            if name_of(node) != "check_shape" and any(o.dirty.any() for o in operands):
                 self.swayed.append(node)
             return Marked(None)
         result = target(*unwrap(args), **unwrap(kwargs))
@@ -128,7 +128,9 @@ class Walk:
             operation = Operation(node, args, kwargs, operands, result, self.limits, self._guard)
             marks = _marks(operation)
             marks = marks if parts is result else [marks]
-        marked = [Marked(part, _or_none(m)) for part, m in zip(parts, marks, strict=True)]
+            if operation.counts_padding:
+                self.swayed.append(node)
+        marked = [Marked(part, _kept(part, m)) for part, m in zip(parts, marks, strict=True)]
         return marked if parts is result else marked[0]
 
     def _guard(self, guard: Guard) -> None:
@@ -150,18 +152,22 @@ class Walk:
 
 
 def _marks(operation: Operation) -> Any:
-    numbers = [o.codes for o in operation.operands if not isinstance(o.value, Tensor)]
-    spread = functools.reduce(operator.or_, map(int, numbers), 0)
+    """A number's marks go to every result, and so do those of a selection that is empty now."""
+    numbers = [o for o in operation.operands if not isinstance(o.value, Tensor)]
+    empty = [o for o in operation.operands if isinstance(o.value, Tensor) and not o.value.numel()]
+    spread = functools.reduce(operator.or_, (int(o.marks or 0) for o in (*numbers, *empty)), 0)
     if not isinstance(operation.op, Operator) or len(numbers) == len(operation.operands):
         return operation.each(lambda part: torch.tensor(spread, dtype=torch.uint8))
     marks = _rule(operation.op)(operation)
     marks = mixing.by_trial(operation) if marks is None else marks
-    if not spread:
+    if not spread or _rule(operation.op) is elements.pointwise:
         return marks
     return [m | spread for m in marks] if isinstance(marks, list | tuple) else marks | spread
 
 
-def _or_none(marks: Tensor | None) -> Tensor | None:
+def _kept(value: Any, marks: Tensor | None) -> Tensor | None:
+    if marks is not None and isinstance(value, Tensor) and not value.numel():
+        return torch.tensor(FREE, dtype=torch.uint8)
     return marks if marks is not None and marks.any() else None
 
 
@@ -183,11 +189,13 @@ def tests_a_mask(check: fx.Node, is_mask: Callable[[fx.Node], bool]) -> bool:
         known = name in _MASK_TESTS or node.target in REARRANGING or is_view(node.target)
         return compared in (0, 1) and (known or name == "arange")
 
-    return all(map(fits, ancestors(check.all_input_nodes[:1])))
+    return check.target in CHECKS and all(map(fits, ancestors(check.all_input_nodes[:1])))
 
 
-def marked_input(padded: Tensor, real: torch.Size) -> Marked:
+def marked_input(padded: Tensor, real: Sequence[int]) -> Marked:
     """Mark a tensor whose first elements, in a block of shape `real`, are the caller's."""
+    if not padded.numel():
+        return Marked(padded)
     marks = torch.full(padded.shape, DIRTY, dtype=torch.uint8, device=padded.device)
     marks[tuple(map(slice, real))] = FREE
     return Marked(padded, marks)
