@@ -38,7 +38,8 @@ def check_contents(contents: Saved) -> None:
         for cuts, actual in trims:
             require(len(actual) == len(contents.options.buckets), "a trim has other buckets")
             for label in traces.keys() & labels.split():
-                _check_cuts(contents, traces[label].result, cuts, actual)
+                if not traces[label].program.dynamic:  # Or else its result has no one shape.
+                    _check_cuts(contents, traces[label].result, cuts, actual)
 
 
 def _argument(arguments: Structure, index: Any) -> Node:

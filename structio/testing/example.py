@@ -19,21 +19,24 @@ from structio.tree.structure import Arguments
 class Example:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    #: The optree namespace whose registrations apply.
+    namespace: str = ""
 
     @classmethod
-    def of(cls, args: object, kwargs: Mapping[str, Any] | None) -> "Example":
+    def of(cls, args: object, kwargs: Mapping[str, Any] | None, namespace: str) -> "Example":
         if type(args) is not tuple:
             raise Error(
                 f"Tester takes the positional arguments in a tuple, not a {type(args).__name__}. "
                 "Write (x,) for a single one."
             )
-        return cls(args, dict(kwargs or {}))
+        return cls(args, dict(kwargs or {}), namespace)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Example":
         """Return the call with other tensors. One that is passed twice still is."""
-        tensors, structure = flatten((self.args, self.kwargs))
+        tensors, structure = flatten((self.args, self.kwargs), namespace=self.namespace)
         mapped = {tensor: function(tensor.detach()) for tensor in dict.fromkeys(tensors)}
-        return Example(*structure.unflatten([mapped[tensor] for tensor in tensors]))
+        args, kwargs = structure.unflatten([mapped[tensor] for tensor in tensors])
+        return Example(args, kwargs, self.namespace)
 
     def copy(self) -> "Example":
         """Unlike `clone`, a deep copy keeps the strides of a slice or an expansion."""
@@ -65,7 +68,7 @@ class Example:
         """Return the classes in the call and in its result, which loading has to be told of."""
         with self._isolated(model) as call:
             result = model(*call.args, **call.kwargs)
-        _, structure = flatten((self.args, self.kwargs, result))
+        _, structure = flatten((self.args, self.kwargs, result), namespace=self.namespace)
         return list(dict.fromkeys(node.form.cls for node in structure.nodes))
 
     @contextlib.contextmanager
@@ -76,17 +79,17 @@ class Example:
     def outputs(self, run: Callable[..., Any], model: object = None) -> dict[str, Tensor]:
         """Return the result's tensors, and the arguments that `run` wrote to, by path."""
         with self._isolated(model) as call:
-            given = _by_path(args=call.args, kwargs=call.kwargs)
+            given = _by_path(self.namespace, args=call.args, kwargs=call.kwargs)
             before = {path: tensor.clone() for path, tensor in given.items()}
-            found = _by_path(output=run(*call.args, **call.kwargs))
+            found = _by_path(self.namespace, output=run(*call.args, **call.kwargs))
             for path, tensor in given.items():
                 if not torch.allclose(tensor, before[path], rtol=0, atol=0, equal_nan=True):
                     found[path] = tensor
             return {path: tensor.clone() for path, tensor in found.items()}
 
 
-def _by_path(**trees: object) -> dict[str, Tensor]:
-    tensors, structure = flatten(Arguments(trees))
+def _by_path(namespace: str, **trees: object) -> dict[str, Tensor]:
+    tensors, structure = flatten(Arguments(trees), namespace=namespace)
     return dict(zip(structure.paths, tensors, strict=True))
 
 

@@ -58,8 +58,8 @@ class Tester:
         self.model = model.eval() if isinstance(model, torch.nn.Module) else model
         #: What the last `run_method_and_compare_outputs` measured, for each output of each run.
         self.comparisons: list[OutputComparison] = []
-        self._call = Example.of(args, kwargs).copy()
         self._options = Options() if options is None else options.clone()
+        self._call = Example.of(args, kwargs, self._options.namespace).copy()
         self._executor = resolve_executor(self._options.executor)
         self._reference = Reference(self._executor)
         self._stages: dict[str, _Stage] = {}
@@ -212,6 +212,7 @@ class Tester:
         return Example.of(
             self._call.args if inputs is None else inputs,
             self._call.kwargs if kwargs is None else kwargs,
+            self._options.namespace,
         )
 
     def _matches(self, operation: object) -> list[fx.Node]:

@@ -9,8 +9,6 @@ from torch import nn, randn
 import structio
 from tests.helpers import Fn, assert_same
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def pyg():
@@ -23,7 +21,12 @@ def td():
     return pytest.importorskip("tensordict")
 
 
-@pytest.fixture(params=["host", "simulator", "onnxruntime"])
+@pytest.fixture(
+    params=[
+        "host",
+        *(pytest.param(e, marks=pytest.mark.slow) for e in ("simulator", "onnxruntime")),
+    ]
+)
 def check(request, tmp_path):
     """Compare results, and the arguments afterwards, on new inputs and then from a file."""
 

@@ -80,6 +80,13 @@ def test_registered_types_go_in_come_out_and_are_saved(options, rows, wrap, tmp_
         structio.load(tmp_path / "model", Options(namespace="another"))
 
 
+def test_the_tester_takes_a_namespace():
+    options = Options(namespace=SPACE)
+    tester = structio.testing.Tester(scaled, (Guarded(randn(2), 3),), options=options)
+    tester.export().run_method_and_compare_outputs()
+    assert tester.comparisons
+
+
 def test_state_in_a_registered_type_is_saved(tmp_path):
     def step(model, x):
         model.state = Sample(model.state.x + x, notes=1)

@@ -12,7 +12,6 @@ from structio.runtime.entry import noting_variants
 from structio.runtime.pipeline.padding import Resizable, pad, repeat, smallest_fit
 from structio.runtime.pipeline.rewriting import flatten_result
 from structio.runtime.pipeline.trimming import Sizes
-from structio.runtime.pipeline.vouching import Voucher
 from structio.state.places import Place
 from structio.trace.result import Trace
 from structio.tree.structure import Structure
@@ -29,6 +28,9 @@ class Buckets:
         self.reset()
 
     def reset(self) -> None:
+        # Most programs use no buckets, and should not wait for this at `import structio`.
+        from structio.runtime.pipeline.vouching import Voucher
+
         self.voucher = Voucher(self.engine)
 
     def _fit(self, args: Args, kwargs: Kwargs) -> tuple[Resizable, Sizes]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from structio.program import CheckFailed, origin_of
+from structio.program.layout import View
 from structio.runtime.pipeline.batching import unsplit
 from structio.runtime.pipeline.influence.marks import DIRTY, Guard, Limits, Marked
 from structio.runtime.pipeline.influence.walk import Walk, ancestors, marked_input, tests_a_mask
@@ -83,7 +84,7 @@ class Padded:
                 walk = Walk(program, given, self.limits)
                 outputs = walk.run(program.outputs, checks=True)
                 leaves = list(self._leaves(variant, inputs, outputs, _dirty))
-                steps.append([dirty for dirty, _ in leaves])
+                steps.append([dirty != 0 for dirty, _ in leaves])
                 for position, (_, output) in enumerate(leaves):
                     if output is not None:
                         sources.setdefault(position, (walk, program.outputs[output]))
@@ -105,9 +106,11 @@ class Padded:
 
     def breaches(self, guards: Mapping[str, list[Guard]]) -> set[fx.Node]:
         """Return what the guards that this call breaks are computed from."""
+        if not any(guards.values()):
+            return set()
         broken = []
         with neutral_modes():
-            for variant, inputs in self._steps() if any(guards.values()) else ():
+            for variant, inputs in self._steps():
                 own = guards.get(variant.trace.label, [])
                 walk = Walk(variant.trace.program, _given(variant, inputs), self.limits)
                 values = walk.run([guard.node for guard in own], checks=False)
@@ -133,7 +136,7 @@ class Padded:
                     whole = part(outputs[leaf.output]).contiguous()
                 else:
                     whole = part(_outside(leaf.outside, inputs))
-                whole = whole if leaf.view is None else _seen_through(leaf.view, whole)
+                whole = whole if leaf.view is None else _seen_through(leaf.view, whole, part)
                 for op, args in leaf.viewings:
                     whole = op(whole, *_with_numbers(args, outputs))
                 yield whole, leaf.output
@@ -167,14 +170,14 @@ def _value(marked: Marked) -> Tensor:
 
 
 def _dirty(marked: Marked) -> Tensor:
-    return marked.dirty
+    """Return the marks in the tensor's own dtype, so that the same views apply to them."""
+    return marked.dirty.to(marked.value.dtype)
 
 
-def _seen_through(view: Any, whole: Tensor) -> Tensor:
-    if whole.dtype is torch.bool and not whole.any():  # Marks need not lie as their tensor does.
-        return whole.new_zeros(view.shape)
-    seen: Tensor = view.of(whole)
-    return seen
+def _seen_through(view: View, whole: Tensor, part: Callable[[Marked], Tensor]) -> Tensor:
+    # A tensor that is not padded may have any strides, which its marks do not share.
+    clean = part is _dirty and not whole.any()
+    return whole.new_zeros(view.shape) if clean else view.of(whole)
 
 
 def _outside(outside: int | Place, inputs: _Inputs) -> Marked:

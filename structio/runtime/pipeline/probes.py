@@ -57,7 +57,8 @@ def _numbers(program: Program) -> dict[tuple[Any, Any], set[str]]:
     for node in _arithmetic(program):
         given = (_size_of(argument) for argument in (*node.args, *node.kwargs.values()))
         numbers = [float(number) for number in given if isinstance(number, int | float)]
-        found[origin_of(node), name_of(node)].add(repr(numbers))
+        if numbers:
+            found[origin_of(node), name_of(node)].add(repr(numbers))
     return found
 
 

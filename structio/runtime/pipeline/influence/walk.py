@@ -158,7 +158,10 @@ def _marks(operation: Operation) -> Any:
     spread = functools.reduce(operator.or_, (int(o.marks or 0) for o in (*numbers, *empty)), 0)
     if not isinstance(operation.op, Operator) or len(numbers) == len(operation.operands):
         return operation.each(lambda part: torch.tensor(spread, dtype=torch.uint8))
-    marks = _rule(operation.op)(operation)
+    try:
+        marks = _rule(operation.op)(operation)
+    except RuntimeError:  # The operation has no kernel for marks, or needs its operand's strides.
+        marks = None
     marks = mixing.by_trial(operation) if marks is None else marks
     if not spread or _rule(operation.op) is elements.pointwise:
         return marks
