@@ -187,6 +187,6 @@ def test_import_loads_no_extra_and_no_executor():
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
-    heavy = r"\b(onnx\w*|ray|torchao|transformers|sympy|_dynamo|simulator)\b"
+    heavy = r"\b(onnx\w*|optree|ray|torchao|transformers|sympy|_dynamo|simulator)\b"
     assert "structio.runtime.wrapper" in loaded.stdout
     assert re.findall(heavy, loaded.stdout) == []

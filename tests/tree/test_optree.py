@@ -1,8 +1,6 @@
 import collections
 import dataclasses
 import pickle
-import subprocess
-import sys
 import threading
 
 import optree
@@ -218,12 +216,3 @@ def test_a_parsed_class_is_an_optree_node_while_it_has_a_parser(register):
     assert box.a is before
     register(Box, None)
     assert optree.tree_leaves(box, namespace="structio") == [box]
-
-
-def test_calls_do_not_import_optree():
-    code = (
-        "import sys, torch; before = 'optree' in sys.modules; import structio\n"
-        "structio.flatten({'a': torch.ones(1)})[1].paths\n"
-        "assert before or 'optree' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
