@@ -5,7 +5,10 @@ import importlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from optree import PyTreeAccessor
 
 
 class Error(Exception):
@@ -22,8 +25,8 @@ class Mismatch:
     expected: object
     actual: object
     message: str
-    #: An `optree.PyTreeAccessor` that takes the value at `path` out of the arguments by name.
-    accessor: Any = field(default=None, repr=False, compare=False)
+    #: Takes the value at `path` out of a dict of the arguments by name.
+    accessor: "PyTreeAccessor | None" = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         return self.message
