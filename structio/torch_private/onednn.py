@@ -1,11 +1,16 @@
 """The oneDNN kernels that ship inside torch, which take weights packed in advance."""
 
 import functools
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 
 import torch
 
+from structio.torch_private.bindings import boxed_binding
 from structio.torch_private.operators import Operator
+
+#: The part of a memory descriptor that gives sizes, strides and blocks.
+_DESCRIPTOR_BYTES = 616
 
 
 def is_available() -> bool:
@@ -29,25 +34,18 @@ def multiplies_natively(dtype: torch.dtype) -> bool:
 
 
 @functools.cache
-def convolution() -> Operator:
+def convolution() -> Callable[..., torch.Tensor]:
     """`(x, weight, bias, padding, stride, dilation, groups, activation, scalars, algorithm)`.
 
     With a packed weight, the result is channels-last.
     """
-    op: Operator = torch.ops.mkldnn._convolution_pointwise.default
-    return op
+    return boxed_binding(torch.ops.mkldnn._convolution_pointwise.default)
 
 
 def linear() -> Operator:
     """`(x, weight, bias, activation, scalars, algorithm)`. The weight need not be packed."""
     op: Operator = torch.ops.mkldnn._linear_pointwise.default
     return op
-
-
-def pack_linear(weight: torch.Tensor) -> torch.Tensor:
-    """Return `weight` in a layout that `linear` reads for any number of rows."""
-    packed: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
-    return packed
 
 
 def pack_convolution(
@@ -68,4 +66,8 @@ def pack_convolution(
 
 
 def layout_of(packed: torch.Tensor) -> bytes:
-    return bytes(torch.ops.mkldnn._get_mkldnn_serialized_md(packed).tolist())
+    """Return a value that is equal for packed weights of one shape and layout."""
+    descriptor = torch.ops.mkldnn._get_mkldnn_serialized_md(packed)
+    # It is a C struct of 8-byte fields. The upper half of those that hold an int is not initialised.
+    halves = descriptor[:_DESCRIPTOR_BYTES].view(-1, 8)[:, :4]
+    return hashlib.sha256(bytes(halves.flatten().tolist())).digest()

@@ -28,8 +28,8 @@ def jit_frozen(model, inputs):
     return torch.jit.optimize_for_inference(torch.jit.trace(model, inputs))
 
 
-def onnx_runtime(model, inputs):
-    exported = torch.onnx.export(model, inputs, dynamo=True, verbose=False)
+def onnx_runtime(model, inputs, **settings):
+    exported = torch.onnx.export(model, inputs, dynamo=True, verbose=False, **settings)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), options)

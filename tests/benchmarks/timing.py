@@ -34,10 +34,10 @@ def _time(call, count):
     return time.perf_counter() - start
 
 
-def once(call):
+def once(call, *arguments):
     """Return the seconds that one call takes, and its result."""
     start = time.perf_counter()
-    result = call()
+    result = call(*arguments)
     return time.perf_counter() - start, result
 
 

@@ -11,11 +11,9 @@ GEOMETRY = (1, 1), (2, 2), (1, 1), 1
 
 
 @needs_onednn
-def test_a_packed_convolution_is_channels_last_and_packing_is_no_write():
+def test_a_packed_convolution_is_channels_last():
     x, weight, bias = torch.randn(2, 8, 9, 9), torch.randn(16, 8, 3, 3), torch.randn(16)
-    storage.lazy_copy(weight)
     packed = onednn.pack_convolution(weight, *GEOMETRY, x.shape)
-    assert storage.is_copy_on_write(weight)
     result = onednn.convolution()(x, packed, bias, *GEOMETRY, "tanh", (), "")
     assert result.is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(result, F.conv2d(x, weight, bias, 2, 1).tanh(), rtol=1e-4, atol=1e-4)

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from structio.executors.host.bounds import SAFE, magnitude
 from structio.executors.host.kernels import allocates
-from structio.program import Program, spec_of
+from structio.program import Program, spec_of, varies
 from structio.program.passes.editing import (
     Editor,
     arguments_of,
@@ -37,7 +37,10 @@ class _Scores(NamedTuple):
 def attend(query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """The fused kernel gives zeros for some rows that softmax makes NaN, so those go unfused."""
     hides = mask is not None and mask.dtype == torch.bool
-    safe = 0 < magnitude(query) * magnitude(keys) * query.shape[-1] * max(scale, 1) < _LARGEST_SCORE
+    *rows, width = query.shape
+    safe = math.prod(rows) * keys.size(-1) * query.itemsize >= _SMALLEST_SCORES_BYTES and (
+        0 < magnitude(query) * magnitude(keys) * width * max(scale, 1) < _LARGEST_SCORE
+    )
     if safe and mask is not None:
         safe = not mask.all(-1).any() if hides else bool(mask.amax(-1).isfinite().all())
     if safe:
@@ -60,7 +63,7 @@ def fuse_attention(program: Program) -> None:
         if shape_of(scores.product) == spec.shape and all(
             spec_of(x).dtype == spec.dtype
             and shape_of(x)[:-2] == spec.shape[:-2]
-            and spec_of(x).numel
+            and spec_of(x).numel != 0
             for x in operands
         ):
             edit = Editor(node)
@@ -78,7 +81,7 @@ def _is_large_softmax(node: fx.Node) -> bool:
         return False
     spec = spec_of(node)
     return (
-        spec.nbytes >= _SMALLEST_SCORES_BYTES
+        (varies(spec) or spec.nbytes >= _SMALLEST_SCORES_BYTES)
         and (spec.dtype, spec.device.type) == (torch.float32, "cpu")
         and len(spec.shape) in (3, 4)
         and arguments_of(node)["dim"] in (-1, len(spec.shape) - 1)

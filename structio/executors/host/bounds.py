@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from structio.program import Program, spec_of
+from structio.program import Program, spec_of, varies
 from structio.program.passes.editing import Editor, arguments_of, aten, only_user
 
 #: Far enough below float32's largest number for any rounding.
@@ -87,4 +87,5 @@ def _is_worth_measuring(x: fx.Node, layer: fx.Node) -> bool:
     """Whether reading the input twice costs less than a pass over the result."""
     user = only_user(layer)
     clamped = user is not None and user.target in CLAMPS
-    return clamped and 2 * spec_of(x).numel <= spec_of(layer).numel >= 1 << 16
+    size = spec_of(layer).numel
+    return clamped and 2 * spec_of(x).numel <= size and (varies(size) or size >= 1 << 16)

@@ -42,6 +42,8 @@ class Delivery(enum.Enum):
 
     #: It is all of a temporary, so a copy only if it is not contiguous.
     OWNED = enum.auto()
+    #: It is all of a temporary whose storage may hold more, which the caller must not see.
+    TRIMMED = enum.auto()
     COPY = enum.auto()
     #: It was computed in the input that it is written to.
     APPLIED = enum.auto()
@@ -205,7 +207,7 @@ class _Planner:
                 if target is not None and inputs[target] is buffer.root:
                     delivery = Delivery.APPLIED
             elif buffer.private and buffer not in taken and _covers(node, buffer):
-                delivery = Delivery.OWNED
+                delivery = Delivery.TRIMMED if buffer.root.meta.get("roomy") else Delivery.OWNED
                 taken.add(buffer)
             self.result.deliveries.append(delivery)
 

@@ -42,6 +42,10 @@ def _copy(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def _trimmed(x: Tensor) -> Tensor:
+    return x.contiguous() if x.untyped_storage().nbytes() == x.nbytes else _copy(x)
+
+
 def _applied(value: Tensor, target: Tensor) -> Tensor:
     """Return the input that a write went to, or a copy of a value that is only near it."""
     return target if value is target or value.is_set_to(target) else _copy(value)
@@ -110,6 +114,8 @@ class _Writer:
         delivery = self.buffers.deliveries[index]
         if delivery is Delivery.APPLIED:
             return self.call(_applied, node, inputs[program.writes[index]])
+        if delivery is Delivery.TRIMMED:
+            return self.call(_trimmed, node)
         if delivery is Delivery.OWNED:
             return f"{self.text(node)}.contiguous()"
         return self.call(torch.clone, node, memory_format=torch.contiguous_format)

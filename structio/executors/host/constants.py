@@ -1,12 +1,10 @@
 """Compute a plan's weight-only values, sharing them between a wrapper's executables."""
 
-import weakref
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
-from structio.executors.host.packing import Packer
 from structio.program import spec_of
 from structio.program.operators import is_view
 from structio.program.passes import Fold
@@ -21,12 +19,8 @@ class Unfoldable(Exception):
         self.indices = frozenset(indices)
 
 
-class Values(list[Any]):
-    """A fold's results, which can be weakly referenced."""
-
-
 def load_constants(folds: Sequence[Fold], weights: Weights) -> list[list[Any]]:
-    """Return each fold's results. They stay shared for as long as their lists are kept."""
+    """Return each fold's results. They stay shared for as long as `weights` is kept."""
     views = {fold: _is_view(fold, weights) for fold in folds}
     needed = {index for fold in folds if not views[fold] for index in fold.indices}
     if unwatchable := [index for index in needed if not weights.watchable(index)]:
@@ -55,20 +49,10 @@ def _is_view(fold: Fold, weights: Weights) -> bool:
 
 
 def _computed(fold: Fold, weights: Weights) -> list[Any]:
-    # Another batch size may want another packing of the same weights, or the very same one.
-    by_layout: weakref.WeakValueDictionary[Hashable, Values] = weights.derive(
-        ("host", fold.key), fold.indices, lambda *_: weakref.WeakValueDictionary(), copy=False
-    )
-    packers = [node.target for node in fold.operations if isinstance(node.target, Packer)]
-    values = by_layout.get(tuple(packer.layout for packer in packers))
-    if values is None:
-        try:
-            with torch.inference_mode(False):
-                values = Values(fold.make(*map(weights.live, fold.indices)))
-        except Exception as error:
-            # A check may stand before the step that failed. If not, the run will raise this.
-            if not fold.indices:
-                raise
-            raise Unfoldable(fold.indices) from error
-        values = by_layout.setdefault(tuple(packer.layout for packer in packers), values)
-    return values
+    try:
+        return weights.derive(("host", fold.key), fold.indices, fold.make, copy=False)
+    except Exception as error:
+        # A check may stand before the step that failed. If not, the run will raise this.
+        if not fold.indices:
+            raise
+        raise Unfoldable(fold.indices) from error

@@ -1,4 +1,4 @@
-"""Find the activation that oneDNN can apply to a layer's result as it is written."""
+"""The activation that oneDNN can apply to a layer's result as it is written."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from structio.executors.host.bounds import CLAMPS, SAFE
-from structio.executors.host.kernels import allocates
+from structio.executors.host.packed import Geometry
 from structio.program.passes.editing import arguments_of, aten, only_user
 from structio.torch_private import onednn
+from structio.torch_private.bindings import generated_binding
 
 
 class Activation(NamedTuple):
@@ -61,12 +62,36 @@ def epilogue_of(layer: fx.Node, bound: fx.Node | None) -> Epilogue:
     return Epilogue(layer)
 
 
-@allocates
-def convolve_and_clamp(bound: float, *arguments: Any) -> Tensor:
-    """Takes the arguments of `onednn.convolution`, whose activation is a ReLU or a hardtanh."""
-    convolve: Callable[..., Tensor] = onednn.convolution()
-    if bound < SAFE:
-        return convolve(*arguments)
-    *layer, _, limits, _ = arguments
-    result = convolve(*layer, *Activation())
-    return result.clamp_(*limits) if limits else result.relu_()
+_IN_PLACE: dict[str, Callable[..., Tensor]] = {
+    "hardswish": generated_binding("hardswish_"),
+    "hardtanh": generated_binding("hardtanh_"),
+    "leaky_relu": generated_binding("leaky_relu_"),
+    "relu": Tensor.relu_,
+    "sigmoid": Tensor.sigmoid_,
+    "swish": generated_binding("silu_"),
+    "tanh": Tensor.tanh_,
+}
+_gelu_in_place = generated_binding("gelu_")
+
+
+def activate(x: Tensor, name: str, scalars: tuple[float, ...], algorithm: str) -> Tensor:
+    """Apply an `Activation` as a step of its own, in place."""
+    if name == "gelu":
+        _gelu_in_place(x, approximate=algorithm)
+    elif name != "none":
+        _IN_PLACE[name](x, *scalars)
+    return x
+
+
+def convolve(
+    x: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    activation: Activation,
+    bound: float | None,
+) -> Tensor:
+    """An activation that comes with a `bound` is fused only if that rules out NaN."""
+    if bound is None or bound < SAFE:
+        return onednn.convolution()(x, packed, bias, *geometry, *activation)
+    return activate(onednn.convolution()(x, packed, bias, *geometry, *Activation()), *activation)

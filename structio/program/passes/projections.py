@@ -15,6 +15,7 @@ from structio.program.passes.editing import (
 )
 from structio.program.passes.layers import is_plain_linear
 from structio.program.passes.weight_only import weight_only_nodes
+from structio.program.sizes import varies
 
 #: Merging saves a fixed cost for each layer, and keeps all of the results alive together.
 _LARGEST_RESULT_BYTES = 1 << 22
@@ -36,8 +37,9 @@ def merge_projections(program: Program) -> None:
         ):
             groups.setdefault((x, bias is None), []).append(node)
     for layers in groups.values():
-        size = sum(spec_of(layer).nbytes for layer in layers)
-        if len(layers) > 1 and size <= _LARGEST_RESULT_BYTES:
+        small = sum(spec_of(layer).nbytes for layer in layers) <= _LARGEST_RESULT_BYTES
+        # Programs that differ only in their traced sizes must merge alike, to share weights.
+        if len(layers) > 1 and (small or varies(spec_of(layers[0]))):
             merge_layers(layers)
 
 

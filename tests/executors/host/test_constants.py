@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import nn
 
+from structio.executors.host.layers import Matrix
 from structio.torch_private import onednn
 from tests.program.passes.tracing import Fn, spied, trained
 from tests.state.test_weights import needs_hook
@@ -58,27 +59,29 @@ def test_only_the_written_layer_is_packed_again_and_eager_runs_cost_nothing(pack
     assert packs[3:] == [(8, 8, 3, 3)]
 
 
+def matrices(run):
+    return [value for value in run.__globals__.values() if isinstance(value, Matrix)]
+
+
 def test_signatures_share_packed_weights_and_do_not_disturb_each_other(packs):
     model = nn.Linear(500, 400)
     compiled, spy = spied(model, max_signatures=None)
-    packed = []
+    held = set()
     for rows in (64, 65, 1):
         agree(compiled, model, torch.randn(rows, 500))
-        values = spy.run.__globals__.values()
-        packed += (v for v in values if isinstance(v, torch.Tensor) and v.is_mkldnn)
-    assert (packed[0] is packed[1]) == (onednn.layout_of(packed[0]) == onednn.layout_of(packed[1]))
+        held.update(matrices(spy.run))
+    assert len(held) == 1
+    packs.clear()
     for rows in (64, 1, 65, 1, 64):
         agree(compiled, model, torch.randn(rows, 500))
-    assert spy.binds == 3
+    assert (spy.binds, packs) == (3, [])
 
 
-def test_a_layer_called_at_several_sizes_is_kept_once_for_each_layout(packs):
+def test_a_layer_called_at_several_sizes_is_kept_once(packs):
     model = Fn(lambda m, x: [m.layer(x[:n]) for n in range(60, 66)], layer=nn.Linear(500, 400))
     compiled, spy = spied(model)
     agree(compiled, model, torch.randn(66, 500))
-    packed = [v for v in spy.run.__globals__.values() if torch.is_tensor(v) and v.is_mkldnn]
-    assert len(packed) == 6
-    assert len(set(map(id, packed))) == len(set(map(onednn.layout_of, packed)))
+    assert len(matrices(spy.run)) == 1
 
 
 def test_a_weight_that_cannot_be_watched_is_compared_or_read_in_place(packs):

@@ -31,6 +31,10 @@ def check(model, *inputs, tolerance=1e-4, **options):
     return count(spy.executable.program)
 
 
+def packed(found):
+    return found["packed_linear"] + found["packed_convolution"]
+
+
 def every_binding(x, image, index):
     mask, row, cube = x > 0, x[0], x.view(2, 2, 4)
     unary = "abs cos erf exp neg reciprocal relu sigmoid sin tanh"
@@ -137,6 +141,7 @@ def test_numbers_wrapped_in_advance_round_as_in_eager(dtype, number):
         (nn.Conv1d(16, 24, 5, 2, 3), (2, 16, 150)),
         (nn.Conv3d(8, 8, 3, padding=1), (1, 8, 5, 6, 7)),
         (nn.Linear(500, 400), (3, 5, 500)),
+        (nn.Linear(500, 403), (500,)),
         (nn.Linear(500, 400, bias=False), (2, 500)),
     ],
     ids=str,
@@ -145,14 +150,13 @@ def test_numbers_wrapped_in_advance_round_as_in_eager(dtype, number):
 def test_layers_are_packed(layer, shape, strided, monkeypatch):
     monkeypatch.setattr(packing, "lone_convolutions", lambda *_: set())
     x = torch.randn(*shape, 2)[..., 0] if strided else torch.randn(shape)
-    assert check(layer, x)["Packer"] == 1
+    assert packed(check(layer, x)) == 1
 
 
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [
         (nn.Linear(8, 8), (2, 8)),
-        (nn.Linear(500, 400), (500,)),
         (nn.Linear(500, 400), (0, 500)),
         (nn.Linear(500, 400).double(), (4, 500)),
         (nn.Conv2d(2, 2, 3), (1, 2, 5, 5)),
@@ -165,7 +169,7 @@ def test_layers_are_packed(layer, shape, strided, monkeypatch):
 )
 @pytest.mark.filterwarnings("ignore:Using padding")
 def test_small_or_unusual_layers_are_not(layer, shape):
-    assert "Packer" not in check(layer, torch.randn(shape, dtype=layer.weight.dtype))
+    assert not packed(check(layer, torch.randn(shape, dtype=layer.weight.dtype)))
 
 
 def scrambled(draw, *shape):
@@ -181,7 +185,7 @@ def scrambled(draw, *shape):
 def test_packed_layers_take_any_strides(seed, monkeypatch):
     monkeypatch.setattr(packing, "lone_convolutions", lambda *_: set())
     monkeypatch.setattr(packing, "_SMALLEST_CONVOLUTION", 0)
-    monkeypatch.setattr(packing, "_SMALLEST_PRODUCT", 0)
+    monkeypatch.setattr("structio.executors.host.layers._SMALLEST_PRODUCT", 0)
     draw = random.Random(seed)
     rank, groups = draw.randrange(4), draw.choice([1, 1, 3])
     inputs, outputs, batch = (draw.choice([1, 2, 9]) for _ in range(3))
@@ -198,7 +202,7 @@ def test_packed_layers_take_any_strides(seed, monkeypatch):
     x = scrambled(draw, batch, inputs * groups, *(k + draw.choice([0, 4]) for k in kernel))
     found = check(model, x)
     only_padding = geometry[:2] == (2, 1) and 1 in x.shape[2:]
-    assert found["_convolution_pointwise"] + found["_linear_pointwise"] == (not only_padding)
+    assert packed(found) + found["_linear_pointwise"] == (not only_padding)
 
 
 ACTIVATIONS = [
@@ -215,7 +219,7 @@ def test_activations_are_fused_and_pass_nan_on(activation, odd):
     x = torch.randn(1, 3, 70, 70)
     x[0, 0, 9, 9] = odd
     found = check(nn.Sequential(*layers, activation).eval(), x)
-    assert found["_convolution_pointwise"] + found["convolve_and_clamp"] == 2
+    assert packed(found) == 2
     assert not {"relu", "hardtanh", "leaky_relu", "gelu", "silu", "sigmoid", "tanh"} & set(found)
 
 
@@ -229,7 +233,8 @@ def test_a_fused_relu_passes_on_nan_that_arises_inside(fault):
         getattr(model[2], fault).data[3] = math.nan
     x = torch.full((1, 2, 64, 64), 1e10 if fault == "overflow" else 0.5)
     assert model(x).isnan().any()
-    assert check(model, x)["convolve_and_clamp"] == 2
+    found = check(model, x)
+    assert (packed(found), found["relu"]) == (2, 0)
 
 
 MASKS = {
@@ -266,7 +271,7 @@ def test_without_onednn_the_other_passes_still_run(monkeypatch):
     monkeypatch.setattr(onednn, "is_available", lambda: False)
     model = nn.Sequential(nn.Conv2d(8, 8, 3), trained(nn.BatchNorm2d(8)), nn.ReLU()).eval()
     found = check(model, torch.randn(1, 8, 32, 32))
-    assert (found["conv2d"], found["batch_norm"], found["Packer"]) == (1, 0, 0)
+    assert (found["conv2d"], found["batch_norm"], packed(found)) == (1, 0, 0)
 
 
 @torch.library.custom_op("host_tests::in_memory_order", mutates_args=())

@@ -1,0 +1,152 @@
+"""Packed layers give what eager gives at every size, from one copy of their weights."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from structio.executors.host import layers, packed, packing
+from structio.executors.host.one_row import row_product
+from structio.torch_private import onednn
+from tests.executors.host.test_constants import matrices
+from tests.executors.host.test_kernels import ACTIVATIONS
+from tests.program.passes.tracing import Fn, count, spied
+
+pytestmark = pytest.mark.skipif(not onednn.is_available(), reason="needs oneDNN")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def agree(compiled, model, *inputs):
+    """Both give the same, or both raise."""
+    try:
+        with torch.no_grad():
+            want = model(*inputs)
+    except RuntimeError:
+        with pytest.raises(Exception, match=r"."):
+            compiled(*inputs)
+        return None
+    got = compiled(*inputs)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)
+    return got
+
+
+@pytest.mark.parametrize("first", [0, 1, 1000])
+def test_linear_layers_take_any_rows_whatever_came_first(first):
+    model = nn.Sequential(nn.Linear(384, 600), nn.GELU(), nn.Linear(600, 384), nn.Linear(384, 64))
+    compiled, spy = spied(model, dynamic=True)
+    for rows in (first, *range(10), 63, 129, 300, 1):
+        got = agree(compiled, model, torch.randn(rows, 384))
+        assert got.untyped_storage().nbytes() == got.nbytes
+    assert compiled.cache_info().traces == 1
+    assert count(spy.executable.program)["packed_linear"] == 3
+    agree(compiled, model, torch.randn(8, 383))
+
+
+def test_variants_share_one_matrix_whatever_their_traced_sizes():
+    def forward(m, x):
+        y = m.a(x) + m.b(x)
+        return y if x.shape[0] > 1 else -y
+
+    model = Fn(forward, a=nn.Linear(400, 500), b=nn.Linear(400, 500))
+    compiled, spy = spied(model, dynamic=True)
+    held = set()
+    for rows in (1, 2000):
+        agree(compiled, model, torch.randn(rows, 400))
+        held.update(matrices(spy.run))
+    assert (compiled.cache_info().traces, len(held)) == (2, 1)
+
+
+def test_a_matrix_that_only_meets_single_rows_is_never_packed():
+    model = nn.Linear(500, 400)
+    compiled, spy = spied(model, dynamic=True)
+    agree(compiled, model, torch.randn(1, 1, 500))
+    assert not matrices(spy.run)[0].packed.copies
+
+
+def test_rows_are_added_rather_than_a_second_layout(monkeypatch):
+    monkeypatch.setattr(packed, "_layouts", lambda *_: {})
+    pack, images = onednn.pack_convolution, []
+    monkeypatch.setattr(onednn, "pack_convolution", lambda *a: (images.append(a[-1]), pack(*a))[1])
+    monkeypatch.setattr(onednn, "layout_of", lambda _: bytes([images[-1][2] % 8 == 0]))
+    matrix = layers.Matrix([torch.randn(500, 400)], stored=False)
+    assert [matrix.for_rows(rows, True)[0] for rows in (1, 8, 9, 20)] == [8, 8, 16, 24]
+    assert len(matrix.packed.copies) == 1
+
+
+def test_rows_fall_into_few_classes_that_waste_little():
+    classes = {rows: layers.rounded(rows) for rows in range(1, 10_000)}
+    assert all(rows <= count < max(rows + 4, rows * 17 / 16) for rows, count in classes.items())
+    assert len(set(classes.values())) < 140
+
+
+def test_what_lies_beyond_the_rows_has_no_effect():
+    model, x = nn.Linear(500, 400), torch.full((8, 500), math.nan)
+    x[:5] = torch.randn(5, 500)
+    agree(spied(model, dynamic=True)[0], model, x[:5])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_activations_are_applied_on_every_path(activation):
+    model = nn.Sequential(nn.Linear(64, 256), activation, nn.Linear(256, 800), activation)
+    compiled, _ = spied(model, dynamic=True)
+    for rows, odd in ((400, 1.0), (1, 1.0), (3, 1.0), (400, math.nan), (1, math.nan)):
+        x = torch.randn(rows, 64)
+        x[0, 0] = odd
+        agree(compiled, model, x)
+
+
+@pytest.mark.parametrize("outputs", [1, 3, 8, 403])
+@pytest.mark.parametrize("inputs", [1, 7, 500])
+def test_one_row_meets_weights_in_any_layout(outputs, inputs):
+    wide = torch.randn(outputs + 1, inputs, 2)
+    parts = [wide[1:, :, 0].contiguous(), torch.randn(inputs, outputs).T, wide[..., 1]]
+    x = torch.randn(2, 1, inputs)[1:]
+    for chosen in (parts, *([part] for part in parts)):
+        want = F.linear(x, torch.cat(chosen)).flatten()
+        torch.testing.assert_close(row_product(chosen)(x), want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(25), *(pytest.param(n, marks=pytest.mark.slow) for n in range(25, 600))]
+)
+def test_convolutions_take_any_size(seed, monkeypatch):
+    monkeypatch.setattr(packing, "lone_convolutions", lambda *_: set())
+    draw = random.Random(seed)
+    rank, groups = draw.randint(1, 3), draw.choice([1, 1, 4])
+    inputs, outputs = (groups * draw.choice([1, 3, 16]) for _ in range(2))
+    kernel, stride, padding, dilation = (
+        [draw.choice(options) for _ in range(rank)]
+        for options in ([1, 2, 3], [1, 1, 2, 3], [0, 0, 1, 2], [1, 1, 2])
+    )
+    kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[rank - 1]
+    model = nn.Sequential(
+        kind(inputs, outputs, kernel, stride, padding, dilation, groups), nn.ReLU()
+    )
+    compiled, _ = spied(model, dynamic=True)
+    agree(compiled, model, torch.randn(2, inputs, *[6] * rank))
+    for _ in range(8):
+        sides = [draw.choice([0, 1, 1, 2, 3, 5, 12]) for _ in range(rank)]
+        channels = inputs + (draw.random() < 0.1)
+        agree(compiled, model, torch.randn(draw.choice([0, 1, 1, 1, 3]), channels, *sides))
+
+
+def test_convolutions_are_packed_where_sizes_vary():
+    model = nn.Sequential(nn.Conv2d(3, 32, 3, 2, 1), nn.SiLU(), nn.Conv2d(32, 48, 3, padding=1))
+    compiled, spy = spied(model, dynamic=True)
+    for height, width in ((1, 1), (40, 33), (7, 64)):
+        agree(compiled, model, torch.randn(1, 3, height, width))
+    assert count(spy.executable.program)["packed_convolution"] == 2
+
+
+def test_one_layout_is_told_as_one_at_any_size():
+    weight = torch.randn(16, 1, 3, 3)
+    geometry = packed.Geometry(groups=16)
+    copies = (onednn.pack_convolution(weight, *geometry, (1, 16, n, 20)) for n in range(20, 30))
+    assert len(set(map(onednn.layout_of, copies))) == 1
