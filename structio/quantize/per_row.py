@@ -15,12 +15,19 @@ from structio.ops import per_row
 from structio.program import Program, passes, spec_of
 from structio.program.operators import RESHAPING, SLICING
 from structio.program.passes import Fold
-from structio.program.passes.editing import Editor, arguments_of, aten, calls, operand_of, shape_of
+from structio.program.passes.editing import (
+    Editor,
+    arguments_of,
+    aten,
+    calls,
+    is_tensor,
+    operand_of,
+    shape_of,
+)
 from structio.program.passes.layers import is_plain_linear
 from structio.program.passes.precision import needed_exactly
 from structio.program.passes.projections import merge_layers
 from structio.program.passes.weight_only import find_folds, weight_only_nodes
-from structio.program.sizes import is_number
 from structio.quantize.review import review
 from structio.quantize.rewrite import weight_name
 from structio.torch_private.bindings import CAST
@@ -115,21 +122,32 @@ class _Norm(NamedTuple):
     shift: fx.Node | None
     #: Whether the layer alone reads its result, as in a pre-norm transformer.
     private: bool
+    #: Whether all is float32 from there to the layer, so that a factor may move along the way.
+    wide: bool
 
 
 def _norm_before(x: fx.Node, known: set[fx.Node]) -> _Norm | None:
-    channels, private = shape_of(x)[-1:], len(x.users) == 1
-    while _keeps_channels(x):
-        x = operand_of(x)
-        private = private and len(x.users) == 1
+    way = _way_back(x)
+    x, channels = way[-1], shape_of(x)[-1:]
     if x.target in (aten.layer_norm.default, aten.rms_norm.default):
         gain, shift = arguments_of(x)["weight"], arguments_of(x).get("bias")
-    elif x.target is aten.mul.Tensor and _is_product_of_tensors(x):
+    elif x.target is aten.mul.Tensor and all(map(is_tensor, x.args)):
         gain, shift = next(filter(known.__contains__, x.all_input_nodes), None), None
     else:
         return None
-    fits = all(t in known and shape_of(t) == channels for t in (gain, shift or gain))
-    return _Norm(x, gain, shift, private) if fits else None
+    if not all(t in known and shape_of(t) == channels for t in (gain, shift or gain)):
+        return None
+    private = all(len(node.users) == 1 for node in way)
+    wide = all(spec_of(node).dtype == torch.float32 for node in (*way, gain, shift or gain))
+    return _Norm(x, gain, shift, private, wide)
+
+
+def _way_back(x: fx.Node) -> list[fx.Node]:
+    """Follow views and casts back to the node that computed the channels of `x`."""
+    way = [x]
+    while _keeps_channels(way[-1]):
+        way.append(operand_of(way[-1]))
+    return way
 
 
 def _keeps_channels(node: fx.Node) -> bool:
@@ -140,15 +158,10 @@ def _keeps_channels(node: fx.Node) -> bool:
     return not cuts and shape[-1:] == shape_of(node)[-1:]
 
 
-def _is_product_of_tensors(node: fx.Node) -> bool:
-    return all(isinstance(x, fx.Node) and not is_number(x) for x in node.args)
-
-
 def _is_gated(x: fx.Node, known: set[fx.Node]) -> bool:
     """Whether `x` is a product of two activations, of which a few are far larger than the rest."""
-    while _keeps_channels(x):
-        x = operand_of(x)
-    product = x.target is aten.mul.Tensor and _is_product_of_tensors(x)
+    x = _way_back(x)[-1]
+    product = x.target is aten.mul.Tensor and all(map(is_tensor, x.args))
     return product and known.isdisjoint(x.all_input_nodes)
 
 
@@ -174,7 +187,7 @@ def _quantize(node: fx.Node, known: set[fx.Node]) -> None:
         terms = (t and edit.cast(t, torch.float32) for t in (norm[1:3] if norm else (None, None)))
         factors = edit.call(per_row.balance, weight, *terms, shape=(inputs,))
         weight = edit.call(aten.mul.Tensor, weight, factors)
-        if norm and not vocabulary and spec_of(norm.gain).dtype == spec.dtype == torch.float32:
+        if norm and norm.wide and not vocabulary and bias is not x:
             _divide_norm(norm, factors)
         else:
             x = edit.call(aten.div.Tensor, x, factors)

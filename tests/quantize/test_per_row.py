@@ -1,5 +1,7 @@
 """`Options(precision="int8")`, as its user meets it."""
 
+import concurrent.futures
+
 import pytest
 import torch
 import transformers
@@ -9,6 +11,7 @@ import structio
 from structio import Options
 from structio.ops import per_row
 from structio.testing import Deviation, Tester
+from structio.torch_private import onednn_int8
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:structio")
 on_runtimes = pytest.mark.parametrize("executor", ["host", "onnxruntime"])
@@ -130,6 +133,27 @@ def test_a_norm_with_other_readers_keeps_its_result():
     assert_near(result, layer(normed))
 
 
+def test_a_cast_after_a_norm_sees_the_norms_own_result():
+    norm, layer, x = nn.LayerNorm(256), nn.Linear(256, 256), torch.randn(4, 256)
+    norm.weight.data.uniform_(1, 9)
+
+    def model(x):
+        return layer(norm(x).int().float())
+
+    assert_near(int8(model)(x), model(x))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_weights_that_were_packed_in_one_mode_serve_in_others(rows):
+    model, x = nn.Linear(256, 256), torch.randn(rows, 256)
+    compiled = int8(model)
+    with torch.inference_mode():
+        expected = compiled(x)
+    assert torch.equal(compiled(x.requires_grad_()), expected)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(y, expected) for y in pool.map(compiled, [x] * 16))
+
+
 def test_what_a_vocabulary_has_in_common_is_exact():
     model, x = nn.Linear(64, 2048, bias=False), torch.randn(4, 64)
     model.weight.data[:, 0], x[:, 0] = 3 + 1e-3 * torch.randn(2048), 200
@@ -239,8 +263,23 @@ def test_a_float_file_can_be_loaded_in_int8(tmp_path):
 def test_the_tester(executor):
     tester = Tester(Gated(), (torch.randn(4, 256),), options=Options(executor, precision="int8"))
     tester.quantize().export().check_count({"int8_linear_per_row": 2, "round_weight": 0})
-    tester.lower().serialize().run_method_and_compare_outputs(qtol=1)
+    tester.lower().serialize()
+    if executor == "host" and onednn_int8.available():
+        tester.check_not(["structio."])
+    tester.run_method_and_compare_outputs(qtol=1)
     assert 30 < tester.comparisons[0].quantization.snr < 70
+
+
+def test_the_tester_with_sizes_that_vary():
+    options = Options(precision="int8", dynamic=True)
+    tester = Tester(Gated(), (torch.randn(4, 256),), options=options).export().lower()
+    for rows in (4, 7, 9):
+        tester.run_method_and_compare_outputs(qtol=1, inputs=(torch.randn(rows, 256),))
+    assert tester.first_divergence(atol=0.05, inputs=(torch.randn(5, 256),)) is None
+
+
+def test_measuring_names_the_int8_layers():
+    assert "int8_linear_per_row" in str(structio.measure(int8(Gated()), torch.randn(4, 256)))
 
 
 def test_the_rewrite_is_a_program_of_plain_aten():
