@@ -15,7 +15,8 @@ from pathlib import Path
 import torch
 
 from structio.executors.protocol import Context
-from structio.program import Program
+from structio.program import Program, TensorSpec
+from structio.program.sizes import is_number, varies
 
 #: Raised when the layout of an entry changes.
 _FORMAT = 2
@@ -32,7 +33,7 @@ def cache_key(*parts: object) -> str:
 
     def feed(part: object) -> None:
         if isinstance(part, Program):
-            feed(("Program", part.fingerprint))
+            feed(("Program", _without_examples(part).fingerprint))
         elif isinstance(part, torch.Tensor):
             feed(("Tensor", part.dtype, tuple(part.shape)))
             data = torch.empty(part.numel(), dtype=part.dtype)
@@ -52,6 +53,28 @@ def cache_key(*parts: object) -> str:
 
     feed((_FORMAT, *parts))
     return digest.hexdigest()
+
+
+def _without_examples(program: Program) -> Program:
+    """Leave out the strides and numbers that only say what sizes the traced call had."""
+    if not program.dynamic:
+        return program
+
+    def general(spec: object) -> object:
+        if not isinstance(spec, TensorSpec):
+            return tuple(map(general, spec)) if isinstance(spec, tuple) else spec
+        if not varies(spec):
+            return spec
+        # Which dimension lies innermost may choose a kernel.
+        fixed = (not varies(size) and size > 1 for size in spec.shape)
+        inner = (step == 1 and real for step, real in zip(spec.stride, fixed, strict=True))
+        return spec._replace(stride=tuple(inner))
+
+    program = program.copy()
+    for node in program.graph.nodes:
+        spec = node.meta.get("spec")
+        node.meta["spec"] = type(spec) if is_number(node) and not varies(spec) else general(spec)
+    return program
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ class Emitter:
         first = spec if isinstance(spec, TensorSpec) else spec[0]
         named = named_arguments(target, args, kwargs)
         dtype, named = operands.prepare(target, named, first.dtype, self._form)
-        call = Call(first.shape, first.dtype, dtype, self._form, self.suspects.append)
+        call = Call(first.shape, first.dtype, dtype, self._form, self.suspects.append, first.stride)
         result = function(call, target, named)
         if isinstance(spec, TensorSpec):
             return _finish(result, spec, dtype)

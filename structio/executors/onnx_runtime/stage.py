@@ -136,11 +136,16 @@ def _with_empty_tensors(run: Run, program: Program, weights: Sequence[torch.Tens
         try:
             return run(*inputs)
         except Exception:
-            interpreter = fx.Interpreter(torch.nn.Module(), False, program.graph)
-            interpreter.extra_traceback = False
-            outputs = interpreter.run(*weights, *inputs)
-            values = interpreter.env.values()
-            if all(x.numel() for x in values if isinstance(x, torch.Tensor)):
+            empty = False
+
+            def call(node: Any, args: Any, kwargs: Any) -> Any:
+                nonlocal empty
+                result = node.target(*args, **kwargs)
+                empty |= isinstance(result, torch.Tensor) and not result.numel()
+                return result
+
+            outputs = program.interpret([*weights, *inputs], call)
+            if not empty and all(x.numel() for x in inputs):
                 raise
             return [x.clone(memory_format=torch.contiguous_format) for x in outputs]
 

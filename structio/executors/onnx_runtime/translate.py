@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,11 +23,11 @@ from structio.executors.onnx_runtime.form import (
 from structio.executors.onnx_runtime.opset import recording
 from structio.executors.onnx_runtime.values import (
     Value,
+    cast,
     constant,
     described,
     dtype_of,
     op,
-    scalar,
     shape_of,
     size_of,
 )
@@ -54,7 +54,7 @@ def translate(program: Program, form: Form) -> Translation:
             if value in results or maker is None or maker.op_type == "Constant":
                 value = described(op.Identity(value), dtype_of(value), shape_of(value))
             results.append(_named(value, f"y{number}"))
-        failures = [scalar(numbers.negation(truth)) for truth in numbers.requirements()]
+        failures = [_any_false(numbers.requirements())] if numbers.requirements() else []
         for name, flags in ((SUSPECT, emitter.suspects), (INVALID, failures)):
             if flags:
                 either = op.Identity(functools.reduce(op.Or, dict.fromkeys(flags)))
@@ -117,6 +117,11 @@ def _emit_all(program: Program, emitter: Emitter, recorder: Any) -> dict[fx.Node
             raise cannot_run(node, error) from error
         _mark(recorder.nodes[recorded:], MARK.format(position))
     return values
+
+
+def _any_false(truths: Iterable[numbers.Number]) -> Value:
+    together = cast(op.Concat(*(truth.vector for truth in truths), axis=0), torch.int32)
+    return op.Not(cast(op.ReduceMin(together, keepdims=0), torch.bool))
 
 
 def _mark(nodes: Sequence[Any], mark: str) -> None:

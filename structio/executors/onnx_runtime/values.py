@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -36,6 +37,8 @@ class Call:
     form: Form
     #: Takes a scalar bool which, if true at run time, asks for the careful form.
     suspect: Callable[[Value], None]
+    #: The strides of eager's result, which tell the kernel that it used.
+    stride: tuple[int, ...]
 
     def suspect_unless_finite(self, x: Value) -> None:
         total = op.ReduceSum(x, keepdims=0)
@@ -184,7 +187,12 @@ def like(value: Value, number: Numeric) -> Value:
 def reshape(value: Value, shape: Shape) -> Value:
     if value.shape is not None and shape_of(value) == tuple(shape):
         return value
+    if (source := value.meta.get("reshaped")) is not None:
+        return reshape(source, shape)
     result = op.Reshape(value, ints(shape), allowzero=int(0 in shape or not is_fixed(shape)))
+    if value.shape is not None and math.prod(shape_of(value)) == math.prod(shape):
+        # This one cannot fail, so that a later one may pass over it.
+        result.meta["reshaped"] = value
     return result if value.dtype is None else described(result, dtype_of(value), shape)
 
 

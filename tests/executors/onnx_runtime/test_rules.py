@@ -25,6 +25,10 @@ def assign(x, where, value):
     return x
 
 
+def channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
 CASES = {
     "unary": (
         lambda x: [
@@ -184,8 +188,8 @@ CASES = {
             x.cumsum(0)[-1],
             (x + torch.arange(len(x))[:, None] % 2).var(0),
             F.adaptive_avg_pool2d(x.view(1, 2, 1024, -1), 1),
-            x.softmax(0)[0] * len(x),
-            x.view(-1).log_softmax(0)[0],
+            F.layer_norm(x + torch.arange(len(x))[:, None] % 2 * 0.6, x.shape)[0],
+            F.rms_norm(x, x.shape)[0],
         ),
         torch.full((1 << 20, 2), 0.1),
     ),
@@ -209,7 +213,7 @@ CASES = {
     "nearest neighbours of a side that hardly grows": (
         lambda x: [
             F.interpolate(y, scale_factor=(1.2, 2.1), mode=mode)
-            for y in (x, x.double(), x.repeat(1, 1, 1, 20))
+            for y in (x, x.double(), x.repeat(1, 1, 1, 20), channels_last(x.repeat(1, 5, 1, 20)))
             for mode in ("nearest", "nearest-exact")
         ],
         randn(1, 1, 4, 4),

@@ -9,7 +9,7 @@ import structio
 from structio import OnnxRuntime, Options
 from structio.executors.onnx_runtime import executor as executor_module
 from structio.executors.onnx_runtime import stage as stage_module
-from tests.helpers import assert_matches_eager
+from tests.helpers import Fn, assert_matches_eager
 from tests.models import MODELS, image_calls, text_calls
 from tests.random_programs import assert_agrees, random_program, random_sizes
 
@@ -116,6 +116,7 @@ def test_one_session_serves_every_size(name, sessions):
         lambda x: x[..., :3] + torch.ones(3),
         lambda x: x[0, :3, 0].expand(x[0, 0, :3].shape[0] * 2 - 3) * 2,
         lambda x: torch.cat([x[..., :3], torch.ones(1, 1, 3)], 1),
+        lambda x: torch.cat([x[..., 2:3], torch.ones(1, 1, 1)], 1),
     ],
 )
 def test_sizes_that_eager_refuses_are_refused(function):
@@ -135,6 +136,16 @@ def test_tensors_with_no_elements_give_what_eager_gives():
     compiled = wrap(function)
     for shape in [(2, 5), (3, 7), (2, 3), (0, 6), (4, 0)]:
         assert_matches_eager(compiled, function, randn(shape))
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_survives_an_empty_batch(layer):
+    model = layer(4, 3).eval()
+    compiled = wrap(model)
+    for batch in (2, 3, 0):
+        assert_matches_eager(compiled, model, randn(5, batch, 4))
+    with pytest.raises(RuntimeError, match="sequence length"):
+        compiled(randn(0, 2, 4))
 
 
 def test_an_operation_that_needs_fixed_sizes_runs_between_two_sessions(sessions):
@@ -160,7 +171,9 @@ def test_a_check_of_a_computed_size_leaves_the_model_whole(sessions):
 
 def test_the_disk_cache_serves_other_sizes(tmp_path, monkeypatch):
     def run(*lengths):
-        model = nn.Sequential(nn.Linear(4, 4), nn.AdaptiveAvgPool2d(3))
+        model = Fn(
+            lambda m, x: F.adaptive_avg_pool2d(m.mix(x) / x.shape[1] ** 0.5, 3), mix=nn.Linear(4, 4)
+        )
         compiled = wrap(model, cache_dir=tmp_path)
         for length in lengths:
             assert_matches_eager(compiled, model, randn(2, length, 4))
@@ -168,7 +181,7 @@ def test_the_disk_cache_serves_other_sizes(tmp_path, monkeypatch):
     run(5, 6)
     monkeypatch.delattr(stage_module, "_translate")
     monkeypatch.delattr(executor_module, "_untranslatable")
-    run(5, 9, 12)
+    run(9, 12)
 
 
 def test_sessions_keep_one_packed_copy_of_large_matrices(sessions):

@@ -139,7 +139,7 @@ def _div(call: Call, a: Value, b: Value, rounding: str | None = None) -> Value:
     quotient = op.Div(a, b)
     if rounding is None or not call.dtype.is_floating_point:
         return quotient
-    rounded = cast(described(quotient, call.dtype, call.shape), call.result)
+    rounded = cast(quotient, call.result)
     return _trunc(call, cast(rounded, call.dtype))
 
 

@@ -11,9 +11,10 @@ from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.numbers import Numeric
 from structio.executors.onnx_runtime.rules import library
 from structio.executors.onnx_runtime.rules.factories import full
-from structio.executors.onnx_runtime.rules.layout import gathered, transpose
+from structio.executors.onnx_runtime.rules.layout import gathered, sliced, transpose
 from structio.executors.onnx_runtime.rules.padding import without_zeros
 from structio.executors.onnx_runtime.rules.pooling import batched, slid, unbatched
+from structio.executors.onnx_runtime.rules.reductions import mean
 from structio.executors.onnx_runtime.values import (
     Call,
     Shape,
@@ -23,6 +24,7 @@ from structio.executors.onnx_runtime.values import (
     described,
     dtype_of,
     ints,
+    is_fixed,
     op,
     per_axis,
     positions,
@@ -34,6 +36,7 @@ from structio.executors.onnx_runtime.values import (
 )
 
 Ints = Sequence[int]
+_LONGEST_NORM = 65536
 
 
 @rule("convolution")
@@ -112,8 +115,11 @@ def _layer_norm(
 ) -> Value:
     require_shape(shape_of(x)[-len(shape) :], shape)
     weight = _or_filled(call, weight, 1, shape)
-    result = op.LayerNormalization(x, weight, bias, axis=-len(shape), epsilon=epsilon)[0]
-    return described(result, call.dtype, shape_of(x))
+    # The kernel adds in order, so that rounding errors pile up.
+    wide = call.dtype if is_fixed(shape) and math.prod(shape) <= _LONGEST_NORM else torch.float64
+    operands = (None if each is None else cast(each, wide) for each in (x, weight, bias))
+    result = op.LayerNormalization(*operands, axis=-len(shape), epsilon=epsilon)[0]
+    return cast(described(result, wide, shape_of(x)), call.dtype)
 
 
 @rule("group_norm")
@@ -143,9 +149,18 @@ def _instance_norm(call: Call, x: Value, weight: Value, bias: Value, *rest: Any)
 def _rms_norm(call: Call, x: Value, shape: Ints, weight: Value, epsilon: float | None) -> Value:
     require_shape(shape_of(x)[-len(shape) :], shape)
     offset = call.scalar(torch.finfo(call.dtype).eps if epsilon is None else epsilon)
-    power = op.ReduceMean(op.Pow(x, call.scalar(2)), ints(range(-len(shape), 0)))
+    squares = described(op.Mul(x, x), call.dtype, shape_of(x))
+    power = mean(call, squares, range(-len(shape), 0), True)
     result = op.Div(x, op.Sqrt(op.Add(power, offset)))
     return described(result if weight is None else op.Mul(result, weight), call.dtype, shape_of(x))
+
+
+@rule("glu")
+def _glu(call: Call, x: Value, dim: int) -> Value:
+    half = shape_of(x)[dim] // 2
+    require_shape([shape_of(x)[dim]], [2 * half])
+    kept = sliced(x, dim, 0, half)
+    return described(op.Mul(kept, op.Sigmoid(sliced(x, dim, half))), call.dtype, shape_of(kept))
 
 
 @rule("softmax _softmax")
@@ -199,9 +214,17 @@ def _attention(call: Call, query: Value, key: Value, value: Value, *options: Any
     return op.Mul(op.MatMul(weights, value), sees)
 
 
+def _recurrent(call: Call, target: Any, x: Value, *rest: Any) -> Any:
+    # The kernels end the process if `x` has no elements. This reshape fails first.
+    x = reshape(x, [numbers.larger(size, 1) for size in shape_of(x)])
+    return library.call(call, target, {str(i): value for i, value in enumerate((x, *rest))})
+
+
 @rule("lstm.input")
 def _lstm(call: Call, x: Value, state: Sequence[Value], *rest: Any) -> Any:
     if shape_of(state[0])[-1] != shape_of(state[1])[-1]:
         raise Unsupported("its LSTM has no projection")
-    numbered = {str(i): value for i, value in enumerate((x, state, *rest))}
-    return library.call(call, torch.ops.aten.lstm.input, numbered)
+    return _recurrent(call, torch.ops.aten.lstm.input, x, state, *rest)
+
+
+rule("gru.input")(lambda call, *rest: _recurrent(call, torch.ops.aten.gru.input, *rest))

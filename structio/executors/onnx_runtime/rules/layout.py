@@ -231,7 +231,12 @@ def _cat(call: Call, tensors: Sequence[Value], dim: int) -> Value:
             parts.append(cast(x, call.dtype))
     if len(parts) == 1:
         return parts[0]
-    shape = replaced(shape_of(parts[0]), dim, sum(shape_of(x)[dim] for x in parts))
+    columns = zip(*(replaced(shape_of(x), dim, 1) for x in parts), strict=True)
+    shape = [min(sizes, key=lambda size: not is_fixed([size])) for sizes in columns]
+    for x in parts:
+        # The runtime does not look at the shape of a part that has no elements.
+        require_shape(replaced(shape_of(x), dim, 1), shape)
+    shape[dim] = sum(shape_of(x)[dim] for x in parts)
     return described(op.Concat(*parts, axis=dim), call.dtype, shape)
 
 

@@ -18,8 +18,8 @@ del ops  # Importing it fills the registry.
 _VERIFIED = names(
     """abs neg acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh exp exp2 log log2
     log10 sqrt rsqrt reciprocal isinf isfinite elu celu selu leaky_relu hardsigmoid hardswish mish
-    _prelu_kernel glu col2im masked_scatter
-    grid_sampler_2d gru"""
+    _prelu_kernel col2im masked_scatter
+    grid_sampler_2d"""
 )
 
 

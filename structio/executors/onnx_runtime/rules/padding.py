@@ -16,6 +16,7 @@ from structio.executors.onnx_runtime.values import (
     is_fixed,
     op,
     positions,
+    require_elements,
     rule,
     shape_of,
 )
@@ -70,6 +71,8 @@ def _pad(call: Call, x: Value, pad: Shape, mode: str, value: Numeric = None) -> 
         return _constant_pad(call, x, pad, value)
     if mode == "circular":
         x, pad = _cropped(x, pad)
+    else:
+        require_elements(shape_of(x)[1:])
     for axis, before, after in _sides(pad):
         length = shape_of(x)[axis]
         count, last = length + before + after, ints(length - 1)

@@ -33,7 +33,7 @@ from structio.executors.onnx_runtime.values import (
 Dims = Sequence[int] | int | None
 #: The runtime adds in order, so that rounding errors pile up. Longer sums than these are taken in
 #: float64: along the last axes, where it keeps several totals, along others, and over an image.
-_LONGEST_ROW, _LONGEST_COLUMN, _LARGEST_IMAGE = 8192, 1024, 16384
+_LONGEST_ROW, _LONGEST_COLUMN, _LARGEST_IMAGE = 8192, 1024, 65536
 
 
 def _axes(x: Value, dims: Dims) -> list[int]:

@@ -31,6 +31,8 @@ from structio.executors.onnx_runtime.values import (
 Ints = Sequence[int]
 #: The longest axis for which `separable` builds its square matrix.
 _LONGEST = 8192
+#: From here on, eager has a kernel of its own for images whose channels lie last.
+_MANY_CHANNELS = 4
 Scales = Sequence[float | None]
 
 
@@ -61,7 +63,7 @@ def _geometry(x: Value, sizes: Shape | None, scales: Scales | None) -> tuple[Sha
     if sizes is None:
         pairs: Any = zip(before, scales, strict=True)
         sizes = [n * int(s) if s == int(s) else math.floor(n * s) for n, s in pairs]
-    require_elements([*before, *sizes])
+    require_elements([*shape_of(x)[1:], *sizes])
     return sizes, scales
 
 
@@ -114,7 +116,13 @@ def _picked_by_eager(
     rank, dtype = len(sizes), torch.promote_types(call.dtype, torch.float32)
     line = torch.arange(before[axis], dtype=dtype).view(-1, *[1] * (-axis - 1))
     resize = getattr(torch.ops.aten, f"{name}{rank}d").default
-    picked = resize(line.expand(1, 1, *before).contiguous(), sizes, *scales)
+    if call.stride[1] == 1 and call.shape[1] != 1:
+        channels = call.shape[1] if is_fixed(call.shape[1:2]) else _MANY_CHANNELS
+        image = line[..., None].expand(1, *before, min(channels, _MANY_CHANNELS))
+        image = image.contiguous().movedim(-1, 1)
+    else:
+        image = line.expand(1, 1, *before).contiguous()
+    picked = resize(image, sizes, *scales)
     return constant(picked.movedim(axis, -1)[(0,) * (rank + 1)].long())
 
 
