@@ -6,34 +6,39 @@ from typing import Any
 import torch
 
 from structio.archive.contents import Rebinding, Saved
-from structio.archive.operations import Rehearsal, alike
+from structio.archive.operations import Rehearsal, alike, require
+from structio.archive.varying import (
+    argument_fits,
+    changes_shape,
+    check_returned,
+    check_signature,
+    check_viewings,
+)
+from structio.dims import ANY, Varying
 from structio.options import OutputMode
-from structio.program import TensorSpec, spec_of
+from structio.program import TensorSpec, spec_of, varies
 from structio.program.layout import span
 from structio.program.serial import item
 from structio.state.places import Place
 from structio.trace.conditions import Conditions
-from structio.trace.result import Leaf, Trace
+from structio.trace.result import Leaf, Returned, Trace
 from structio.tree import kinds
 from structio.tree.structure import DATA, Arguments, Node, Structure
-
-
-def require(holds: object, fault: str) -> None:
-    if not holds:
-        raise ValueError(fault)
 
 
 def check_contents(contents: Saved) -> None:
     """Raise an exception that names the first misfit, which a call would otherwise meet."""
     require(contents.variants, "it holds no program")
+    require(all(all(path.split(".")) for path in contents.parts), "a part has no name")
     rehearsal = Rehearsal()
     for conditions, trace in contents.variants:
         _check_arguments(conditions)
+        check_signature(conditions, contents.options.dynamic)
         _check_program(trace, conditions.structure)
         rehearsal.check(trace.program, [_described(weight) for weight in trace.weights])
         _check_result(trace, conditions.structure)
         _check_edits(trace, conditions.structure)
-    traces = {trace.label: trace for _, trace in contents.variants}
+    traces = {trace.label: trace for _, trace in contents.main.variants}
     for labels, trims in contents.trims.items():
         for cuts, actual in trims:
             require(len(actual) == len(contents.options.buckets), "a trim has other buckets")
@@ -47,12 +52,8 @@ def _argument(arguments: Structure, index: Any) -> Node:
     return item(arguments.nodes, index)
 
 
-def _described(outside: Any, arguments: Structure | None = None) -> Any:
-    """Return the tensor, or the type of the argument, that something outside a program is."""
-    if isinstance(outside, int) and arguments is not None:
-        node = _argument(arguments, outside)
-        require(node.kind in DATA, "an input is no tensor")
-        return node.meta
+def _described(outside: Any) -> Any:
+    """Return the tensor that a weight, or a place in the model, is."""
     tensor = outside.obj if isinstance(outside, Place) else outside
     require(isinstance(tensor, torch.Tensor), "a weight is no tensor")
     return tensor
@@ -64,17 +65,26 @@ def _check_arguments(conditions: Conditions) -> None:
     require(root.form.cls is Arguments, "the arguments are not by name")
     require(all(type(key) is str for key in root.keys or ()), "an argument's name is no text")
     require(0 <= conditions.signature.positional <= root.size, "arguments are miscounted")
-    ranks = [len(structure.nodes[index].meta.shape) for index in structure.leaves]
-    require(ranks == [len(each[0]) for each in conditions.layouts], "strides do not fit shapes")
+    require(len(structure.leaves) == len(conditions.layouts), "layouts are miscounted")
+
+
+def _is_just(weight: Any, spec: TensorSpec) -> bool:
+    return alike(_described(weight), spec) and not varies(spec)
 
 
 def _check_program(trace: Trace, arguments: Structure) -> None:
     program = trace.program
     require(len(trace.weights) == program.weight_count, "the weights are miscounted")
     require(not any(isinstance(each, torch.Tensor) for each in trace.inputs), "an input is fixed")
-    given = [*map(_described, trace.weights), *(_described(i, arguments) for i in trace.inputs)]
-    taken = [spec_of(node) for node in (*program.weights, *program.inputs)]
-    require(len(given) == len(taken) and all(map(alike, given, taken)), "an input does not fit")
+    require(len(trace.inputs) == len(program.inputs), "the inputs are miscounted")
+    for outside, node in zip(trace.weights, program.weights, strict=True):
+        require(_is_just(outside, spec_of(node)), "a weight does not fit")
+    for outside, node in zip(trace.inputs, program.inputs, strict=True):
+        if isinstance(outside, int):
+            _argument(arguments, outside)
+            require(argument_fits(arguments, outside, node), "an input does not fit")
+        else:
+            require(alike(_described(outside), spec_of(node)), "an input does not fit")
     outputs, inputs = [spec_of(node) for node in program.outputs], program.inputs
     require(all(isinstance(spec, TensorSpec) for spec in outputs), "an output is no tensor")
     for output, index in program.writes.items():
@@ -90,21 +100,41 @@ def _check_result(trace: Trace, arguments: Structure) -> None:
     require(root.arity == root.size == 1 + len(trace.edits), "the edits are miscounted")
     require(trace.leaves.keys() <= {*result.leaves}, "a leaf is no tensor")
     for index, node in enumerate(result.nodes):
-        if node.kind is kinds.REFERENCE and not isinstance(node.meta, Place):
+        require(node.meta is not ANY, "a result is any number")
+        if type(node.meta) is Returned:
+            check_returned(node.meta, outputs)
+        elif node.kind is kinds.REFERENCE and not isinstance(node.meta, Place):
             _argument(arguments, node.meta)
         elif node.kind in DATA and index not in result.same:
-            _check_leaf(trace.leaves[index], node, outputs, arguments)
+            _check_leaf(trace.leaves[index], node, trace, arguments)
 
 
-def _check_leaf(
-    leaf: Leaf, node: Node, outputs: Sequence[TensorSpec], arguments: Structure
-) -> None:
-    output, outside, view, parameter, _ = leaf
+def _base(leaf: Leaf, trace: Trace, arguments: Structure) -> Any:
+    """Describe the tensor that a leaf starts from. None for an argument whose sizes are unknown."""
+    program, outside = trace.program, leaf.outside
+    if outside is None:
+        return spec_of(item(program.outputs, leaf.output))
+    if not isinstance(outside, int):
+        return TensorSpec.of(_described(outside))
+    node = _argument(arguments, outside)
+    require(node.kind in DATA, "a result is an argument that is no tensor")
+    if outside in trace.inputs:
+        return spec_of(program.inputs[trace.inputs.index(outside)])
+    dtype, shape, device = node.meta
+    return None if Varying in map(type, shape) else TensorSpec(dtype, (), (), device).dense(shape)
+
+
+def _check_leaf(leaf: Leaf, node: Node, trace: Trace, arguments: Structure) -> None:
+    _, outside, view, parameter, viewings = leaf
     require(not isinstance(outside, torch.Tensor), "a result is a program's constant")
     require(not parameter or node.kind is kinds.TENSOR, "an array is a parameter")
-    if isinstance(outside, Place) and not outside.is_tensor and view is None:
+    if isinstance(outside, Place) and not outside.is_tensor and not (view or viewings):
         return
-    base: Any = item(outputs, output) if outside is None else _described(outside, arguments)
+    if (base := _base(leaf, trace, arguments)) is None:
+        return
+    if viewings:
+        check_viewings(leaf, base, node.meta, trace)
+        return
     if view is None:
         require(alike(base, node.meta), "a result does not fit what the program gives")
         return
@@ -114,7 +144,7 @@ def _check_leaf(
     require(len(view.stride) == len(view.shape), "a view's strides do not fit its shape")
     require(min((*view.stride, view.offset)) >= 0, "a view runs backwards")
     if not isinstance(outside, int):
-        size = base.numel if outside is None else span(base.shape, base.stride())
+        size = int(base.numel) if outside is None else span(base.shape, base.stride)
         reach = span(view.shape, view.stride) * dtype.itemsize
         start = view.offset * (1 if view.reading else dtype.itemsize)
         fits = not reach or start + reach <= size * base.dtype.itemsize
@@ -130,6 +160,7 @@ def _check_edits(trace: Trace, arguments: Structure) -> None:
             new = [node.meta for node in result.nodes[at : result.ends[at]] if node.kind in DATA]
             old = [*map(_described, edit.places)]
             fits = len(old) == len(new) and all(map(alike, old, new))
+            fits = fits and not changes_shape(trace, arguments, at)
             require(fits or not old, "the model's new tensors do not fit its old ones")
             continue
         node = _argument(arguments, target)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import shutil
@@ -16,13 +17,15 @@ import torch
 from structio.errors import ArchiveError
 from structio.program.layout import span
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"STRUCTIO"
 MAX_MANIFEST_BYTES = 256 << 20
 #: The magic, the version, the manifest's length and its SHA-256.
 _HEADER = struct.Struct("<8sIQ32s")
 _DIGEST_BYTES = 32
 _CHUNK = 16 << 20
+#: Small enough to stay in the processor's cache between being read, hashed and copied.
+_READ_CHUNK = 1 << 18
 
 
 def resolve(filename: str | os.PathLike[str], action: str) -> Path:
@@ -86,7 +89,9 @@ def read(path: Path) -> tuple[dict[str, Any], list[torch.Tensor]]:
     try:
         with open(path, "rb") as file:
             manifest = _read_manifest(path, file)
-            return manifest, [_read_block(path, file, size) for size in manifest["blocks"]]
+            sizes = manifest["blocks"]
+            chunk = memoryview(bytearray(min(max(sizes, default=0), _READ_CHUNK)))
+            return manifest, [_read_block(path, file, size, chunk) for size in sizes]
     except OSError as error:
         raise ArchiveError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -98,10 +103,10 @@ def _read_manifest(path: Path, file: BinaryIO) -> dict[str, Any]:
     if len(header) < _HEADER.size:
         raise _damaged(path, "it is cut short")
     _, version, length, digest = _HEADER.unpack(header)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise ArchiveError(
-            f"{path} has format version {version}, and this structio reads version {VERSION}. "
-            "Upgrade structio, unless the file is damaged."
+            f"{path} has format version {version}, and this structio reads versions 1 to "
+            f"{VERSION}. Upgrade structio, unless the file is damaged."
         )
     if length > min(total - _HEADER.size, MAX_MANIFEST_BYTES):
         raise _damaged(path, "it is shorter than its header says")
@@ -116,13 +121,13 @@ def _read_manifest(path: Path, file: BinaryIO) -> dict[str, Any]:
     return manifest
 
 
-def _read_block(path: Path, file: BinaryIO, size: int) -> torch.Tensor:
+def _read_block(path: Path, file: io.BufferedReader, size: int, chunk: memoryview) -> torch.Tensor:
     block = torch.empty(size, dtype=torch.uint8, device="cpu")
     digest = hashlib.sha256()
-    for part in block.split(_CHUNK) if size else ():
-        chunk = bytearray(file.read(len(part)).ljust(len(part)))
-        digest.update(chunk)
-        part.copy_(torch.frombuffer(chunk, dtype=torch.uint8))
+    for part in block.split(len(chunk)) if size else ():
+        file.readinto(piece := chunk[: len(part)])
+        digest.update(piece)
+        part.copy_(torch.frombuffer(piece, dtype=torch.uint8))
     if file.read(_DIGEST_BYTES) != digest.digest():
         raise _damaged(path, "a tensor fails its checksum")
     return block

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from structio.options import Options
 from structio.signature.binding import Parameters
@@ -40,11 +40,19 @@ class Rebinding:
                 place.obj = tensor
 
 
+class Callee(NamedTuple):
+    """Something that can be called: the model, or one of its methods or submodules."""
+
+    parameters: Parameters
+    variants: Sequence[tuple[Conditions, Trace]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    parameters: Parameters
+    main: Callee
+    #: The methods and submodules that were compiled, by path.
+    parts: Mapping[str, Callee]
     options: Options
-    variants: Sequence[tuple[Conditions, Trace]]
     #: How padded outputs are cut back, by the labels of the variants that gave them: each trim's
     #: cuts, and the sizes that it was learned from.
     trims: Mapping[str, Sequence[tuple[Sequence[Any], tuple[int, ...]]]]
@@ -52,6 +60,10 @@ class Saved:
     weights: Mapping[str, Place]
     #: Whether the model was in training mode, where that may have mattered.
     in_training: bool
+
+    @property
+    def variants(self) -> list[tuple[Conditions, Trace]]:
+        return [each for callee in (self.main, *self.parts.values()) for each in callee.variants]
 
 
 def tensor_place(value: Any, kind: kinds.Kind = kinds.TENSOR) -> Place:

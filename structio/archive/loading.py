@@ -10,9 +10,17 @@ from typing import Any
 import torch
 
 from structio.archive import container
-from structio.archive.consistency import check_contents, require
-from structio.archive.contents import SAVED_OPTIONS, SETTINGS, Rebinding, Saved, tensor_place
-from structio.archive.operations import vet_operation
+from structio.archive.consistency import check_contents
+from structio.archive.contents import (
+    SAVED_OPTIONS,
+    SETTINGS,
+    Callee,
+    Rebinding,
+    Saved,
+    tensor_place,
+)
+from structio.archive.operations import require, vet_operation
+from structio.archive.sizes import decode_dynamic, decode_viewing
 from structio.archive.structures import decode_form, decode_structure
 from structio.archive.values import Decoder
 from structio.errors import ArchiveError
@@ -32,7 +40,7 @@ from structio.state.objects import State
 from structio.state.places import Place
 from structio.trace.conditions import Conditions
 from structio.trace.record.recorder import default_generator
-from structio.trace.result import Leaf, Trace
+from structio.trace.result import Leaf, Returned, Trace
 from structio.trace.traits import ArgumentTraits
 from structio.tree import kinds
 from structio.tree.edits import Edit
@@ -71,23 +79,31 @@ class _Reader:
             tensor = flat.as_strided(spec.shape, spec.stride).detach()
             self.places.append(tensor_place(tensor))
         self.markers: dict[str, object] = {}
+        self.parts = typed(manifest.get("parts", {}), dict)
 
     def options(self) -> Options:
         saved = {name: self.manifest["options"][name] for name in (*SAVED_OPTIONS, "precision")}
         saved["output_mode"] = OutputMode(saved["output_mode"])
         buckets = [Bucket(d, s, self.decoder.decode(pad)) for d, s, pad in self.manifest["buckets"]]
-        return Options(buckets=buckets, namespace=self.namespace, **saved)
+        saved["dynamic"] = decode_dynamic(self.manifest.get("dynamic", False))
+        return Options(buckets=buckets, namespace=self.namespace, methods=[*self.parts], **saved)
 
     def contents(self) -> Saved:
         manifest = self.manifest
-        parameters = [self._parameter(*each) for each in typed(manifest["parameters"], list)]
         return Saved(
-            Parameters(typed(manifest["name"], str), inspect.Signature(parameters)),
+            self._callee(manifest),
+            {path: self._callee(data) for path, data in self.parts.items()},
             self.options(),
-            [self._variant(data) for data in manifest["variants"]],
             {key: [*map(_trim, found)] for key, found in manifest["trims"].items()},
             {name: item(self.places, number) for name, number in manifest["names"].items()},
             typed(manifest["in_training"], bool),
+        )
+
+    def _callee(self, data: Any) -> Callee:
+        parameters = [self._parameter(*each) for each in typed(data["parameters"], list)]
+        return Callee(
+            Parameters(typed(data["name"], str), inspect.Signature(parameters)),
+            [*map(self._variant, typed(data["variants"], list))],
         )
 
     def _parameter(self, name: str, kind: str, default: Any) -> inspect.Parameter:
@@ -108,6 +124,8 @@ class _Reader:
         ((tag, body),) = data.items()
         if tag == "argument":
             return typed(body, int)
+        if tag == "returned":
+            return Returned(typed(body, int))
         if tag == "default":
             return self.markers[body]
         if tag == "value":
@@ -147,21 +165,24 @@ class _Reader:
             overlap=frozenset(map(integers, data["overlap"])),  # type: ignore[arg-type]
             generators=[default_generator(torch.device(device)) for device in data["generators"]],
         )
-        if any(isinstance(w, Place) and w in self._rebound() for w in weights):
+        if any(isinstance(w, Place) and w in self._rebound for w in weights):
             # Another signature replaces one of these weights, so each call must look for it.
             trace = dataclasses.replace(trace, state=State([], {}, volatile=True))
         return conditions, trace
 
+    @functools.cached_property
     def _rebound(self) -> set[Place]:
-        edits = (edit for variant in self.manifest["variants"] for edit in variant["edits"])
+        variants = (v for data in (self.manifest, *self.parts.values()) for v in data["variants"])
+        edits = (edit for variant in variants for edit in variant["edits"])
         return {self._outside(place) for edit in edits for place in edit.get("rebinds", ())}
 
-    def _leaf(self, output: Any, outside: Any, view: Any, parameter: Any) -> Leaf:
+    def _leaf(self, output: Any, outside: Any, view: Any, parameter: Any, *viewings: Any) -> Leaf:
         return Leaf(
             None if outside is not None else typed(output, int),
             None if outside is None else self._outside(outside),
             None if view is None else _view(*view),
             typed(parameter, bool),
+            tuple(map(decode_viewing, viewings)),
         )
 
     def _edit(self, data: Any) -> tuple[Any, Any]:

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 
 from structio.archive import container
-from structio.archive.contents import SAVED_OPTIONS, SETTINGS, Rebinding, Saved
+from structio.archive.contents import SAVED_OPTIONS, SETTINGS, Callee, Rebinding, Saved
+from structio.archive.sizes import encode_dynamic, encode_viewing
 from structio.archive.structures import encode_structure
 from structio.archive.values import Unsaveable, class_name, encode
+from structio.archive.varying import changes_shape
 from structio.errors import ArchiveError, SignatureError
 from structio.program import TensorSpec
 from structio.program.serial import UnencodableArgument, encode_program, encode_spec
 from structio.state.places import Place
 from structio.torch_private.subclasses import plain_parts
 from structio.trace.conditions import Conditions
-from structio.trace.result import Outside, Trace
+from structio.trace.result import Leaf, Outside, Returned, Trace
 from structio.tree import kinds
 from structio.tree.edits import Edit
 from structio.tree.flatten import take_apart
@@ -30,15 +32,15 @@ def write(filename: str | os.PathLike[str], contents: Saved) -> None:
     except UnencodableArgument as problem:
         raise ArchiveError(f"Cannot save {problem}.") from None
     except Unsaveable as value:
-        raise ArchiveError(
-            f"Cannot save {contents.parameters.name}: it depends on {value}."
-        ) from None
+        raise ArchiveError(f"Cannot save {writer.name}: it depends on {value}.") from None
     container.write(path, manifest, writer.tensors)
 
 
 class _Writer:
     def __init__(self, contents: Saved) -> None:
-        self.contents, self.parameters = contents, contents.parameters
+        self.contents = contents
+        #: What is being written.
+        self.name = contents.main.parameters.name
         self.namespace = contents.options.namespace
         self.tensors: list[torch.Tensor] = []
         self._numbers: dict[int, int] = {}
@@ -56,22 +58,32 @@ class _Writer:
 
     def manifest(self) -> dict[str, Any]:
         contents, options = self.contents, self.contents.options
-        parameters = [self._parameter(p) for p in self.parameters.signature.parameters.values()]
         for name, place in contents.weights.items():
             for path, part in plain_parts(name, place.obj):
                 self.tensor(part, path)
-        variants = [self._variant(*variant) for variant in contents.variants]
+        main = self._callee(contents.main)
+        # A part names its tensors from its own root, which is not how `state_dict` does.
+        named = dict(self._names)
+        parts = {path: self._callee(callee) for path, callee in contents.parts.items()}
         names = (*SAVED_OPTIONS, "precision", "namespace")
         return {
-            "name": self.parameters.name,
-            "parameters": parameters,
+            **main,
+            "parts": parts,
+            "dynamic": encode_dynamic(options.dynamic),
             "options": {name: getattr(options, name) for name in names},
             "buckets": [[b.dims, b.sizes, encode(b.pad)] for b in options.buckets],
             "trims": contents.trims,
-            "variants": variants,
             "in_training": contents.in_training,
-            "names": self._names,
+            "names": named,
             "tensors": [encode_spec(TensorSpec.of(tensor)) for tensor in self.tensors],
+        }
+
+    def _callee(self, callee: Callee) -> dict[str, Any]:
+        self.name, parameters = callee.parameters.name, callee.parameters.signature.parameters
+        return {
+            "name": self.name,
+            "parameters": [*map(self._parameter, parameters.values())],
+            "variants": [self._variant(*variant) for variant in callee.variants],
         }
 
     def _value(self, value: Any, name: str) -> dict[str, Any]:
@@ -93,7 +105,9 @@ class _Writer:
             return {"default": self._markers[id(node.meta)]}
         return self._outside(node.meta) if node.kind is kinds.REFERENCE else None
 
-    def _outside(self, outside: Outside | torch.Tensor) -> Any:
+    def _outside(self, outside: Outside | Returned | torch.Tensor) -> Any:
+        if isinstance(outside, Returned):
+            return {"returned": outside.output}
         if isinstance(outside, int):
             return {"argument": outside}
         if isinstance(outside, torch.Tensor):
@@ -121,7 +135,10 @@ class _Writer:
         if problem := trace.traits.unsaveable():
             raise ArchiveError(f"Cannot save a call with {problem}.")
         stored = list(trace.result.children(0))[1:]
-        edits = [self._edit(trace, *edit, at) for edit, at in zip(trace.edits, stored, strict=True)]
+        edits = [
+            self._edit(trace, *edit, at, changes_shape(trace, conditions.structure, at))
+            for edit, at in zip(trace.edits, stored, strict=True)
+        ]
         return {
             "program": encode_program(program),
             "arguments": encode_structure(conditions.structure, self._special),
@@ -138,16 +155,7 @@ class _Writer:
             "inputs": [self._outside(outside) for outside in trace.inputs],
             "edits": edits,
             "result": encode_structure(trace.result, self._special),
-            "leaves": [
-                [
-                    index,
-                    output,
-                    None if outside is None else self._outside(outside),
-                    view,
-                    parameter,
-                ]
-                for index, (output, outside, view, parameter, _) in trace.leaves.items()
-            ],
+            "leaves": [[index, *self._leaf(leaf)] for index, leaf in trace.leaves.items()],
             "offsets": [[at, n] for at, n in trace.traits.offsets.items() if isinstance(at, int)],
             "identities": [
                 [node, self.tensor(owner.obj)]
@@ -161,11 +169,18 @@ class _Writer:
             "generators": [str(generator.device) for generator in trace.generators],
         }
 
-    def _edit(self, trace: Trace, target: Outside, edit: Edit | Rebinding, stored: int) -> Any:
+    def _leaf(self, leaf: Leaf) -> list[Any]:
+        outside = None if leaf.outside is None else self._outside(leaf.outside)
+        viewings = map(encode_viewing, leaf.viewings)
+        return [leaf.output, outside, leaf.view, leaf.parameter, *viewings]
+
+    def _edit(
+        self, trace: Trace, target: Outside, edit: Edit | Rebinding, stored: int, resizes: bool
+    ) -> Any:
         if isinstance(edit, Rebinding):
             return {"rebinds": [self._outside(place) for place in edit.places]}
         if isinstance(target, Place):
-            return {"rebinds": self._rebound(trace, target, edit, stored)}
+            return {"rebinds": self._rebound(trace, target, edit, stored, resizes)}
         try:
             keys = [encode(edit.removed_keys), encode(edit.set_keys)]
         except Unsaveable as value:
@@ -174,7 +189,9 @@ class _Writer:
         changes = [*keys, edit.removed_names, edit.set_names, edit.cleared]
         return {"argument": target, "form": form, "changes": changes}
 
-    def _rebound(self, trace: Trace, target: Place, edit: Edit, stored: int) -> list[Any]:
+    def _rebound(
+        self, trace: Trace, target: Place, edit: Edit, stored: int, resizes: bool
+    ) -> list[Any]:
         """Return the tensors that an edit of the model replaces, if that is all that it does."""
         if trace.state.only_appends_to(target):
             return []  # A log that the model never reads has no counterpart in a file.
@@ -188,12 +205,13 @@ class _Writer:
                 namespace=self.namespace,
             )
             new = trace.result.node_keys[stored : trace.result.ends[stored]]
-            if flat.structure.node_keys == new and not (edit.removed_keys or edit.removed_names):
+            removes = edit.removed_keys or edit.removed_names
+            if flat.structure.node_keys == new and not (removes or resizes):
                 return [{"tensor": self.tensor(tensor)} for tensor in flat.tensors]
         names = [*edit.set_names, *edit.removed_names]
         path = target.path_to(names[0]) if names else target.path
         raise ArchiveError(
-            f"Cannot save {self.parameters.name}: it changes {path}, "
+            f"Cannot save {self.name}: it changes {path}, "
             "and a file keeps only state that lives in tensors of a fixed shape. If only the first "
             "call does that, call the model twice before saving."
         )

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 
-from structio.archive.consistency import require, stand_in
+from structio.archive.consistency import stand_in
+from structio.archive.operations import require
+from structio.archive.sizes import decode_size, encode_size
 from structio.archive.values import Decoder, Unsaveable, class_name, encode
+from structio.dims import ANY, Varying
 from structio.errors import ArchiveError
 from structio.program.serial import integers, symbol_name, torch_symbol, typed
 from structio.tree import kinds
@@ -20,6 +23,8 @@ from structio.tree.structure import DATA, Node, Structure, TensorType
 
 #: A `defaultdict` calls its factory, so a file may choose only among these and what is passed in.
 _FACTORIES = (None, list, dict, set, tuple, int, float, str, bool, collections.OrderedDict)
+#: Stands for an argument that may be any `int`, or any `float`.
+_NUMBER = "number"
 
 
 def encode_structure(structure: Structure, special: Callable[[Node], Any]) -> dict[str, Any]:
@@ -30,7 +35,9 @@ def encode_structure(structure: Structure, special: Callable[[Node], Any]) -> di
         try:
             if kind in DATA:
                 dtype = symbol_name(meta.dtype)
-                nodes.append([kind.name, dtype, list(meta.shape), str(meta.device)])
+                nodes.append([kind.name, dtype, [*map(encode_size, meta.shape)], str(meta.device)])
+            elif meta is ANY:
+                nodes.append([_NUMBER, node.form.cls.__name__])
             elif (found := special(node)) is not None:
                 nodes.append([kinds.REFERENCE.name, kind is kinds.CONSTANT, found])
             elif kind is kinds.CONSTANT:
@@ -56,10 +63,13 @@ def decode_structure(data: Any, decoder: Decoder, special: Callable[[Any], Any])
         kind = kinds.BY_NAME.get(name)
         if kind is kinds.TENSOR or kind is kinds.ARRAY:
             cls = torch.Tensor if kind is kinds.TENSOR else decoder.cls(["numpy", "ndarray"])
-            dtype, shape = torch_symbol(body[0], torch.dtype), torch.Size(integers(body[1]))
+            dtype, shape = torch_symbol(body[0], torch.dtype), _shape(body[1])
             nodes.append(
                 Node(registered_form(cls, kind), TensorType(dtype, shape, torch.device(body[2])))
             )
+        elif name == _NUMBER:
+            (cls,) = ({"int": int, "float": float}[each] for each in body)
+            nodes.append(Node(Form(cls, kinds.CONSTANT), ANY))
         elif kind is kinds.REFERENCE and not body[0]:
             nodes.append(Node(Form(object, kind), special(body[1])))
         elif kind in (kinds.REFERENCE, kinds.CONSTANT):
@@ -70,6 +80,11 @@ def decode_structure(data: Any, decoder: Decoder, special: Callable[[Any], Any])
     structure = Structure(tuple(nodes), dict(map(integers, data["same"])))  # type: ignore[arg-type]
     _check_shape(structure)
     return structure
+
+
+def _shape(data: Any) -> Any:
+    sizes: Any = tuple(map(decode_size, typed(data, list)))
+    return sizes if Varying in map(type, sizes) else torch.Size(sizes)
 
 
 def decode_form(decoder: Decoder, kind: str, name: Any) -> Form:

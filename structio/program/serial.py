@@ -3,6 +3,7 @@
 Decoding trusts nothing. Data that is not in this form raises a built-in exception.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -93,7 +94,7 @@ def decode_program(data: Any, vet: Callable[[Operator], None] = lambda op: None)
             if named or not all(map(_is_numeric, given)):
                 raise ValueError(f"{name} takes numbers")
         elif name != "getitem":
-            vet(target := _operator(name, origin))
+            vet(target := operator_named(name, origin))
             if not named.keys() <= {each.name for each in schema_of(target).arguments}:
                 raise ValueError(f"{name} does not take {list(named)}")
         elif named or [type(each) for each in given] != [fx.Node, int]:
@@ -109,7 +110,7 @@ def _is_numeric(value: object) -> bool:
     return is_number(value) if isinstance(value, fx.Node) else type(value) in (bool, int, float)
 
 
-def _operator(name: str, origin: Origin) -> Operator:
+def operator_named(name: str, origin: Origin) -> Operator:
     namespace, packet, overload = name.split(".")
     define_if_functional_form(namespace, packet, overload)
     try:
@@ -150,17 +151,22 @@ def decode_spec(data: Any) -> Any:
 
 
 def _encode_number(number: Any) -> Any:
-    """A `Size` is its example, its scale, and then its symbols."""
+    """A `Size` is its example, its scale, its symbols, and then the factors of a product."""
     if type(number) is Size:
-        return [int(number), number.scale, *number.symbols]
+        return [int(number), number.scale, [*number.symbols], *map(_encode_number, number.parts)]
     return encode_scalar(number)
 
 
 def _decode_size(data: Any) -> int:
     if type(data) is not list:
         return typed(data, int)
-    example, scale, *symbols = data
-    return Size(typed(example, int), tuple(typed(s, str) for s in symbols), typed(scale, int))
+    example, scale, symbols, *parts = data
+    names = tuple(typed(name, str) for name in typed(symbols, list))
+    size = Size(typed(example, int), names, typed(scale, int))
+    size.parts = tuple(map(_decode_size, parts))
+    if not names or (parts and (len(parts) != 2 or math.prod(size.parts) != size)):
+        raise ValueError(f"{data} is no size")
+    return size
 
 
 def _decode_number(data: Any) -> Any:

@@ -37,7 +37,12 @@ class VariantBuilder:
     def stored(self, cache: Cache, conditions: Conditions, trace: Trace) -> Variant:
         """Make the variant of a trace that was loaded from a file."""
         requirements = split_requirements(trace.program)
-        executable = self._executable(cache, requirements.rest, trace, vary=True)
+        try:
+            executable = self._executable(cache, requirements.rest, trace, vary=True)
+        except DeviceError:
+            if not requirements.rest.dynamic:
+                raise
+            executable = self._executable(cache, requirements.rest, trace, vary=False)
         return Variant(conditions, trace, requirements, executable, cache.store, None)
 
     def traced(

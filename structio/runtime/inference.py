@@ -20,8 +20,12 @@ def inferenceModel(model: Callable[P, R], options: Options | None = None) -> Com
     options = options.clone() if options else Options()
     if isinstance(model, CompiledModel):
         subject = model._engine.subject
-        if isinstance(subject, LiveModel):
-            subject = LiveModel(subject.model, options)
+        if not isinstance(subject, LiveModel):
+            from structio.runtime.loading import StoredModel, wrap_stored
+
+            assert isinstance(subject, StoredModel)
+            return wrap_stored(subject, options)
+        subject = LiveModel(subject.model, options)
     elif inspect.isclass(model) and issubclass(model, torch.nn.Module):
         raise Error(f"inferenceModel takes an instance: write {model.__name__}(...).")
     elif callable(model):

@@ -10,6 +10,7 @@ from typing_extensions import Self
 
 from structio.archive.contents import SAVED_OPTIONS
 from structio.archive.loading import read
+from structio.dims import declared_sizes
 from structio.errors import Error, TraceError
 from structio.options import Int8, Options
 from structio.runtime.pipeline.stages import Pipeline
@@ -23,7 +24,7 @@ from structio.trace.result import Trace
 
 EditOptions = Callable[[Options], object]
 #: The options that a file's programs were traced for.
-_FIXED = ("device_iterations", "replication_factor", "buckets", "namespace")
+_FIXED = ("device_iterations", "replication_factor", "buckets", "namespace", "dynamic")
 
 
 def load(
@@ -49,18 +50,25 @@ def load(
         key: [Trim(tuple(Cut(*cut) for cut in cuts), sizes) for cuts, sizes in found]
         for key, found in contents.trims.items()
     }
-    weights = StoredWeights(contents.weights, contents.in_training)
-    subject = StoredModel(
-        weights, contents.parameters, contents.variants, trims, contents.options.namespace
-    )
-    pipeline = Pipeline(subject, _merged(contents.options, edit_opts_fn or options))
-    pipeline.engine.stock(pipeline.engine.cache)
+    weights = StoredWeights(contents.weights, contents.in_training, [*contents.parts])
+    saved = contents.options
+    parts = {path: StoredModel(weights, *part, {}, saved) for path, part in contents.parts.items()}
+    subject = StoredModel(weights, *contents.main, trims, saved, parts)
+    return wrap_stored(subject, edit_opts_fn or options)
+
+
+def wrap_stored(
+    subject: "StoredModel", options: Options | EditOptions | None
+) -> CompiledModel[..., Any]:
+    pipeline = Pipeline(subject, _merged(subject.options, options))
+    for engine in (pipeline.engine, *(pipeline.parts.engine(path, None) for path in subject.parts)):
+        engine.stock(engine.cache)
     return CompiledModel(pipeline)
 
 
 def _merged(saved: Options, given: Options | EditOptions | None) -> Options:
     if given is None:
-        return saved
+        return saved.clone()
     if isinstance(given, Options):
         options = given.clone()
     elif callable(given):
@@ -72,8 +80,10 @@ def _merged(saved: Options, given: Options | EditOptions | None) -> Options:
         raise Error("Int8 needs the model to calibrate. Quantize before saving, not when loading.")
     if options.fallback:
         raise Error("A loaded model has no source to run eagerly, so it takes no fallback.")
-    default = Options()
-    for name in (*SAVED_OPTIONS, "buckets", "precision", "namespace"):
+    if not isinstance(options.dynamic, bool):
+        options.dynamic = declared_sizes(options.dynamic)
+    default, options.methods = Options(), saved.methods
+    for name in (*SAVED_OPTIONS, "buckets", "precision", "namespace", "dynamic"):
         ours, theirs = getattr(saved, name), getattr(options, name)
         if theirs == getattr(default, name):
             setattr(options, name, ours)
@@ -93,11 +103,12 @@ class StoredWeights:
     """The `model` of a loaded wrapper: its tensors, under their names in the original."""
 
     _places: Mapping[str, Place]
+    _parts: Sequence[str]
     training: bool
 
-    def __init__(self, places: Mapping[str, Place], training: bool) -> None:
+    def __init__(self, places: Mapping[str, Place], training: bool, parts: Sequence[str]) -> None:
         """`training` is whether it was saved in training mode, where that may have mattered."""
-        vars(self).update(_places=places, training=training)
+        vars(self).update(_places=places, _parts=parts, training=training)
 
     def eval(self) -> Self:
         if self.training:
@@ -107,7 +118,8 @@ class StoredWeights:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"A loaded model has no {name!r}: of the original it keeps only eval(), state_dict() "
-            "and load_state_dict()."
+            "and load_state_dict(), and the methods and submodules that had run compiled when it "
+            f"was saved ({', '.join(self._parts) or 'there were none'})."
         )
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
@@ -154,11 +166,12 @@ class StoredModel:
     parameters: Parameters
     stored: Sequence[tuple[Conditions, Trace]]
     trims: Mapping[str, list[Trim]]
-    namespace: str
+    #: Those that were saved.
+    options: Options
     parts: Mapping[str, "StoredModel"] = dataclasses.field(default_factory=dict)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        return self.parameters.bind(args, kwargs, self.sees_spelling(), self.namespace)
+        return self.parameters.bind(args, kwargs, self.sees_spelling(), self.options.namespace)
 
     def sees_spelling(self) -> bool:
         return any(conditions.spelling for conditions, _ in self.stored)

@@ -1,17 +1,19 @@
 """Gather what a wrapper would need in another process, and write it to an archive."""
 
 import dataclasses
+import operator
 import os
 from typing import Any
 
 import torch
 
-from structio.archive.contents import Saved, tensor_place
+from structio.archive.contents import Callee, Saved, tensor_place
 from structio.archive.saving import write
 from structio.errors import ArchiveError
-from structio.options import Int8
+from structio.options import Int8, Options
 from structio.runtime.engine import Engine
 from structio.runtime.pipeline.stages import Pipeline
+from structio.runtime.twins import real
 from structio.runtime.variant import Variant, neutral_modes
 from structio.state.weights import Weights
 from structio.trace.result import Trace
@@ -23,25 +25,60 @@ def save(pipeline: Pipeline, filename: str | os.PathLike[str]) -> None:
 
 
 def _contents(pipeline: Pipeline) -> Saved:
-    options, subject, buckets = pipeline.options, pipeline.engine.subject, pipeline.buckets
-    model, variants = subject.model, _current_variants(pipeline.engine)
-    named: dict[str, Any] = {}
-    if quantized := isinstance(options.precision, Int8) or options.precision == "int8":
+    options, engine, buckets = pipeline.options, pipeline.engine, pipeline.buckets
+    model, named = engine.subject.model, dict[str, Any]()
+    if _is_quantized(options):
         options = dataclasses.replace(options, precision=None)
     elif hasattr(model, "state_dict"):
         named = model.state_dict(keep_vars=True)
-    trims = buckets.voucher.trims() if buckets else {}
-    unsteady = any(v.trace.generators or v.trace.changes_model for v in variants)
-    return Saved(
-        parameters=subject.parameters,
+    # While these live, programs that round the same weight get the same tensor.
+    rounded: list[Weights] = []
+    main = _callee(engine, rounded)
+    found = {path: _callee(part, rounded) for path, part in _current_parts(pipeline).items()}
+    saved = Saved(
+        main=main,
+        parts={path: part for path, part in found.items() if part.variants},
         options=options,
-        variants=[
-            (v.conditions, _in_int8(v, pipeline.engine) if quantized else v.trace) for v in variants
-        ],
-        trims=trims,
+        trims=buckets.voucher.trims() if buckets else {},
         weights={name: tensor_place(t) for name, t in named.items() if isinstance(t, torch.Tensor)},
-        in_training=unsteady and bool(getattr(model, "training", False)),
+        in_training=bool(getattr(model, "training", False)),
     )
+    if not saved.variants:
+        raise ArchiveError(
+            f"Cannot save {main.parameters.name}: each of its parts that was compiled has been "
+            "replaced since. Call them again, then save."
+        )
+    unsteady = any(trace.generators or trace.changes_model for _, trace in saved.variants)
+    return saved if unsteady else dataclasses.replace(saved, in_training=False)
+
+
+def _is_quantized(options: Options) -> bool:
+    return isinstance(options.precision, Int8) or options.precision == "int8"
+
+
+def _current_parts(pipeline: Pipeline) -> dict[str, Engine]:
+    """Return the engines of the methods and submodules that the model still has."""
+    subject, parts = pipeline.engine.subject, pipeline.parts
+    if subject.parts:
+        return {path: parts.engine(path, None) for path in subject.parts}
+
+    def stands(path: str, engine: Engine) -> bool:
+        try:
+            return bool(real(operator.attrgetter(path)(subject.model)) == engine.subject.model)
+        except AttributeError:
+            return False
+
+    return {path: engine for path, engine in parts.engines().items() if stands(path, engine)}
+
+
+def _callee(engine: Engine, rounded: list[Weights]) -> Callee:
+    engine.stock(engine.cache)
+    quantized = _is_quantized(engine.options)
+    variants = [
+        (variant.conditions, _in_int8(variant, engine, rounded) if quantized else variant.trace)
+        for variant in _current_variants(engine)
+    ]
+    return Callee(engine.subject.parameters, variants)
 
 
 def _current_variants(engine: Engine) -> list[Variant]:
@@ -59,11 +96,18 @@ def _current_variants(engine: Engine) -> list[Variant]:
     return found
 
 
-def _in_int8(variant: Variant, engine: Engine) -> Trace:
+def _in_int8(variant: Variant, engine: Engine, rounded: list[Weights]) -> Trace:
     from structio.runtime.quantized import Rounding
 
     trace, calibrated = variant.trace, isinstance(engine.options.precision, Int8)
+    if calibrated and trace.program.dynamic:
+        raise ArchiveError(
+            f"Cannot save {engine.subject.parameters.name}: Int8(samples) quantizes each shape by "
+            "itself, and here sizes or numbers vary, by Options(dynamic=...) or with a tensor's "
+            'values. Use precision="int8", which is saved for every size.'
+        )
     source: Any = variant.executable if calibrated else Rounding(trace.program)
-    program, parts = source.lowered(Weights(variant.weight_tensors(), engine.cache.store))
+    rounded.append(Weights(variant.weight_tensors(), engine.cache.store))
+    program, parts = source.lowered(rounded[-1])
     weights = [trace.weights[part] if isinstance(part, int) else part for part in parts]
     return dataclasses.replace(trace, program=program, weights=weights)

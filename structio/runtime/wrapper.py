@@ -14,6 +14,7 @@ from structio.poptorch_names import OMITTED_METHODS, refuse_name
 from structio.runtime.compiler import Traced, traced_program
 from structio.runtime.engine import Engine
 from structio.runtime.pipeline.stages import Pipeline
+from structio.runtime.stored_parts import StoredPart
 from structio.state.readers import READERS, Reader
 
 if TYPE_CHECKING:
@@ -198,6 +199,8 @@ class CompiledModel(Generic[P, R]):
             raise AttributeError(name)
         if name == "__signature__":
             return self._engine.subject.parameters.signature
+        if self._engine.subject.parts and StoredPart.exists(self._pipeline.parts, name):
+            return StoredPart(self._pipeline.parts, name)
         if name in OMITTED_METHODS and not hasattr(self.model, name):
             refuse_name("The wrapper", name, OMITTED_METHODS)
         value = getattr(self.model, name)

@@ -324,8 +324,8 @@ def test_foreign_newer_and_absent_files_are_told_apart(path):
     torch.save({"a": randn(2)}, path)
     with pytest.raises(ArchiveError, match="not a structio archive"):
         structio.load(path)
-    path.write_bytes(b"STRUCTIO\2\0\0\0" + VERSION_1.read_bytes()[12:])
-    with pytest.raises(ArchiveError, match="format version 2"):
+    path.write_bytes(b"STRUCTIO\3\0\0\0" + VERSION_1.read_bytes()[12:])
+    with pytest.raises(ArchiveError, match="format version 3"):
         structio.load(path)
 
 

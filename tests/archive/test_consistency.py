@@ -45,6 +45,23 @@ def buckets():
     return nn.Linear(5, 3), options, lambda: (torch.arange(15.0).view(3, 5),)
 
 
+def varying():
+    def body(m, x, n, scale):
+        y = m.layer(x).flatten() * scale
+        return y.nonzero(), y[1:n], y, x.shape[0] + n, x.t()
+
+    return (
+        Fn(body, layer=nn.Linear(3, 2)),
+        Options(dynamic=True),
+        lambda: (torch.ones(4, 3), 3, 0.5),
+    )
+
+
+def declared():
+    options = Options(dynamic={"input": {0: torch.export.Dim("rows", max=9)}})
+    return nn.Linear(3, 2), options, lambda: (torch.arange(15.0).view(3, 5).t(),)
+
+
 def fields(value, path=()):
     if path:
         yield path, value
@@ -97,7 +114,9 @@ def only_describes(path):
     return bool({"shape", "dtype", "device", "weight_count", "blocks", "layouts"} & {*path})
 
 
-@pytest.mark.parametrize("case", [structures, buckets])
+@pytest.mark.parametrize(
+    "case", [structures, buckets, pytest.param(varying, marks=pytest.mark.slow), declared]
+)
 @pytest.mark.parametrize("tries", [1, pytest.param(99, marks=pytest.mark.slow)])
 def test_no_field_gives_a_raw_error_or_misleads_an_executor(case, tries, tmp_path):
     torch.manual_seed(0)

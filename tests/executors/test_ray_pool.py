@@ -108,6 +108,21 @@ def test_replicas_are_processes_that_get_each_weight_once_and_end_with_the_wrapp
     assert not any(map(alive, workers))
 
 
+def test_a_dynamic_program_is_sent_once_if_the_workers_executor_takes_sizes(tmp_path):
+    layer, inner = nn.Linear(3, 2), Logging(tmp_path)
+
+    def model(x):
+        return layer(x).reshape(x.shape[0] * 2) / x.shape[0], x.shape[0] + 1
+
+    rows = {"x": {0: 2 * torch.export.Dim("half")}}
+    for inner.takes_sizes, compiles in ((True, 1), (False, 3)):
+        (tmp_path / "log").write_text("")
+        with structio.inferenceModel(model, Options(Ray(inner), dynamic=rows)) as compiled:
+            for x in (randn(4, 3), randn(6, 3), randn(10, 3)):
+                torch.testing.assert_close(compiled(x), model(x))
+        assert len(inner.events("compile")) == compiles
+
+
 def test_a_worker_that_dies_during_a_call_is_replaced_and_effects_happen_once(tmp_path, capsys):
     inner, layer = Logging(tmp_path), nn.Linear(2, 2)
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from structio.dims import declared_sizes
 from structio.errors import DeviceError, Error
 from structio.executors.host import Host
 from structio.executors.protocol import Context, Executable, Executor, Run, trait
@@ -64,6 +65,14 @@ class Ray:
     def int8_weight_limit(self) -> int:
         return int(trait(self._inner(), "int8_weight_limit"))
 
+    @property
+    def takes_sizes(self) -> bool:
+        return bool(trait(self._inner(), "takes_sizes"))
+
+    @property
+    def approximate(self) -> bool:
+        return bool(trait(self._inner(), "approximate"))
+
     def compile(self, program: Program, context: Context) -> Executable:
         if self not in context.shared:
             context.shared[self] = _Pool(self, _for_workers(context.options, self._inner()))
@@ -88,7 +97,13 @@ def _for_workers(options: Options, executor: Executor) -> Options:
     # A worker's current folder is another, and it is given programs that are already quantized.
     folder = options.cache_dir and os.fspath(Path(options.cache_dir).expanduser().absolute())
     precision = None if isinstance(options.precision, Int8) else options.precision
-    return dataclasses.replace(options, executor=executor, cache_dir=folder, precision=precision)
+    # torch cannot pickle every `Dim`.
+    dynamic = (
+        options.dynamic if isinstance(options.dynamic, bool) else declared_sizes(options.dynamic)
+    )
+    return dataclasses.replace(
+        options, executor=executor, cache_dir=folder, precision=precision, dynamic=dynamic
+    )
 
 
 class _Ticket:
