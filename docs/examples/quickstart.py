@@ -1,8 +1,12 @@
 """Wrap a model, call it with nested arguments, and get its own output type back."""
 
+import warnings
 from dataclasses import dataclass
 
-import torch
+with warnings.catch_warnings():
+    # torch warns on import if NumPy is not installed. Neither it nor structio needs NumPy.
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")
+    import torch
 
 import structio
 
