@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import weakref
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -101,8 +102,13 @@ class VariantBuilder:
             compile_fixed = functools.partial(self._compile, context)
             check = functools.partial(self._prove, context)
             return Specialised(program, compile_fixed, check, trace.generators)
+        precision = context.options.precision
         # Calibration tells apart programs that the fingerprint does not: by their source lines.
-        for variant in () if isinstance(context.options.precision, Int8) else cache.variants():
+        peers = context.shared.setdefault(VariantBuilder, weakref.WeakSet())
+        peers.add(cache)
+        alike = [peer for peer in peers if peer.context.options.precision is precision]
+        held = (variant for peer in alike for variant in peer.variants())
+        for variant in () if isinstance(precision, Int8) else held:
             other = variant.requirements.rest
             if len(other.graph.nodes) == size and other.fingerprint == program.fingerprint:
                 return variant.executable

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from structio.errors import Error, Mismatch, SignatureError, TraceError
 from structio.executors.protocol import Context
@@ -35,6 +36,12 @@ class Family:
     variants: list[Variant] = field(default_factory=list)
     #: Whether its traces follow numbers and sizes that vary.
     varying: bool = False
+    #: What answers its calls in place of the variants, once the module has been split.
+    instead: Callable[..., Any] | None = None
+
+    def count_alike(self, cause: Cause) -> int:
+        """Count the first variant, and those that were traced for this cause."""
+        return sum(v.cause is None or v.cause.subject == cause.subject for v in self.variants)
 
     def has_other_weights(self, trace: Trace) -> bool:
         """Whether a trace uses weights that no variant does, as another adapter's would."""
@@ -48,8 +55,7 @@ class Family:
     def check_room(self, name: str, cause: Cause | None, dynamic: bool) -> None:
         if cause is None or (dynamic and cause.hurdle is Hurdle.SIZES):
             return
-        alike = sum(v.cause is None or v.cause.subject == cause.subject for v in self.variants)
-        if alike >= MAX_VARIANTS_PER_CAUSE:
+        if self.count_alike(cause) >= MAX_VARIANTS_PER_CAUSE:
             raise TraceError(
                 f"{name} has been traced {MAX_VARIANTS_PER_CAUSE} times for these arguments, and "
                 f"would be again, because {cause}.\n{cause.remedy}"
@@ -131,6 +137,11 @@ class Cache:
             family.variants.remove(variant)
             if not family.variants and self.limit is None:
                 self.families.remove(family)
+
+    def retire(self, family: Family) -> None:
+        """Have the calls of a family take the slow path."""
+        retired = {entry for variant in family.variants for entry in self.entries[variant]}
+        self.fast = tuple(entry for entry in self.fast if entry not in retired)
 
     def keep(self, variant: Variant, entry: Entry) -> None:
         if variant in self.entries:

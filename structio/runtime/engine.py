@@ -45,13 +45,14 @@ _REMEDY = (
     "or allow more with Options(max_signatures=...)."
 )
 #: A trace costs at least as much as this many compiled calls save.
-_CALLS_PER_TRACE = 10
+CALLS_PER_TRACE = 10
 #: Fewer traces than this are what starting up takes.
 _MANY_TRACES = 10
 _NEW_SIGNATURES = {
     False: "the arguments are new. If their sizes or numbers vary, use Options(dynamic=True).",
     True: "the arguments are new in more than their sizes. Pass the same structure each time.",
 }
+_SPLIT = "This call would run the model's Python, with its submodules compiled, because"
 _STORED_REMEDY = "It was loaded from a file. Compile the original for these too, and save."
 
 
@@ -92,6 +93,10 @@ class Engine:
         )
         #: Held while tracing, and while running a variant that changes the model.
         self.lock: threading.RLock = main.lock if main else threading.RLock()
+        #: Told of each family that has gained a variant. It may set the family's `instead`.
+        self.on_variant: Callable[[Family], None] = lambda family: None
+        #: The calls that it has traced for. `counts` has those of the other parts too.
+        self._traces = 0
         self.destroy()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -129,10 +134,15 @@ class Engine:
                     held.enter_context(self.lock)
                     cache = self.cache
                     search = self._search(cache, call, failures)
+                    if instead := search.family.instead:
+                        cache.retire(search.family)
+                        break
                     if (variant := search.variant) is None:
                         with self._unless_refused(cache, call):
                             variant, outputs = self._add_variant(cache, call, search, failures)
-                        self._warn_of_waste(variant.cause)
+                        self.on_variant(search.family)
+                        if not search.family.instead:
+                            self._warn_of_waste(variant.cause)
                         held.enter_context(variant.answering(outputs))
                         traced = True
                     else:
@@ -144,10 +154,13 @@ class Engine:
             if result is not MISS:
                 self.counts.misses += traced
                 return result
-        raise Error(
-            f"The arguments or the state of {self.subject.parameters.name} change each time that "
-            "they are looked at. A parser must yield alike tensors for one object every time."
-        )
+        else:
+            raise Error(
+                f"The arguments or the state of {self.subject.parameters.name} change each time "
+                "that they are looked at. A parser must yield alike tensors for one object every "
+                "time."
+            )
+        return instead(*args, **kwargs)
 
     def _unless_refused(self, cache: Cache, call: Call) -> contextlib.AbstractContextManager[None]:
         if self.options.fallback is None:
@@ -156,8 +169,9 @@ class Engine:
 
     def _warn_of_waste(self, cause: Cause | None) -> None:
         counts = self.counts
-        often = counts.runs < counts.misses * _CALLS_PER_TRACE
-        if counts.warned or counts.misses + 1 < _MANY_TRACES or not often or self.options.buckets:
+        self._traces += 1
+        often = counts.runs < counts.misses * CALLS_PER_TRACE
+        if counts.warned or self._traces < _MANY_TRACES or not often or self.options.buckets:
             return
         counts.warned = True
         reason = f"{cause}. {cause.remedy}" if cause else _NEW_SIGNATURES[self.dynamic]
@@ -200,7 +214,7 @@ class Engine:
         failed = {failure.variant for failure in failures}
         causes = []
         for variant in sorted(family.variants, key=lambda variant: -variant.used):
-            if variant not in failed:
+            if variant not in failed and not family.instead:
                 cause = variant.objection(call, conditions)
                 if cause is None:
                     return _Search(conditions, family, variant, None)
@@ -282,6 +296,8 @@ class Engine:
             with self.lock:
                 cache = self.cache
                 search = self._search(cache, self.bind(args, kwargs), ())
+                if search.family.instead:
+                    return f"{_SPLIT} {search.family.variants[-1].cause} too often."
                 if search.variant is None:
                     if not _is_state(search.cause):
                         search.family.check_room(name, search.cause, self.dynamic)

@@ -62,11 +62,13 @@ def diagnose(trace: Trace, failures: Sequence[Rejected]) -> Cause | Rejected:
             check, expected = max(old, new, key=len)[position]
     if check.target is CHECK_THAT:
         return size_cause(check)
-    where = _lines([check])
+    where, module = _lines([check]), origin_of(check).module
     if isinstance(expected, torch.Tensor):
         hurdle = Hurdle.BRANCH if expected.dtype is torch.bool else Hurdle.VALUES
-        return Cause(hurdle, f"the value that Python reads at {where}", "differs", _VALUE_REMEDY)
-    return Cause(Hurdle.VALUES, f"the data-dependent shape at {where}", "differs", _SHAPE_REMEDY)
+        subject = f"the value that Python reads at {where}"
+        return Cause(hurdle, subject, "differs", _VALUE_REMEDY, module)
+    subject = f"the data-dependent shape at {where}"
+    return Cause(Hurdle.VALUES, subject, "differs", _SHAPE_REMEDY, module)
 
 
 def _lines(checks: Iterable[fx.Node]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from structio.runtime.twins import Twins, real
+from structio.runtime.twins import real
 from structio.runtime.wrapper import CompiledModel, P, R
 
 
@@ -29,10 +29,7 @@ class CompiledModule(CompiledModel[P, R], torch.nn.Module):
         return object.__getattribute__(self, name)
 
     def _member(self, name: str, value: Any) -> Any:
-        parts = self._pipeline.parts
-        if "twins" not in vars(self):
-            vars(self)["twins"] = Twins(parts, self._pipeline.call)
-        twins: Twins = vars(self)["twins"]
+        parts, twins = self._pipeline.parts, self._pipeline.twins
         if name in parts.named or not inspect.ismethod(value):
             return twins.member(name, value, automatic=False)
         # A model may hand on the method of a submodule, as wrappers of models do.

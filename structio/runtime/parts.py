@@ -42,6 +42,8 @@ class Parts:
             precision=None if isinstance(options.precision, Int8) else options.precision,
         )
         self._held: dict[str, _Part] = {}
+        #: Told of each new part's engine, path and callee.
+        self.on_part: Callable[[Engine, str, Any], None] = lambda engine, path, callee: None
         for path in self.named if isinstance(subject, LiveModel) else ():
             _check_path(subject.model, path)
 
@@ -68,6 +70,7 @@ class Parts:
                 part = self._held.get(path)
                 if part is None or part.callee != callee:
                     engine = Engine(self._subject(path, callee), self._options, _PART, self._main)
+                    self.on_part(engine, path, callee)
                     call = self._surround(engine, engine.call)
                     part = self._held[path] = _Part(callee, engine, call)
         return part

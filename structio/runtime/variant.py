@@ -203,14 +203,14 @@ def size_cause(check: fx.Node) -> Cause:
     origin = origin_of(check)
     where = f"{origin.file}:{origin.line}" if origin.line else origin.file
     if fixes_number(check):
-        return Cause(
-            Hurdle.SIZES, f"the size or number that is fixed at {where}", "differs", _FIXED_REMEDY
-        )
+        subject = f"the size or number that is fixed at {where}"
+        return Cause(Hurdle.SIZES, subject, "differs", _FIXED_REMEDY, origin.module)
     return Cause(
         Hurdle.SIZES,
         f"the test of a size or number at {where}",
         "has another outcome",
         _TEST_REMEDY,
+        origin.module,
     )
 
 

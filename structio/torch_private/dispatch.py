@@ -42,6 +42,7 @@ HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 COMPILE_WRAPPER = "torch._dynamo.eval_frame", "compile_wrapper"
 #: Where a module keeps what it offers as attributes.
 MODULE_MEMBERS = frozenset({"_modules", "_parameters", "_buffers"})
+SUBMODULES = "_modules"
 #: A module's own bookkeeping that no forward pass depends on, or that changes only with its hooks.
 MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())).difference(
     MODULE_MEMBERS, {"training", *HOOK_TABLES}

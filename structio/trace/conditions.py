@@ -40,6 +40,8 @@ class Cause(NamedTuple):
     subject: str
     detail: str
     remedy: str
+    #: For a check, the path of the module that made it.
+    module: str = ""
 
     def __str__(self) -> str:
         return f"{self.subject} {self.detail}"

@@ -140,6 +140,10 @@ class _Walk:
         if self.find and parse and (found := self.find(value)) is not None:
             self.nodes.append(Node(_REFERENCE, found))
             return
+        if lenient and parse and not (parser or self.find) and self._is_all_sealed(value):
+            # Its length would set apart calls that the model cannot tell apart.
+            self.nodes.append(Node(registered_form(cls, kinds.SEALED), value))
+            return
         if parser:
             children = [*tensors_of(parser, value), value]
             node = Node(form, parser, None, len(children))
@@ -175,6 +179,15 @@ class _Walk:
                 child, loose or (root and self.lenient(position)), child is not value or not parser
             )
         del self.trail[id(value), parse]
+
+    def _is_all_sealed(self, value: Any) -> bool:
+        """Whether a value is a list of objects that cannot be taken apart."""
+
+        def is_sealed(item: Any) -> bool:
+            opaque = form_of(item, self.namespace).kind is kinds.SEALED
+            return opaque and not parser_for(type(item)) and not isinstance(item, weak.CLASSES)
+
+        return type(value) is list and bool(value) and all(map(is_sealed, value))
 
     def _note_repeat(self, value: Any, index: int) -> None:
         if (first := self.first.setdefault(id(value), index)) != index:

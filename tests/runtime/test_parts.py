@@ -129,3 +129,34 @@ def test_generation_takes_few_traces(name):
         assert torch.equal(*results)
     assert compiled.cache_info().traces <= 8
     assert compiled.cache_info().hits > 35
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(3))
+        self.named = nn.ModuleDict({"first": self.layers[0], "last": nn.Linear(2, 2)})
+
+    def walk(self, x):
+        for layer in (*self.layers[:2], self.layers[-1], *self.named.values()):
+            x = layer(x)
+        return x, self.named["first"] is self.layers[0]
+
+    def surgery(self):
+        self.layers.append(nn.Sequential(self.get_submodule("layers.0"), self.layers[1]))
+        self.layers.insert(0, self.named.pop("last"))
+        del self.layers[2]
+
+
+def test_layers_in_containers_run_compiled():
+    model = Stack()
+    compiled = inferenceModel(model, Options(dynamic=True))
+    assert_same(compiled.walk(x := randn(2)), model.walk(x))
+    assert compiled.cache_info()[:3] == (1, 4, 1)
+
+
+def test_surgery_through_a_method_leaves_no_stand_in():
+    model = Stack()
+    inferenceModel(model, Options(dynamic=True)).surgery()
+    assert len(model.layers) == 4
+    assert all(type(m) is m.__class__ for _, m in model.named_modules(remove_duplicate=False))

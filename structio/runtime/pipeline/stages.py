@@ -14,12 +14,13 @@ import torch
 from structio.errors import DeviceError, Error
 from structio.executors.protocol import extras_of
 from structio.ops.hints import tracing
-from structio.options import Options
+from structio.options import Int8, Options
 from structio.runtime.engine import Demands, Engine
 from structio.runtime.fallback import falling_back
 from structio.runtime.parts import Parts
 from structio.runtime.pipeline import batching, buckets
 from structio.runtime.subject import Subject
+from structio.runtime.twins import Twins
 from structio.runtime.variant import Variant
 
 Args = Sequence[Any]
@@ -56,6 +57,10 @@ class Pipeline:
         surround = functools.partial(_surrounded, stream)
         self.call = surround(engine, self.call)
         self.parts = Parts(engine, surround)
+        self.twins = Twins(self.parts, self.call)
+        # Each of these stages, and calibration, has to see the call as one program.
+        if not (splits or options.buckets or stream or isinstance(options.precision, Int8)):
+            self.twins.allow_splits(engine)
 
     def engines(self) -> list[Engine]:
         return [self.engine, *self.parts.engines().values()]
@@ -83,11 +88,17 @@ class Pipeline:
     def destroy(self) -> None:
         self.engine.destroy()
         self.parts.destroy()
+        self.twins.splits.forget()
         if self.buckets:
             self.buckets.reset()
 
     def report(self) -> Any:
         """Add up the reports of the executables that the latest call ran on its first replica."""
+        if any(family.instead for family in self.engine.cache.families):
+            raise DeviceError(
+                "The model has been split, so no one report covers a call. Wrap it without "
+                "Options(dynamic=True), or wrap the submodule that you want a report of."
+            )
         latest = max(reversed(self.variants()), key=operator.attrgetter("used"))
         steps = [latest] * self.options.device_iterations
         if self.batching and self.batching.latest:

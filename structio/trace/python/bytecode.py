@@ -86,6 +86,20 @@ def usage_of(code: CodeType, module: str) -> Usage:
     )
 
 
+def tests_exact_types(code: CodeType) -> bool:
+    """Whether code may use `type(x)` or `id(x)` for more than a name."""
+    body = body_of(code)
+    calls = (
+        at for at, chain in body.callees.items() if body.steps[chain.first].value in ("type", "id")
+    )
+    uses = (use for at in calls for use, _ in body.users(at))
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return any(map(tests_exact_types, inner)) or any(
+        use is None or not body.steps[use].op.startswith((*_ATTRIBUTE_LOADS, "FORMAT_"))
+        for use in uses
+    )
+
+
 def _only_appends(following: list[dis.Instruction]) -> bool:
     """Whether what was just loaded goes on as `.append`, `.extend` or `[key].append`."""
     if len(following) == 3 and (
