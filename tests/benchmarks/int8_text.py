@@ -141,7 +141,8 @@ def speed(name, executors, folder):
     runs = {executor: in_int8(model, executor) for executor in executors}
     if name in GENERATORS:
         prompt = tokenizer(SENTENCES[0], return_tensors="pt")
-        settings = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False, **prompt}
+        model.generation_config.eos_token_id = None  # So that every rival writes 32 tokens.
+        settings = {"max_new_tokens": 32, "do_sample": False, **prompt}
         calls = {
             k: partial(run.generate, **settings) for k, run in {"eager": model, **runs}.items()
         }
