@@ -23,6 +23,9 @@ from structio.tree.structure import Structure
 
 #: Names whose modules are imported on first use, to keep `import structio` quick.
 _DEFERRED = {
+    "export": "structio.exporting",
+    "Exported": "structio.exporting",
+    "ExecuTorch": "structio.executors.executorch_runtime",
     "load": "structio.runtime.loading",
     "Host": "structio.executors.host",
     "measure": "structio.runtime.measuring",
@@ -36,11 +39,13 @@ _DEFERRED = {
 
 if TYPE_CHECKING:
     from structio import testing
+    from structio.executors.executorch_runtime import ExecuTorch
     from structio.executors.host import Host
     from structio.executors.onnx_runtime import OnnxRuntime
     from structio.executors.ray_pool import Ray
     from structio.executors.simulator import Profile, Simulator
     from structio.executors.torch_compile import TorchCompile
+    from structio.exporting import Exported, export
     from structio.report.report import Report
     from structio.runtime.loading import load
     from structio.runtime.measuring import measure
@@ -63,8 +68,10 @@ __all__ = [
     "Context",
     "DeviceError",
     "Error",
+    "ExecuTorch",
     "Executable",
     "Executor",
+    "Exported",
     "Host",
     "ICustomArgParser",
     "Int8",
@@ -86,6 +93,7 @@ __all__ = [
     "cond",
     "dynamic_slice",
     "dynamic_update",
+    "export",
     "flatten",
     "for_loop",
     "inferenceModel",

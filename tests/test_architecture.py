@@ -23,7 +23,7 @@ LAYERS = [
     {"quantize", "archive"},
     {"executors"},
     {"runtime"},
-    {"export"},
+    {"exporting"},
     {"testing"},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}

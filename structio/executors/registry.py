@@ -17,6 +17,7 @@ _SHIPPED = {
     "simulator": "structio.executors.simulator:Simulator",
     "onnxruntime": "structio.executors.onnx_runtime:OnnxRuntime",
     "inductor": "structio.executors.torch_compile:TorchCompile",
+    "executorch": "structio.executors.executorch_runtime:ExecuTorch",
     "ray": "structio.executors.ray_pool:Ray",
 }
 _registered: dict[str, Callable[[], Executor]] = {}

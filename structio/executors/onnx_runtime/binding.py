@@ -76,7 +76,7 @@ def generate_run(
         add("made = binding.get_outputs()")
     for position, (name, spec) in enumerate(outputs.items()):
         if varies(spec):
-            add(f"{name} = {bind(_copy)}(made[{position}], {bind(blanks[name], 'blank')})")
+            add(f"{name} = {bind(copy_of)}(made[{position}], {bind(blanks[name], 'blank')})")
     add(f"return [{', '.join(outputs)}]")
     return source.define("run_session", ", ".join(inputs))
 
@@ -91,7 +91,7 @@ def _device(device: torch.device) -> Any:
     return native(getattr(native, device.type)(), native.default_memory(), device.index or 0)
 
 
-def _copy(value: Any, blank: torch.Tensor) -> torch.Tensor:
+def copy_of(value: Any, blank: torch.Tensor) -> torch.Tensor:
     """Move a result whose shape only the run could tell into memory that torch owns."""
     tensor = blank.new_empty(value.shape(), device=_CPU)
     if size := tensor.nbytes:

@@ -1,0 +1,121 @@
+"""Make an exported program's assertions survive ExecuTorch, which drops them.
+
+Each becomes a flag, and one output is read from a table of one row, at the row that the flags
+give. If any is raised there is no such row, and the run fails.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from structio.torch_private.exporting import ASSERT_NUMBER, ASSERT_TENSOR, add_call, fake_mode_of
+
+aten = torch.ops.aten
+
+Add = Callable[..., fx.Node]
+
+#: The runtime lacks some of these for numbers.
+_COMPARISONS = {
+    getattr(operator, name): getattr(aten, name).Tensor for name in "eq ne lt le gt ge".split()
+}
+_CONNECTIVES: dict[object, Any] = {
+    operator.and_: aten.logical_and.default,
+    operator.or_: aten.logical_or.default,
+    torch.sym_not: aten.logical_not.default,
+}
+
+
+def keep_assertions(exported: torch.export.ExportedProgram) -> None:
+    graph = exported.graph
+    end, placeholders = graph.output_node(), graph.find_nodes(op="placeholder")
+    mode, made = fake_mode_of(placeholders), dict[str, fx.Node]()
+
+    def add(target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        if (key := f"{target}{args}{kwargs}") not in made:
+            made[key] = add_call(graph, mode, target, *args, **kwargs)
+        return made[key]
+
+    with graph.inserting_before(end):
+        truths = list(_bounds(add, placeholders, exported.range_constraints))
+        for node in [n for n in graph.nodes if n.target in (ASSERT_NUMBER, ASSERT_TENSOR)]:
+            if node.args[0] is not True:
+                truths.append(_as_tensor(add, node.args[0]))
+            graph.erase_node(node)
+        if not truths:
+            return
+        holds = functools.reduce(
+            functools.partial(add, aten.logical_and.default), dict.fromkeys(truths)
+        )
+        row = add(aten.to.dtype, add(aten.logical_not.default, holds), torch.int64)
+        outputs: Any = list(end.args[0])
+        position = min(range(len(outputs)), key=lambda i: _cost(outputs[i]))
+        table = add(aten.unsqueeze.default, outputs[position], 0)
+        read = add(aten.index_select.default, table, 0, add(aten.reshape.default, row, [1]))
+        outputs[position] = add(aten.squeeze.dims, read, [0])
+    end.args = (tuple(outputs),)
+    exported.graph_signature.output_specs[position].arg.name = outputs[position].name
+    graph.eliminate_dead_code()
+    exported.graph_module.recompile()
+
+
+def _cost(node: fx.Node) -> float:
+    """Prefer a small output to copy, and one that is never empty."""
+    count = node.meta["val"].numel()
+    return (count or float("inf")) if isinstance(count, int) else 2.0**64
+
+
+def _as_tensor(add: Add, value: Any) -> fx.Node:
+    example = value.meta["val"] if isinstance(value, fx.Node) else value
+    if isinstance(example, torch.Tensor):
+        return add(aten.reshape.default, value, [])
+    target = getattr(value, "target", None)
+    if function := _COMPARISONS.get(target) or _CONNECTIVES.get(target):
+        return add(function, *(_as_tensor(add, operand) for operand in value.args))
+    if isinstance(example, bool | torch.SymBool):
+        return add(aten.scalar_tensor.default, value, dtype=torch.bool)
+    real = isinstance(example, float | torch.SymFloat)
+    return add(aten.scalar_tensor.default, value, dtype=torch.float64 if real else torch.int64)
+
+
+def _bounds(add: Add, placeholders: list[fx.Node], ranges: Any) -> Iterator[fx.Node]:
+    """Yield what the exporter assumed of the inputs' sizes. The runtime checks only their bytes."""
+    known: dict[Any, fx.Node] = {}
+    for node in placeholders:
+        for dim, size in enumerate(getattr(node.meta["val"], "shape", ())):
+            if isinstance(size, int):
+                continue
+            expression = size.node.expr
+            if expression.is_Symbol and expression not in known:
+                known[expression] = _as_tensor(add, add(aten.sym_size.int, node, dim))
+                continue
+            actual = _measure(add, node, dim)
+            offset, rest = expression.as_coeff_Add()
+            left = add(aten.sub.Tensor, actual, int(offset))
+            terms = rest.as_coefficients_dict() if rest else {}
+            for symbol, scale in sorted(terms.items(), key=lambda term: term[0] not in known):
+                if symbol not in known:
+                    known[symbol] = add(
+                        aten.div.Tensor_mode, left, int(scale), rounding_mode="floor"
+                    )
+                left = add(aten.sub.Tensor, left, add(aten.mul.Tensor, known[symbol], int(scale)))
+            yield add(aten.eq.Scalar, left, 0)
+    for symbol in filter(ranges.__contains__, known):
+        yield add(aten.ge.Scalar, known[symbol], int(ranges[symbol].lower))
+        yield add(aten.le.Scalar, known[symbol], int(ranges[symbol].upper))
+
+
+def _measure(add: Add, node: fx.Node, dim: int) -> fx.Node:
+    """Count along a dimension. Asked for its size, the exporter would answer with another's."""
+    shape = node.meta["val"].shape
+    others = [other for other in range(len(shape)) if other != dim]
+    for other in others:
+        if isinstance(shape[other], int) and shape[other] > 1:
+            node = add(aten.slice.Tensor, node, other, 0, 1)
+    node = add(aten.ne.Scalar, node, 0)
+    node = add(aten.any.dims, node, others) if others else node
+    ones = add(aten.logical_or.default, node, add(aten.logical_not.default, node))
+    return add(aten.sum.dim_IntList, ones, [0], dtype=torch.int64)

@@ -1,0 +1,121 @@
+"""Lower each stage of a program to an ExecuTorch file, and run that."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from structio.errors import DeviceError, Error
+from structio.executors.disk_cache import DiskCache
+from structio.executors.executorch_runtime import nans
+from structio.executors.executorch_runtime.lowering import File, lower
+from structio.executors.executorch_runtime.method import can_run, load_method, load_runtime
+from structio.executors.portable import Alarmed
+from structio.executors.protocol import Context, Executable, Run
+from structio.executors.staging import BindStage, Stage, Staged, add_guards, needs_host
+from structio.program import Program, spec_of
+from structio.state.weights import Weights
+from structio.torch_private.operators import Operator, schema_of
+
+#: The runtime has no kernel to sort with, and others order equal elements in their own way.
+_ORDERING = ("aten::topk", "aten::kthvalue", "aten::sort", "aten::argsort")
+
+
+@dataclass(frozen=True, eq=False)
+class ExecuTorch:
+    """Runs programs on the ExecuTorch runtime."""
+
+    #: Each hands the operations that it can to a back end, and the runtime's portable kernels take
+    #: the rest. By default, XNNPACK's.
+    partitioners: Sequence[Any] | None = None
+    _: KW_ONLY
+    #: Further operations that torch runs between files: "namespace::name", or a whole namespace.
+    host_operations: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        names = self.host_operations
+        object.__setattr__(
+            self, "host_operations", (names,) if isinstance(names, str) else (*names,)
+        )
+        if (given := self.partitioners) is not None:
+            given = (*given,) if isinstance(given, list | tuple) else (given,)
+            if any(isinstance(x, type) or not hasattr(x, "partition") for x in given):
+                raise Error(f"partitioners takes a list of ExecuTorch's partitioners: {given!r}.")
+            object.__setattr__(self, "partitioners", given)
+
+    def compile(self, program: Program, context: Context) -> Executable:
+        load_runtime()
+        compile_stage = functools.partial(self._compile_stage, DiskCache.of(context))
+        return Staged(add_guards(program, self._on_host), compile_stage, self._on_host)
+
+    def _on_host(self, node: fx.Node) -> bool:
+        if not isinstance(node.target, Operator):
+            return False
+        chosen = {"torchvision", *_ORDERING, *self.host_operations}
+        names = node.target.namespace, schema_of(node.target).name
+        return needs_host(node) or not chosen.isdisjoint(names)
+
+    def _compile_stage(self, cache: DiskCache, stage: Stage) -> BindStage:
+        def bind(weights: Weights) -> Run:
+            # A file holds its weights, so new ones need a new file.
+            tensors = [weights[index] for index in stage.weights]
+            portable = functools.cache(lambda: _load(cache, stage.program, tensors, ()))
+            if self.partitioners == () or not nans.are_finite(stage.program, tensors):
+                return portable()
+            program, watched = nans.with_watch(stage.program)
+            run = _load(cache, program, tensors, self.partitioners)
+
+            def careful(*inputs: Tensor) -> Sequence[Tensor]:
+                *outputs, suspect = run(*inputs)
+                return portable()(*inputs) if suspect else outputs
+
+            return careful if watched else run
+
+        return bind
+
+
+def _load(
+    cache: DiskCache, program: Program, weights: list[Tensor], partitioners: Sequence[Any] | None
+) -> Run:
+    def build() -> bytes:
+        examples = [torch.zeros(s.shape, dtype=s.dtype) for s in map(spec_of, program.inputs)]
+        return lower(Alarmed(program, []), weights, examples, partitioners).to_bytes()
+
+    described = None if partitioners is None else _described(partitioners, set())
+    key = ("executorch", _versions(), program, weights, described)
+    file = File.from_bytes(cache.fetch(key, build))
+    if not can_run(file.backends):
+        raise DeviceError(
+            f"This build of ExecuTorch cannot run {', '.join(file.backends)}. To get a file for a "
+            'device that can, use structio.export(compiled, ...).save("model.pte").'
+        )
+    return load_method(file.data)
+
+
+def _described(value: Any, within: set[int]) -> Any:
+    """Describe a partitioner's settings for a cache key. An address matches no later process."""
+    if isinstance(value, type):
+        return value.__module__, value.__qualname__
+    if id(value) in within:
+        return None
+    inner = functools.partial(_described, within=within | {id(value)})
+    if isinstance(value, list | tuple | dict):
+        return [*map(inner, value.items() if isinstance(value, dict) else value)]
+    plain = type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__")
+    return (inner(type(value)), inner(vars(value))) if plain else repr(value)
+
+
+@functools.cache
+def _versions() -> tuple[str, ...]:
+    """Name all the code that a file depends on."""
+    digest, here = hashlib.sha256(), Path(__file__).parent
+    for folder in (here, here.with_name("portable"), here.parent.with_name("ops")):
+        for path in sorted(folder.glob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest(), str(torch.__version__), metadata.version("executorch")

@@ -1,0 +1,153 @@
+"""From a program and its weights to the bytes of a `.pte` file."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from structio.errors import DeviceError, Error, import_extra
+from structio.executors.executorch_runtime.assertions import keep_assertions
+from structio.executors.executorch_runtime.method import load_method, load_runtime
+from structio.executors.executorch_runtime.quantized import with_conversions
+from structio.executors.portable import Alarmed, to_exported_program
+from structio.executors.portable.torch_export import first_line
+from structio.executors.staging.modules import compiling
+from structio.executors.staging.split import single_operations
+from structio.program import Program, TensorSpec, has_side_effect, origin_of, passes, spec_of
+from structio.program.passes.editing import Editor
+from structio.program.sizes import is_number
+from structio.torch_private.exporting import any_size
+
+aten = torch.ops.aten
+
+_XNNPACK = "executorch.backends.xnnpack"
+
+
+class File(NamedTuple):
+    #: The back ends that parts of it are handed to.
+    backends: tuple[str, ...]
+    data: bytes
+
+    def to_bytes(self) -> bytes:
+        return " ".join(self.backends).encode() + b"\n" + self.data
+
+    @classmethod
+    def from_bytes(cls, packed: bytes) -> "File":
+        names, _, data = packed.partition(b"\n")
+        return cls(tuple(names.decode().split()), data)
+
+
+def lower(
+    alarmed: Alarmed,
+    weights: Sequence[Tensor],
+    examples: Sequence[Tensor],
+    partitioners: Sequence[Any] | None,
+    notes: Mapping[str, str] | None = None,
+) -> File:
+    """Each of `notes` becomes a method that returns its text. None stands for XNNPACK."""
+    load_runtime()
+    try:
+        return _lower(alarmed, weights, examples, partitioners, notes)
+    except Error:
+        raise
+    except Exception as error:
+        raise blame(alarmed.program, error) from error
+
+
+def _lower(
+    alarmed: Alarmed,
+    weights: Sequence[Tensor],
+    examples: Sequence[Tensor],
+    partitioners: Sequence[Any] | None,
+    notes: Mapping[str, str] | None,
+) -> File:
+    exir = import_extra("executorch.exir", "executorch")
+    if partitioners is None:
+        module = f"{_XNNPACK}.partition.xnnpack_partitioner"
+        partitioners = [import_extra(module, "executorch").XnnpackPartitioner()]
+    xnnpack = any(type(each).__module__.startswith(_XNNPACK) for each in partitioners)
+    program, weights = with_conversions(*_prepared(alarmed.program, weights), float_bias=xnnpack)
+    exported = to_exported_program(
+        alarmed._replace(program=program), weights, [x.cpu() for x in examples]
+    )
+    with compiling(), any_size(), warnings.catch_warnings():
+        # They are about ExecuTorch's own use of torch.
+        warnings.simplefilter("ignore", FutureWarning)
+        _require_bounds(exported, program)
+        keep_assertions(exported)
+        edge = exir.to_edge_transform_and_lower(
+            exported,
+            partitioner=list(partitioners),
+            constant_methods=dict(notes or {}),
+            compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
+        )
+        manager = edge.to_executorch()
+    plans = manager.executorch_program.execution_plan
+    backends = {delegate.id for plan in plans for delegate in plan.delegates}
+    return File(tuple(sorted(backends)), bytes(manager.buffer))
+
+
+def _prepared(program: Program, weights: Sequence[Tensor]) -> tuple[Program, list[Tensor]]:
+    """Do once what depends on weights alone: a back end takes a layer only if those are stored."""
+    program, folds = passes.split_weight_only(program)
+    tensors = [x for fold in folds for x in fold.make(*(weights[i] for i in fold.indices))]
+    for node in program.operations:
+        # The runtime's kernels want contiguous tensors, and no program depends on a layout.
+        if node.kwargs.get("memory_format") is not None:
+            node.update_kwarg("memory_format", torch.contiguous_format)
+        if node.target is aten.scaled_dot_product_attention.default:
+            # Its decomposition has another layout, of which the views that follow cannot be taken.
+            layout: Any = {"memory_format": torch.contiguous_format}
+            node.replace_all_uses_with(
+                copy := Editor(node.next).call(aten.clone.default, node, **layout),
+                lambda user: user is not copy,
+            )
+    return program, [x.cpu() for x in tensors]
+
+
+def _require_bounds(exported: torch.export.ExportedProgram, program: Program) -> None:
+    """ExecuTorch plans all memory ahead, for the largest sizes."""
+    nodes = exported.graph.find_nodes(op="placeholder")[-len(program.inputs) :]
+    for node in nodes if program.inputs else ():
+        for dim, size in enumerate(node.meta["val"].shape):
+            limits = (
+                None if isinstance(size, int) else exported.range_constraints.get(size.node.expr)
+            )
+            if limits is not None and not limits.upper.is_Integer:
+                raise DeviceError(
+                    f"ExecuTorch plans its memory ahead, and dimension {dim} of {node.name} has no "
+                    "upper bound. Declare one, as in "
+                    'Options(dynamic={"x": {0: torch.export.Dim("rows", max=64)}}).'
+                )
+
+
+def blame(program: Program, error: Exception) -> DeviceError:
+    """Find the operation that the runtime refuses, by offering it one of each kind alone."""
+    tried = set()
+    for node, alone in single_operations(
+        program, lambda n: not (is_number(n) or has_side_effect(n))
+    ):
+        specs = [spec_of(x).example() for x in (*alone.weights, *alone.inputs)]
+        kind = node.target, *(spec.dtype for spec in specs)
+        if kind in tried or any(map(is_number, node.all_input_nodes)):
+            continue
+        tried.add(kind)
+        tensors = [torch.zeros(spec.shape, dtype=spec.dtype) for spec in specs]
+        for placeholder, tensor in zip(
+            alone.graph.find_nodes(op="placeholder"), tensors, strict=True
+        ):
+            placeholder.meta["spec"] = TensorSpec.of(tensor)
+        alone = Program(alone.graph, 0)
+        try:
+            alone.run([], *tensors)
+        except Exception:  # Zeros do not suit it.
+            continue
+        try:
+            load_method(_lower(Alarmed(alone, []), [], tensors, (), None).data)(*tensors)
+        except Exception as refusal:
+            return DeviceError(
+                f"ExecuTorch cannot run {node.target} at {origin_of(node)}: {first_line(refusal)}"
+            )
+    return DeviceError(f"ExecuTorch cannot run the program: {first_line(error)}")

@@ -1,0 +1,39 @@
+"""Run an ExecuTorch file in this process."""
+
+import functools
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from structio.errors import import_extra
+from structio.executors.protocol import Run
+
+#: Every method in a process shares one pool of threads and XNNPACK's one workspace.
+_lock = threading.Lock()
+
+
+@functools.cache
+def load_runtime() -> Any:
+    runtime = import_extra("executorch.runtime", "executorch").Runtime.get()
+    # Importing it registers the kernels that quantize.
+    import_extra("executorch.kernels.quantized", "executorch")
+    return runtime
+
+
+def can_run(backends: Iterable[str]) -> bool:
+    return all(map(load_runtime().backend_registry.is_available, backends))
+
+
+def load_method(data: bytes) -> Run:
+    """Return a function of contiguous tensors."""
+    with _lock:
+        program = load_runtime().load_program(data)
+        program.load_method("forward")
+
+    def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        with _lock:
+            return list(program.load_method("forward").execute(inputs))
+
+    return run

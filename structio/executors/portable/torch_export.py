@@ -1,0 +1,130 @@
+"""From a program to a `torch.export.ExportedProgram` of ATen operations."""
+
+import inspect
+import keyword
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from structio.errors import DeviceError, Error
+from structio.executors.portable.alarms import Alarmed, check_message
+from structio.executors.staging.modules import compiling
+from structio.ops.library import DECOMPOSITIONS
+from structio.program import origin_of, spec_of
+from structio.program.requirements import CHECK_THAT
+from structio.program.sizes import varies
+from structio.torch_private.dispatch import autocast_disabled
+from structio.torch_private.exporting import ASSERT_TENSOR, any_size, assume
+
+
+def identifiers(paths: Iterable[str], taken: Collection[str] = ()) -> list[str]:
+    """Spell each path as a name that Python and C accept, and that no other has."""
+    names: dict[str, None] = {}
+    for path in paths:
+        name = re.sub(r"[^0-9A-Za-z]+", "_", path).strip("_")
+        if not name[:1].isalpha() or keyword.iskeyword(name):
+            name = f"tensor_{name}".rstrip("_")
+        base, number = name, 1
+        while name in names or name in taken:
+            name, number = f"{base}_{number + 1}", number + 1
+        names[name] = None
+    return list(names)
+
+
+def to_exported_program(
+    alarmed: Alarmed,
+    weights: Sequence[Tensor],
+    examples: Sequence[Tensor],
+    state: Mapping[str, Tensor] | None = None,
+) -> torch.export.ExportedProgram:
+    """Export a program, whose alarms and checks become assertions. It shares the weights' memory.
+
+    Weights that the model's `state` names go in its `state_dict`, and the rest in its constants.
+    """
+    program = alarmed.program
+    current: list[fx.Node] = []
+
+    def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
+        current[:] = [node]
+        return _call(node, args, kwargs)
+
+    def forward(self: nn.Module, *inputs: Tensor) -> tuple[Tensor, ...]:
+        held = [getattr(self.get_submodule(owner), name) for owner, name in places]
+        outputs = program.interpret([*held, *inputs], call)
+        current.clear()
+        count = len(outputs) - len(alarmed.messages)
+        for alarm, message in zip(outputs[count:], alarmed.messages, strict=True):
+            ASSERT_TENSOR(alarm.logical_not(), message)
+        # Runtimes want each output contiguous, and apart from all other values.
+        return tuple(x.clone(memory_format=torch.contiguous_format) for x in outputs[:count])
+
+    # The exporter names its inputs after the parameters.
+    names = ["self", *identifiers((node.meta["name"] for node in program.inputs), ["self"])]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    vars(forward)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
+    module = type("Exported", (nn.Module,), {"forward": forward})()
+    sizes = [
+        {dim: torch.export.Dim.AUTO for dim, size in enumerate(spec.shape) if varies(size)}
+        for spec in map(spec_of, program.inputs)
+    ]
+    try:
+        with compiling(), autocast_disabled(), any_size():
+            unclaimed = dict(state or {})
+            places = [
+                _hold(module, name := node.meta["name"], weight, unclaimed.pop(name, None))
+                for node, weight in zip(program.weights, weights, strict=True)
+            ]
+            return torch.export.export(
+                module,
+                tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in examples),
+                dynamic_shapes=tuple(sizes) if any(sizes) else None,
+                strict=False,
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
+    except Error:
+        raise
+    except Exception as error:
+        where = "".join(f" {node.target} at {origin_of(node)}" for node in current)
+        raise DeviceError(
+            f"torch.export cannot hold{where or ' the program'}: {first_line(error)}"
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _call(node: fx.Node, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    target: Any = node.target
+    if target is CHECK_THAT:
+        return assume(args[0], check_message(node))
+    if target is torch.ops.structio.check_shape.default:
+        for actual, expected in zip(args[0].shape, args[1], strict=True):
+            assume(actual == expected, check_message(node))
+        return None
+    if target not in DECOMPOSITIONS and getattr(target, "namespace", "") == "structio":
+        raise TypeError("it runs only in Python. Take it out of the model.")
+    if kwargs.get("generator") is not None:
+        raise TypeError("it draws from a generator of its own. Use torch's default one.")
+    # On the exporter's stand-ins, a decomposition keeps the sizes that vary.
+    return DECOMPOSITIONS.get(target, target)(*args, **kwargs)
+
+
+def _hold(root: nn.Module, name: str, weight: Tensor, original: Tensor | None) -> tuple[str, str]:
+    """Register a weight, and return the path of its module and its name there."""
+    *path, last = identifiers([name], dir(root)) if original is None else name.split(".")
+    module = root
+    for step in path:
+        if not hasattr(module, step):
+            module.add_module(step, nn.Module())
+        module = getattr(module, step)
+    tensor = weight.detach().resolve_conj().resolve_neg().contiguous()
+    tensor = tensor.clone() if tensor.is_inference() else tensor
+    if isinstance(original, nn.Parameter):
+        module.register_parameter(last, nn.Parameter(tensor, requires_grad=False))
+    else:
+        module.register_buffer(last, tensor, persistent=original is not None)
+    return ".".join(path), last

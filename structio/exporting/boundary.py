@@ -1,0 +1,170 @@
+"""The two ends of an exported program: from a call to flat tensors, and from those to a result."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from structio.dims import ANY
+from structio.errors import SignatureError
+from structio.program import spec_of
+from structio.program.requirements import split_requirements
+from structio.runtime.engine import Engine
+from structio.runtime.variant import inputs_of, size_cause
+from structio.signature.binding import Call
+from structio.signature.compare import Signature
+from structio.state.places import Place
+from structio.trace.result import Outside, Returned, Trace
+from structio.tree import kinds
+from structio.tree.flatten import take_apart
+from structio.tree.structure import DATA, Arguments, Structure
+
+#: A value that leaves the program: a node of the trace's result, a node of the arguments, or one
+#: of the trace's own outputs, which holds a number.
+Slot = tuple[str, int]
+RESULT, ARGUMENT, NUMBER = "result", "argument", "number"
+
+
+class Flattener:
+    """Checks calls against the exported one, and gives the tensors of these `sources`."""
+
+    def __init__(self, engine: Engine, call: Call, trace: Trace, sources: Sequence[Outside]):
+        self._engine, self._trace = engine, trace
+        self._widened = dataclasses.replace(trace, inputs=sources)
+        self._signature = Signature(call.flat.structure, call.positional)
+        self._unmet = split_requirements(trace.program).unmet
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        call, structure = self._engine.bind(args, kwargs), self._signature.structure
+        actual = call.flat.structure
+        if mismatches := [*self._signature.mismatches(Signature(actual, call.positional))]:
+            raise self._refusal("".join(f"\n  {each}" for each in mismatches), mismatches)
+        # By path, since keywords may come in another order.
+        objects = dict(zip(actual.node_paths, call.flat.objects, strict=True))
+        tensors = dict(zip(actual.paths, call.flat.tensors, strict=True))
+        paths = structure.node_paths
+        for later, first in structure.same.items():
+            if objects[paths[later]] is not objects[paths[first]]:
+                raise self._refusal(
+                    f" There, {paths[later]} was the same object as {paths[first]}. "
+                    "To tell them apart, export with separate objects."
+                )
+        with self._engine.lock:
+            if changed := self._trace.state.rematch():
+                raise self._refusal(f" Since then, {changed}. Export it again.")
+        flat = call.flat._replace(
+            structure=structure,
+            objects=[objects[path] for path in paths],
+            tensors=[tensors[path] for path in structure.paths],
+        )
+        call = call._replace(flat=flat)
+        if check := self._unmet(*inputs_of(self._trace, call)):
+            raise self._refusal(f" For this one, {size_cause(check)}.")
+        return [plain(x) for x in inputs_of(self._widened, call)]
+
+    def _refusal(self, detail: str, mismatches: Any = ()) -> SignatureError:
+        name = self._engine.subject.parameters.name
+        return SignatureError(f"{name} was exported for another call.{detail}", mismatches)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Return a tensor whose memory holds its values, in order."""
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+class Rebuilder:
+    """Makes the model's result from values alone. Arguments that it holds are built anew."""
+
+    def __init__(self, arguments: Structure, trace: Trace) -> None:
+        self._arguments, self._result, self._edits = arguments, trace.result, trace.edits
+        references = [n.meta for n in trace.result.nodes if n.kind is kinds.REFERENCE]
+        tops = [x for x in (*references, *(x for x, _ in trace.edits)) if isinstance(x, int)]
+        inside = {i for top in tops for i in range(top, arguments.ends[top])}
+        firsts = {arguments.same.get(i, i) for i in inside}
+        inside |= {i for first in firsts for i in range(first, arguments.ends[first])}
+        self._needed = arguments.holding(inside.__contains__)
+        stored = zip(trace.edits, [*trace.result.children(0)][1:], strict=True)
+        self._in_model = {index for (target, _), index in stored if isinstance(target, Place)}
+
+    def __call__(self, value_of: Callable[[Slot], Any]) -> tuple[Any, Mapping[str, Any]]:
+        """Return the result, and the arguments that it holds or that the call changes."""
+
+        def argument(index: int, build: Any) -> Any:
+            if not self._needed[index]:
+                return None
+            return _leaf(self._arguments, index, lambda: value_of((ARGUMENT, index)), build)
+
+        def part(index: int, build: Any) -> Any:
+            node = self._result.nodes[index]
+            meta = node.meta
+            if index in self._in_model:
+                return None
+            if node.kind is not kinds.REFERENCE:
+                return _leaf(self._result, index, lambda: value_of((RESULT, index)), build)
+            if type(meta) is Returned:
+                return value_of((NUMBER, meta.output)).item()
+            return meta.obj if isinstance(meta, Place) else arguments[meta]
+
+        arguments = self._arguments.rebuild(argument)
+        result, *stored = self._result.rebuild(part)[0].values()
+        for (target, edit), values in zip(self._edits, stored, strict=True):
+            if isinstance(target, int):
+                edit.apply(arguments[target], values)
+        return result, arguments[0] or {}
+
+
+def _leaf(structure: Structure, index: int, tensor: Callable[[], Any], other: Any) -> Any:
+    node = structure.nodes[index]
+    if node.kind not in DATA and node.meta is not ANY:
+        return other
+    if (value := tensor()) is None or node.kind is kinds.TENSOR:
+        return value
+    return value.numpy(force=True) if node.kind is kinds.ARRAY else value.item()
+
+
+def find_paths(
+    arguments: Structure, trace: Trace, node_of: Callable[[Slot], fx.Node]
+) -> tuple[dict[Slot, str], dict[Slot, str]]:
+    """Return the values that the result needs, and those that the arguments get, with their paths.
+
+    An argument in the result shows its paths only once it has been edited, so this builds a result.
+    """
+    markers: dict[Slot, Tensor] = {}
+
+    def marker(slot: Slot) -> Tensor:
+        dtype, shape, _, device = spec_of(node_of(slot)).example()
+        return markers.setdefault(slot, torch.zeros(shape, dtype=dtype, device=device))
+
+    def located(tree: Mapping[str, Any]) -> dict[Slot, str]:
+        flat = take_apart(Arguments(tree), lenient=lambda _: True)
+        slots = {id(tensor): slot for slot, tensor in markers.items()}
+        found: dict[Slot, str] = {}
+        for path, tensor in zip(flat.structure.paths, flat.tensors, strict=True):
+            if id(tensor) in slots:
+                found.setdefault(slots[id(tensor)], path)
+        return found
+
+    result, edited = Rebuilder(arguments, trace)(marker)
+    returned, stored = located({"output": result}), located(edited)
+    written = {(ARGUMENT, trace.inputs[index]) for index in trace.program.writes.values()}
+    replacing = {s: path for s, path in stored.items() if s[0] == RESULT or s in written}
+    # Numbers and arrays are no longer their markers, and a parser may keep something else.
+    parsed = any(node.kind.foreign for node in arguments.nodes)
+    for slot in [slot for slot in markers if slot not in returned and slot not in replacing]:
+        kind, index = slot
+        if kind == NUMBER:
+            nodes = enumerate(trace.result.nodes)
+            index = next(i for i, n in nodes if type(n.meta) is Returned and n.meta.output == index)
+        structure = arguments if kind == ARGUMENT else trace.result
+        if kind != ARGUMENT or parsed or structure.nodes[index].kind is not kinds.TENSOR:
+            returned[slot] = structure.node_paths[index]
+    return {slot: _short(path) for slot, path in returned.items()}, replacing
+
+
+def _short(path: str) -> str:
+    """Spell `output.logits` and `output['logits']` as `logits`, and leave `output[0]`."""
+    match = re.fullmatch(r"output(?:\.|\['([A-Za-z]\w*)'\])(.*)", path)
+    return "".join(match.groups("")) if match else path

@@ -1,0 +1,218 @@
+"""`export`, and what it returns."""
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from structio.archive.container import replacing, resolve
+from structio.dims import ANY
+from structio.errors import ArchiveError, DeviceError, Error, SignatureError
+from structio.executors.portable import to_exported_program, with_alarms
+from structio.exporting.boundary import Flattener, Rebuilder
+from structio.exporting.interface import Interface, interface_of
+from structio.exporting.masks import for_any_padding, run_once
+from structio.exporting.precision import at_precision
+from structio.options import Int8
+from structio.program import origin_of, spec_of
+from structio.program.passes.editing import operand_of
+from structio.program.requirements import fixes_number, split_requirements
+from structio.program.sizes import READ_SIZE, varies
+from structio.runtime.agreement import Sample
+from structio.runtime.engine import Engine
+from structio.runtime.pipeline.rewriting import with_tensors
+from structio.runtime.variant import neutral_modes, size_cause
+from structio.runtime.wrapper import CompiledModel
+from structio.signature.binding import Call
+from structio.signature.varying import varying_dimensions
+from structio.trace.result import Trace
+
+#: The name under which each format keeps the description of the inputs and outputs.
+DESCRIPTION = "structio"
+
+
+def export(compiled: CompiledModel[..., Any], /, *args: Any, **kwargs: Any) -> "Exported":
+    """Trace one call of a wrapped model, for a runtime that has neither Python nor structio.
+
+    The wrapper's `dynamic` and `precision` options apply. Neither it nor the model changes.
+    """
+    if not isinstance(compiled, CompiledModel):
+        raise Error(
+            f"export() takes what inferenceModel() returns, not a {type(compiled).__name__}."
+        )
+    engine = compiled._engine
+    if engine.options.device_iterations * engine.options.replication_factor > 1:
+        raise ArchiveError(
+            "A file runs a call in one step. Export from a wrapper without deviceIterations or "
+            "replicationFactor."
+        )
+    with engine.lock:
+        call = engine.bind(args, kwargs)
+        trace = _trace(engine, call, args, kwargs)
+        _refuse_fixed_sizes(trace, call)
+        with neutral_modes():
+            return Exported(engine, call, trace)
+
+
+def _trace(engine: Engine, call: Call, args: Any, kwargs: Any) -> Trace:
+    if engine.subject.stored:
+        return engine.prepare(args, kwargs).trace
+    calibrated = isinstance(engine.options.precision, Int8)
+    if calibrated and engine.dynamic:
+        raise ArchiveError(
+            "Int8(samples) quantizes for fixed shapes. Export without Options(dynamic=...), or "
+            'with precision="int8".'
+        )
+
+    def trace(call: Call) -> Trace:
+        # Following the numbers that values give makes a file that serves more inputs.
+        found = engine.subject.trace(call, lambda: "it is being exported", varying=not calibrated)
+        found.outputs.clear()
+        return found
+
+    def retrace(tensors: Mapping[int, Tensor]) -> tuple[Trace, Call]:
+        other = engine.bind(*with_tensors(engine.subject.bind(args, kwargs), tensors))
+        return trace(other), other
+
+    return for_any_padding(trace(call), call, retrace)
+
+
+def _refuse_fixed_sizes(trace: Trace, call: Call) -> None:
+    """A wrapper would trace again for another value of a size that was declared. A file cannot."""
+    structure = call.flat.structure
+    dims = varying_dimensions(structure)
+    sources = dict(zip(trace.program.inputs, trace.inputs, strict=True))
+    for check in filter(fixes_number, split_requirements(trace.program).checks):
+        size = operand_of(operand_of(check))
+        if size.target is READ_SIZE and origin_of(check).line:
+            index: Any = sources[operand_of(size)]
+            dim: Any = size.args[1]
+            declared = dims.get(index, {}).get(dim, [ANY])[0]
+            if declared.name and declared.low != declared.high:
+                raise ArchiveError(
+                    f"Dimension {dim} of {structure.node_paths[index]} was declared to vary, but "
+                    f"{origin_of(check)} fixes it. If that line tests for this very size, export "
+                    f"with another. {size_cause(check).remedy}"
+                )
+
+
+class Exported:
+    """A call as a function from flat tensors to flat tensors. `structio.export` makes it."""
+
+    __module__ = "structio"
+
+    def __init__(self, engine: Engine, call: Call, trace: Trace) -> None:
+        interface = interface_of(trace, call)
+        #: One name for each tensor that the program takes, and for each that it gives.
+        self.input_names, self.output_names = interface.input_names, interface.output_names
+        #: For each output that is the next value of an input, the name of that input.
+        self.updates = interface.updates
+        self._flatten = Flattener(engine, call, trace, interface.sources)
+        self._rebuild = Rebuilder(call.flat.structure, trace)
+        self._executor, self._generators = engine.executor, trace.generators
+        program, weights = at_precision(engine, interface.program, interface.weights)
+        examples = [example.clone() for example in interface.examples]
+        self._interface = dataclasses.replace(
+            interface, program=program, weights=weights, examples=examples
+        )
+        model = getattr(engine.subject.model, "__self__", engine.subject.model)
+        self._state = model.state_dict(keep_vars=True) if hasattr(model, "state_dict") else {}
+
+    @functools.cached_property
+    def program(self) -> torch.export.ExportedProgram:
+        """The program in ATen operations. It shares its weights' memory with the model."""
+        program, weights = self._interface.program, self._interface.weights
+        try:
+            return to_exported_program(
+                with_alarms(program), weights, self._interface.examples, self._state
+            )
+        except DeviceError as error:
+            raise ArchiveError(str(error)) from error.__cause__
+
+    def flatten_inputs(self, /, *args: Any, **kwargs: Any) -> list[Tensor]:
+        """Check a call against the exported one, and return a tensor for each of `input_names`."""
+        return self._flatten(args, kwargs)
+
+    def rebuild_outputs(self, tensors: Sequence[Any]) -> Any:
+        """Return the model's result, from a tensor or an array for each of `output_names`.
+
+        It changes nothing. An argument that the model returns, such as a cache, is built anew.
+        """
+        if isinstance(tensors, Tensor) or len(tensors) != len(self.output_names):
+            raise SignatureError(
+                f"rebuild_outputs takes a list of {len(self.output_names)} tensors: "
+                f"{', '.join(self.output_names)}."
+            )
+        values = [torch.as_tensor(tensor) for tensor in tensors]
+        positions = self._interface.positions
+        return self._rebuild(lambda slot: values[positions[slot]] if slot in positions else None)[0]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.pt2`, `.onnx` or `.pte` file, which replaces any other in one step."""
+        writers: dict[str, Callable[[Path], None]] = {
+            ".pt2": self._save_pt2,
+            ".onnx": self._save_onnx,
+            ".pte": self._save_pte,
+        }
+        target = resolve(path, "write")
+        suffix = Path(os.fsdecode(path)).suffix.lower()
+        if suffix not in writers or os.path.isdir(path):
+            raise ArchiveError(
+                f"Cannot write {os.fsdecode(path)}: name a file that ends in {', '.join(writers)}."
+            )
+        try:
+            with neutral_modes():
+                writers[suffix](target)
+        except DeviceError as error:
+            raise ArchiveError(str(error)) from error.__cause__
+
+    def _sample(self) -> Sample:
+        interface = self._interface
+        return run_once(interface.program, interface.weights, interface.examples, self._generators)
+
+    def _save_pt2(self, path: Path) -> None:
+        program, extra = self.program, {f"{DESCRIPTION}.json": _describe(self._interface)}
+        with replacing(path) as file:
+            try:
+                torch.export.save(program, file, extra_files=extra)
+            except RuntimeError as error:
+                raise ArchiveError(f"torch.export cannot save the program: {error}") from error
+
+    def _save_onnx(self, path: Path) -> None:
+        from structio.exporting.onnx_file import write_onnx
+
+        write_onnx(path, self._interface, self._sample(), {DESCRIPTION: _describe(self._interface)})
+
+    def _save_pte(self, path: Path) -> None:
+        from structio.exporting.pte_file import write_pte
+
+        write_pte(path, self._executor, self._sample(), {DESCRIPTION: _describe(self._interface)})
+
+    def __repr__(self) -> str:
+        return f"<Exported ({', '.join(self.input_names)}) -> ({', '.join(self.output_names)})>"
+
+
+def _describe(interface: Interface) -> str:
+    """List the inputs and outputs in JSON. A size that varies is its name, or else null."""
+    names = interface.size_names()
+
+    def entry(name: str, node: torch.fx.Node) -> dict[str, Any]:
+        dtype, shape, *_ = spec_of(node)
+        sizes = [names.get(size) if varies(size) else size for size in shape]
+        return {"name": name, "dtype": str(dtype).removeprefix("torch."), "shape": sizes}
+
+    declared = (size for dims in interface.dims for size in dims.values() if size.name)
+    return json.dumps(
+        {
+            "inputs": [*map(entry, interface.input_names, interface.program.inputs)],
+            "outputs": [*map(entry, interface.output_names, interface.program.outputs)],
+            "sizes": {size.name: {"min": size.low, "max": size.high} for size in declared},
+            "updates": interface.updates,
+        }
+    )

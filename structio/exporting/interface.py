@@ -1,0 +1,203 @@
+"""Give a traced program the inputs and outputs that a caller in another language expects.
+
+The wrapper feeds a program only what it reads, and takes views of what it gives. Here every tensor
+of the arguments is an input, and every tensor of the result or of the new state is an output.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from structio.dims import Varying
+from structio.errors import ArchiveError
+from structio.executors.portable import identifiers
+from structio.exporting.boundary import ARGUMENT, RESULT, Slot, find_paths, plain
+from structio.exporting.state import replaced_tensors
+from structio.exporting.views import Views
+from structio.program import Program, TensorSpec, spec_of
+from structio.program.passes import remove_dead_code
+from structio.program.sizes import varies
+from structio.runtime.variant import inputs_of, weights_of
+from structio.signature.binding import Call
+from structio.signature.varying import varying_dimensions
+from structio.state.places import Place
+from structio.trace.result import Outside, Trace
+from structio.tree import kinds
+
+
+class _Output(NamedTuple):
+    path: str
+    #: None for the model's state, which the result is not built from.
+    slot: Slot | None
+    #: The path of the tensor that it is the next value of.
+    replaces: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Interface:
+    #: It has no `writes`.
+    program: Program
+    weights: list[Tensor]
+    #: The inputs of the exported call.
+    examples: list[Tensor]
+    sources: list[Outside]
+    input_names: list[str]
+    #: For each input, what was declared of the dimensions that vary.
+    dims: list[dict[int, Varying]]
+    output_names: list[str]
+    #: Which output holds each value that the result is built from.
+    positions: dict[Slot, int]
+    #: By output, the input that it is the next value of.
+    updates: dict[str, str]
+
+    def size_names(self) -> dict[int, str]:
+        """Name each `Size` of the inputs as it was declared, or else after its first place."""
+        names: dict[int, str] = {}
+        for name, node, dims in zip(self.input_names, self.program.inputs, self.dims, strict=True):
+            for dim, size in enumerate(spec_of(node).shape):
+                if varies(size):
+                    names.setdefault(size, repr(dims[dim]) if dims[dim].name else f"{name}_{dim}")
+        return names
+
+
+def interface_of(trace: Trace, call: Call) -> Interface:
+    if trace.overlap:
+        raise ArchiveError(
+            f"The call changes {trace.changed(call.flat.structure)}, and a tensor that it writes "
+            "shares memory with another, which a file's inputs cannot. Give each its own memory."
+        )
+    references = [node.meta for node in trace.result.nodes if node.kind is kinds.REFERENCE]
+    if trace.changes_model and (held := [x for x in references if isinstance(x, Place)]):
+        raise ArchiveError(
+            f"The model changes its state and passes on {held[0].path}, which a file cannot "
+            "rebuild. Return the tensors themselves."
+        )
+    return _Widener(trace, call).finish()
+
+
+class _Widener:
+    def __init__(self, trace: Trace, call: Call) -> None:
+        self.trace, self.call, self.arguments = trace, call, call.flat.structure
+        self.program = program = trace.program.copy()
+        self.views = Views(program.graph, lambda tensor: self._weight(tensor, "positions"))
+        self.weights = dict(zip(program.weights, weights_of(trace), strict=True))
+        self.outside: dict[Outside, fx.Node] = {
+            place: node
+            for place, node in zip(trace.weights, program.weights, strict=True)
+            if isinstance(place, Place)
+        }
+        self.outside.update(zip(trace.inputs, program.inputs, strict=True))
+        self.written = {trace.inputs[i]: program.outputs[o] for o, i in program.writes.items()}
+        self.nodes: dict[Slot, fx.Node] = {}
+        self.dims = varying_dimensions(self.arguments)
+        numbers = [i for i, node in enumerate(self.arguments.nodes) if type(node.meta) is Varying]
+        self.sources: list[Outside] = [
+            *sorted([*self.dims, *numbers]),
+            *(source for source in trace.inputs if isinstance(source, Place)),
+        ]
+        tensors = inputs_of(dataclasses.replace(trace, inputs=self.sources), call)
+        self.examples = dict(zip(self.sources, tensors, strict=True))
+        for source, tensor in self.examples.items():
+            if source not in self.outside:
+                dims = self._dims(source)
+                shape = [
+                    self.views.new_size(n) if d in dims else n for d, n in enumerate(tensor.shape)
+                ]
+                self.outside[source] = self._placeholder(TensorSpec.of(tensor).dense(shape))
+
+    def _dims(self, source: Any) -> dict[int, Varying]:
+        return {dim: sizes[0] for dim, sizes in self.dims.get(source, {}).items()}
+
+    def _path(self, source: Outside) -> str:
+        return source.name if isinstance(source, Place) else self.arguments.node_paths[source]
+
+    def _placeholder(self, spec: TensorSpec, name: str = "") -> fx.Node:
+        with self.program.graph.inserting_before():
+            node = self.program.graph.placeholder("added")
+        node.meta.update(name=name, spec=spec)
+        return node
+
+    def _weight(self, tensor: Tensor, name: str) -> fx.Node:
+        node = self._placeholder(TensorSpec.of(tensor), name)
+        self.weights[node] = tensor
+        return node
+
+    def _latest(self, source: Any) -> fx.Node:
+        if source not in self.outside:
+            self.outside[source] = self._weight(source.obj, source.name)
+        return self.written.get(source, self.outside[source])
+
+    def _leaf(self, index: int) -> fx.Node:
+        output, outside, view, _, viewings = self.trace.leaves[index]
+        node = self._latest(outside) if output is None else self.program.outputs[output]
+        if view is not None:
+            layout = spec_of(node).example().dense()
+            if output is None:
+                source: Any = outside
+                given = source in self.examples
+                layout = TensorSpec.of(self.examples[source] if given else source.obj)
+            node = self.views.of_memory(node, layout, view)
+        for viewing in viewings:
+            node = self.views.step(node, viewing)
+        return node
+
+    def _node(self, slot: Slot) -> fx.Node:
+        if slot not in self.nodes:
+            kind, index = slot
+            find = {RESULT: self._leaf, ARGUMENT: self._latest}.get(kind)
+            self.nodes[slot] = find(index) if find else self.program.outputs[index]
+        return self.nodes[slot]
+
+    def finish(self) -> Interface:
+        paths = [*map(self._path, self.sources)]
+        inputs = dict(zip(paths, identifiers(paths), strict=True))
+        returned, replacing = find_paths(self.arguments, self.trace, self._node)
+        outputs = [_Output(path, slot, replacing.get(slot)) for slot, path in returned.items()]
+        outputs += (_Output(p, slot, p) for slot, p in replacing.items() if slot not in returned)
+        nodes = [self._node(output.slot) for output in outputs if output.slot]
+        held = {id(x.obj): x.name for x in self.sources if isinstance(x, Place)}
+        state = {self._path(source): node for source, node in self.written.items()}
+        for index, old, name in replaced_tensors(self.trace):
+            slot = RESULT, self.trace.result.same.get(index, index)
+            state[held.get(id(old), name)] = self._node(slot)
+        for path, node in state.items():
+            if path not in replacing.values():
+                outputs.append(_Output(path, None, path))
+                nodes.append(node)
+        if not nodes:
+            raise ArchiveError("The call returns no tensor and changes none, so a file is no use.")
+        wanted = [
+            f"new_{path}" if path == replaces else f"output_{path}" if path in inputs else path
+            for path, _, replaces in outputs
+        ]
+        names = identifiers(wanted, inputs.values())
+        for source, name in zip(self.sources, inputs.values(), strict=True):
+            self.outside[source].meta["name"] = name
+        program = self._assemble(nodes)
+        remove_dead_code(program)
+        return Interface(
+            program,
+            list(self.weights.values()),
+            [*map(plain, self.examples.values())],
+            self.sources,
+            list(inputs.values()),
+            [*map(self._dims, self.sources)],
+            names,
+            {output.slot: i for i, output in enumerate(outputs) if output.slot},
+            {
+                name: inputs[output.replaces]
+                for name, output in zip(names, outputs, strict=True)
+                if output.replaces in inputs
+            },
+        )
+
+    def _assemble(self, outputs: Sequence[fx.Node]) -> Program:
+        graph = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
+        for node in (*self.weights, *map(self.outside.__getitem__, self.sources)):
+            copies[node] = graph.node_copy(node)
+        graph.graph_copy(self.program.graph, copies)
+        graph.output([copies[node] for node in outputs])
+        return Program(graph, len(self.weights), exact=self.program.exact)

@@ -1,0 +1,43 @@
+"""What `torch.export` needs beyond its public interface."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+aten = torch.ops.aten
+
+ASSERT_NUMBER = aten._assert_scalar.default
+ASSERT_TENSOR = aten._assert_async.msg
+#: These raise unless their tensor of one element is true.
+ASSERTIONS = (ASSERT_TENSOR, aten._assert_async.default)
+
+
+def assume(truth: Any, message: str) -> None:
+    """Have the graph that is being exported assert `truth`, and reason from it."""
+    if truth is not True:
+        ASSERT_NUMBER(truth, message)
+        torch._check(truth, lambda: message)
+
+
+@contextlib.contextmanager
+def any_size() -> Iterator[None]:
+    """Within it, an export does not fix a size because its example is 0 or 1."""
+    from torch.fx.experimental import _config
+
+    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        yield
+
+
+def add_call(graph: fx.Graph, mode: Any, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Add a call to an exported graph, with the stand-in for its result that such nodes have."""
+    node = graph.call_function(target, args, kwargs)
+    with mode:
+        node.meta["val"] = target(*fx.node.map_arg(args, lambda x: x.meta["val"]), **kwargs)
+    return node
+
+
+def fake_mode_of(placeholders: Sequence[fx.Node]) -> Any:
+    return torch._guards.detect_fake_mode([node.meta["val"] for node in placeholders])
