@@ -1,16 +1,19 @@
 """The oneDNN kernels that ship inside torch, which take weights packed in advance."""
 
 import functools
-import hashlib
-from collections.abc import Callable, Sequence
+import math
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from structio.torch_private.bindings import boxed_binding
 from structio.torch_private.operators import Operator
 
 #: The part of a memory descriptor that gives sizes, strides and blocks.
 _DESCRIPTOR_BYTES = 616
+
+Shape = tuple[int, ...]
 
 
 def is_available() -> bool:
@@ -33,41 +36,93 @@ def multiplies_natively(dtype: torch.dtype) -> bool:
     return bool(test())
 
 
-@functools.cache
-def convolution() -> Callable[..., torch.Tensor]:
-    """`(x, weight, bias, padding, stride, dilation, groups, activation, scalars, algorithm)`.
-
-    With a packed weight, the result is channels-last.
-    """
-    return boxed_binding(torch.ops.mkldnn._convolution_pointwise.default)
-
-
 def linear() -> Operator:
     """`(x, weight, bias, activation, scalars, algorithm)`. The weight need not be packed."""
     op: Operator = torch.ops.mkldnn._linear_pointwise.default
     return op
 
 
-def pack_convolution(
-    weight: torch.Tensor,
-    padding: Sequence[int],
-    stride: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
-    input_shape: Sequence[int],
-) -> torch.Tensor:
-    """Return `weight` in the layout that the kernel for this problem reads."""
-    # With groups, it misreads some channels-last weights that have a size of one.
-    dense = weight.contiguous().view(-1).view(weight.shape)
-    packed: torch.Tensor = torch.ops.mkldnn._reorder_convolution_weight(
-        dense, padding, stride, dilation, groups, input_shape
-    )
-    return packed
+class Geometry(NamedTuple):
+    padding: Shape = (0, 0)
+    stride: Shape = (1, 1)
+    dilation: Shape = (1, 1)
+    groups: int = 1
 
 
-def layout_of(packed: torch.Tensor) -> bytes:
-    """Return a value that is equal for packed weights of one shape and layout."""
-    descriptor = torch.ops.mkldnn._get_mkldnn_serialized_md(packed)
-    # It is a C struct of 8-byte fields. The upper half of those that hold an int is not initialised.
-    halves = descriptor[:_DESCRIPTOR_BYTES].view(-1, 8)[:, :4]
-    return hashlib.sha256(bytes(halves.flatten().tolist())).digest()
+class Activation(NamedTuple):
+    """As torch's operations take it."""
+
+    name: str = "none"
+    scalars: tuple[float, ...] = ()
+    algorithm: str = ""
+
+
+class Problem(NamedTuple):
+    """A convolution in float32, by the shapes of its input and its weight."""
+
+    image: Shape
+    weight: Shape
+    geometry: Geometry
+    biased: bool
+    activation: Activation
+
+    @property
+    def result(self) -> Shape:
+        sides = zip(self.image[2:], self.weight[2:], *self.geometry[:3], strict=True)
+        sizes = ((n + 2 * pad - gap * (taps - 1) - 1) // by + 1 for n, taps, pad, by, gap in sides)
+        return self.image[0], self.weight[0], *sizes
+
+
+class Kernel(Protocol):
+    """Solves one problem, for any weight that was packed by a kernel that it `reads_like`."""
+
+    def reads_like(self, other: Any) -> bool: ...
+
+    def pack(self, weight: Tensor) -> Tensor: ...
+
+    def unpack(self, packed: Tensor) -> Tensor: ...
+
+    def __call__(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        """The image is read channels-last from where `x` starts, and the result is laid out so.
+
+        Nothing is checked: the bias must be contiguous, and neither may be a lazy negation.
+        """
+
+
+class TorchKernel:
+    """A `Kernel` made of torch's operations."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self._convolve = boxed_binding(torch.ops.mkldnn._convolution_pointwise.default)
+        self._strides = channels_last(problem.image)
+        # The only way to ask torch for the layout is to have it pack something.
+        packed = self.pack(torch.empty(problem.weight, dtype=torch.float32, device="cpu"))
+        descriptor = torch.ops.mkldnn._get_mkldnn_serialized_md(packed)[:_DESCRIPTOR_BYTES]
+        # It is a C struct of 8-byte fields. Those that hold an int have a half that is never set.
+        self._layout: list[int] = descriptor.view(torch.int32)[::2].tolist()
+
+    def reads_like(self, other: Any) -> bool:
+        return type(other) is TorchKernel and self._layout == other._layout
+
+    def pack(self, weight: Tensor) -> Tensor:
+        # With groups, it misreads some channels-last weights that have a size of one.
+        dense = weight.contiguous().view(-1).view(weight.shape)
+        reorder = torch.ops.mkldnn._reorder_convolution_weight
+        packed: Tensor = reorder(dense, *self.problem.geometry, self.problem.image)
+        return packed
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        return packed.to_dense().view(self.problem.weight)
+
+    def __call__(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        image, _, geometry, _, activation = self.problem
+        x = x.as_strided(image, self._strides)
+        result: Tensor = self._convolve(x, packed, bias, *geometry, *activation)
+        return result
+
+
+def channels_last(shape: Shape) -> Shape:
+    """Return the strides of a dense tensor whose second dimension is the innermost."""
+    sides = (shape[1] * math.prod(shape[dim + 1 :]) for dim in range(2, len(shape)))
+    return math.prod(shape[1:]), 1, *sides

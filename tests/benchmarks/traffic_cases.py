@@ -28,7 +28,7 @@ class Traffic(NamedTuple):
 def real_sentences():
     """The sentences of Python's language reference, in a fixed random order."""
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
-    found = re.findall(r"(?<=\. )[A-Z][A-Za-z ,;'’\"()-]{15,300}\.(?= )", text)
+    found = re.findall(r"(?<=\. )[A-Z][A-Za-z ,;'\"()-]{15,300}\.(?= )", text)
     sentences = list(dict.fromkeys(found))
     random.Random(0).shuffle(sentences)
     return itertools.cycle(sentences)

@@ -1,31 +1,52 @@
 """What the host executor assumes of oneDNN's kernels and of torch's bindings."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from structio.torch_private import bindings, onednn, storage
+from structio.torch_private import bindings, onednn, onednn_direct, storage
+from structio.torch_private.linked import linked_functions
 
 needs_onednn = pytest.mark.skipif(not onednn.is_available(), reason="needs oneDNN")
-GEOMETRY = (1, 1), (2, 2), (1, 1), 1
+KERNELS = [onednn.TorchKernel]
+if onednn.is_available() and onednn_direct.is_available():
+    KERNELS += [onednn_direct.DirectKernel, partial(onednn_direct.DirectKernel, steady=True)]
+
+
+def problem(outputs, groups=1, height=9):
+    geometry = onednn.Geometry((1, 1), (2, 2), (1, 1), groups)
+    weight = outputs, 8 // groups, 3, 3
+    return onednn.Problem((2, 8, height, 9), weight, geometry, True, onednn.Activation("tanh"))
 
 
 @needs_onednn
-def test_a_packed_convolution_is_channels_last():
-    x, weight, bias = torch.randn(2, 8, 9, 9), torch.randn(16, 8, 3, 3), torch.randn(16)
-    packed = onednn.pack_convolution(weight, *GEOMETRY, x.shape)
-    result = onednn.convolution()(x, packed, bias, *GEOMETRY, "tanh", (), "")
+@pytest.mark.parametrize("make", KERNELS)
+@pytest.mark.parametrize("groups", [1, 2, 8])
+def test_a_kernel_convolves_channels_last_and_unpacks_what_it_packed(make, groups):
+    x, weight, bias = torch.randn(2, 8, 9, 9), torch.randn(16, 8 // groups, 3, 3), torch.randn(16)
+    kernel = make(problem(16, groups))
+    packed = kernel.pack(weight)
+    result = kernel(x.contiguous(memory_format=torch.channels_last), packed, bias)
     assert result.is_contiguous(memory_format=torch.channels_last)
-    torch.testing.assert_close(result, F.conv2d(x, weight, bias, 2, 1).tanh(), rtol=1e-4, atol=1e-4)
+    want = F.conv2d(x, weight, bias, 2, 1, 1, groups).tanh()
+    torch.testing.assert_close(result, want, rtol=1e-4, atol=1e-4)
+    assert kernel.unpack(packed).equal(weight)
 
 
 @needs_onednn
-def test_a_layout_depends_on_shapes_and_not_on_values():
-    a, b, c = (
-        onednn.layout_of(onednn.pack_convolution(torch.randn(n, 8, 3, 3), *GEOMETRY, (1, 8, 9, 9)))
-        for n in (16, 16, 32)
-    )
-    assert a == b != c
+@pytest.mark.parametrize("make", KERNELS)
+def test_kernels_tell_whether_they_read_the_same_layout(make):
+    first, *others = (make(problem(8, 8, height)) for height in range(20, 30))
+    assert all(map(first.reads_like, others))
+    assert not first.reads_like(make(problem(16)))
+
+
+@pytest.mark.skipif(len(KERNELS) == 1, reason="needs torch's table of symbols")
+def test_a_linked_function_is_found_only_with_all_the_others():
+    assert linked_functions(["dnnl_version"])
+    assert linked_functions(["dnnl_version", "dnnl_versio"]) is None
 
 
 @needs_onednn

@@ -6,26 +6,17 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from structio.executors.host.bounds import CLAMPS, SAFE
-from structio.executors.host.packed import Geometry
 from structio.program.passes.editing import arguments_of, aten, only_user
-from structio.torch_private import onednn
 from structio.torch_private.bindings import generated_binding
-
-
-class Activation(NamedTuple):
-    """As oneDNN's kernels take it."""
-
-    name: str = "none"
-    scalars: tuple[float, ...] = ()
-    algorithm: str = ""
+from structio.torch_private.onednn import Activation
 
 
 class Epilogue(NamedTuple):
     #: The last node that the fused layer stands for.
     last: fx.Node
     activation: Activation = Activation()
-    #: For a clamp, the node that bounds the layer's result.
-    bound: fx.Node | None = None
+    #: For a clamp, the node that bounds the layer's result. Other activations pass NaN on.
+    bound: fx.Node | float = 0.0
 
 
 def _hardtanh(named: dict[str, Any]) -> Activation | None:
@@ -58,7 +49,7 @@ def epilogue_of(layer: fx.Node, bound: fx.Node | None) -> Epilogue:
     if user is not None and user.target in _ACTIVATIONS:
         activation, clamps = _ACTIVATIONS[user.target](arguments_of(user)), user.target in CLAMPS
         if activation and (bound or not clamps):
-            return Epilogue(user, activation, bound if clamps else None)
+            return Epilogue(user, activation, bound if bound and clamps else 0.0)
     return Epilogue(layer)
 
 
@@ -81,17 +72,3 @@ def activate(x: Tensor, name: str, scalars: tuple[float, ...], algorithm: str) -
     elif name != "none":
         _IN_PLACE[name](x, *scalars)
     return x
-
-
-def convolve(
-    x: Tensor,
-    packed: Tensor,
-    bias: Tensor | None,
-    geometry: Geometry,
-    activation: Activation,
-    bound: float | None,
-) -> Tensor:
-    """An activation that comes with a `bound` is fused only if that rules out NaN."""
-    if bound is None or bound < SAFE:
-        return onednn.convolution()(x, packed, bias, *geometry, *activation)
-    return activate(onednn.convolution()(x, packed, bias, *geometry, *Activation()), *activation)

@@ -1,6 +1,7 @@
 """Linear layers and convolutions on oneDNN, for inputs of any size.
 
-A linear layer runs as a 1x1 convolution, whose kernel is the faster of the two.
+A linear layer runs as a 1x1 convolution, whose kernel is the faster of the two. An activation is
+applied inside the kernel unless the `bound` on the result leaves room for NaN.
 """
 
 from collections.abc import Sequence
@@ -8,22 +9,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from structio.executors.host.epilogue import Activation, activate, convolve
+from structio.executors.host.bounds import SAFE
+from structio.executors.host.epilogue import activate
 from structio.executors.host.kernels import allocates
 from structio.executors.host.one_row import row_product
-from structio.executors.host.packed import Geometry, Packed, Shape
+from structio.executors.host.packed import Packed
+from structio.torch_private.onednn import Activation, Geometry, Kernel, Shape
 
-#: A call to oneDNN costs 45 µs, which a matrix product earns back from this many multiplications.
-_SMALLEST_PRODUCT = 6_000_000
+#: A matrix product earns back the cost of a call to oneDNN from this many multiplications.
+_SMALLEST_PRODUCT = 1_500_000
 #: With fewer rows than this, reading the weights takes the time.
 _FEWEST_ROWS = 32
 #: Where the rows vary, the weight is packed for this many.
 _TYPICAL_ROWS = 128
 #: How many larger counts of rows are tried before a weight is packed in a second layout.
 _MOST_TRIES = 4
+#: Where sizes vary, a convolution's weight from this size is not worth keeping in several layouts.
+_STEADY_BYTES = 1 << 20
 
-_CONVOLUTIONS = torch.conv1d, torch.conv2d, torch.conv3d
-_POINTWISE = Geometry()
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_NO_ACTIVATION = Activation()
+_Choice = tuple[Kernel, int, Tensor]
 
 
 def is_large(rows: int, weights: int) -> bool:
@@ -31,11 +37,11 @@ def is_large(rows: int, weights: int) -> bool:
 
 
 def rounded(rows: int) -> int:
-    """Round up to a multiple of four, and by less than a sixteenth beyond that.
+    """Round up to a multiple of four, and by less than 3% beyond that.
 
-    oneDNN writes a kernel for each count of rows, in half a millisecond, and keeps it.
+    oneDNN writes a kernel for each count of rows, in a fifth of a millisecond, and keeps it.
     """
-    step = 4 if rows < 128 else 1 << rows.bit_length() - 5
+    step = 4 if rows < 256 else 1 << rows.bit_length() - 6
     return rows + -rows % step
 
 
@@ -46,30 +52,34 @@ class Matrix:
         self.outputs, self.inputs = sum(map(len, parts)), parts[0].size(1)
         self.size = self.outputs * self.inputs
         self._keep = stored or not is_large(1, self.size)
-        self.packed = Packed([part[:, :, None, None] for part in parts], _POINTWISE, self._keep)
+        self.packed = Packed([part[:, :, None, None] for part in parts], Geometry(), self._keep)
         self.one_row = row_product(parts) if is_large(1, self.size) else None
         #: For the rows that do not pay for a call to oneDNN.
         self.plain = None if self.one_row else self.packed.dense().flatten(1)
-        self._choices: dict[tuple[int, int], tuple[int, Tensor]] = {}
+        self._choices: dict[tuple[object, ...], _Choice] = {}
 
-    def for_rows(self, rows: int, varying: bool) -> tuple[int, Tensor]:
-        """Return at least as many rows, and the weight in the layout for that many."""
-        key = rounded(rows) if varying else rows, torch.get_num_threads()
+    def for_rows(self, rows: int, varying: bool, biased: bool, activation: Activation) -> _Choice:
+        """Return a kernel for at least as many rows, their count, and the weight for it."""
+        rows = rounded(rows) if varying else rows
+        key = rows, biased, activation, torch.get_num_threads()
         choice = self._choices.get(key)
         if choice is None:
-            choice = self._choices[key] = self._choose(key[0], varying)
+            choice = self._choices[key] = self._choose(rows, varying, biased, activation)
             self.one_row = self.one_row if self._keep else None
         return choice
 
-    def _choose(self, rows: int, varying: bool) -> tuple[int, Tensor]:
-        if varying and not self.packed.copies:
-            self.packed.made_for((1, self.inputs, _TYPICAL_ROWS, 1))
+    def _choose(self, rows: int, varying: bool, biased: bool, activation: Activation) -> _Choice:
+        def kernel_for(count: int) -> Kernel:
+            return self.packed.kernel((1, self.inputs, count, 1), biased, activation)
+
+        if not self.packed.copies:
+            self.packed.made_for(kernel_for(_TYPICAL_ROWS if varying else rows))
         count = rows
         for _ in range(_MOST_TRIES + 1):
-            if (packed := self.packed.held_for((1, self.inputs, count, 1))) is not None:
-                return count, packed
+            if (packed := self.packed.held_for(kernel := kernel_for(count))) is not None:
+                return kernel, count, packed
             count = rounded(count + 1)
-        return rows, self.packed.made_for((1, self.inputs, rows, 1))
+        return kernel_for(rows), rows, self.packed.made_for(kernel_for(rows))
 
 
 @allocates
@@ -78,70 +88,87 @@ def packed_linear(
     matrix: Matrix,
     bias: Tensor | None,
     activation: Activation,
-    bound: float | None,
+    bound: float,
     varying: bool,
 ) -> Tensor:
     """The result's storage may have room for a few more rows."""
     *leading, inputs = x.shape
-    outputs = matrix.outputs
     if inputs != matrix.inputs:
         raise RuntimeError(f"A layer of {matrix.inputs} inputs was given {inputs}.")
-    rows = x.numel() // inputs
+    rows, shape = x.numel() // inputs, (*leading, matrix.outputs)
     if rows == 1 and (one_row := matrix.one_row):
-        result = one_row(x.contiguous()).view(*leading, outputs)
+        result = one_row(x.contiguous()).view(shape)
         return activate(result if bias is None else result.add_(bias), *activation)
     if matrix.plain is not None and not is_large(rows, matrix.size):
         return activate(torch.nn.functional.linear(x, matrix.plain, bias), *activation)
     if not rows:
-        return x.new_empty((*leading, outputs))
-    count, packed = matrix.for_rows(rows, varying)
-    x = x.contiguous() if count == rows else _with_room(x, rows, count)
-    image = x.as_strided((1, inputs, count, 1), (count * inputs, 1, inputs, inputs))
-    result = convolve(image, packed, bias, _POINTWISE, activation, bound)
-    return result.as_strided((rows, outputs), (outputs, 1)).view(*leading, outputs)
+        return x.new_empty(shape)
+    fused = activation if bound < SAFE else _NO_ACTIVATION
+    kernel, count, packed = matrix.for_rows(rows, varying, bias is not None, fused)
+    result = kernel(_with_room(x, rows, count), packed, bias).resize_(shape)
+    return result if fused is activation else activate(result, *activation)
 
 
 def _with_room(x: Tensor, rows: int, count: int) -> Tensor:
     """Return the rows in memory that holds `count` of them. What the others hold has no effect."""
+    x = x.resolve_neg() if x.is_neg() else x
+    if rows == count:
+        return x.contiguous()
     inputs = x.size(-1)
     end = (x.storage_offset() + count * inputs) * x.itemsize
     if x.is_contiguous() and end <= x.untyped_storage().nbytes():
         return x
-    return torch.cat((x.reshape(rows, inputs), x.new_zeros((count - rows, inputs))))
+    return torch.cat((x.reshape(rows, inputs), x.new_zeros((count - rows, inputs)))).contiguous()
 
 
-def pack_filter(weight: Tensor, geometry: Geometry) -> Packed:
-    """A convolution along one dimension runs on an image of one row."""
-    padding, stride, dilation, groups = geometry
-    if weight.dim() == 3:
-        weight = weight.unsqueeze(2)
-        padding, stride, dilation = (0, *padding), (1, *stride), (1, *dilation)
-    return Packed([weight], Geometry(padding, stride, dilation, groups))
+class Filter:
+    """A convolution's weight. One along a single dimension runs on an image of one row."""
+
+    def __init__(self, weight: Tensor, geometry: Geometry, varying: bool) -> None:
+        padding, stride, dilation, groups = geometry
+        if weight.dim() == 3:
+            weight = weight.unsqueeze(2)
+            padding, stride, dilation = (0, *padding), (1, *stride), (1, *dilation)
+        steady = varying and weight.nbytes >= _STEADY_BYTES
+        self.packed = Packed([weight], Geometry(padding, stride, dilation, groups), steady=steady)
+        self._latest: tuple[object, tuple[Kernel, Tensor] | None] = None, None
+
+    def for_image(
+        self, image: Shape, biased: bool, activation: Activation
+    ) -> tuple[Kernel, Tensor] | None:
+        """Return a kernel and the weight for it, unless the result is empty or an error."""
+        key = image, biased, activation, torch.get_num_threads()
+        latest, choice = self._latest
+        if key != latest:
+            kernel = self.packed.kernel(image, biased, activation) if self._fits(image) else None
+            self._latest = key, (choice := kernel and (kernel, self.packed.made_for(kernel)))
+        return choice
+
+    def _fits(self, image: Shape) -> bool:
+        shape, (padding, _, dilation, groups) = self.packed.shape, self.packed.geometry
+        sides = zip(image[2:], shape[2:], padding, dilation, strict=True)
+        return (
+            0 not in image
+            and image[1] == shape[1] * groups
+            and all(size + 2 * pad > step * (taps - 1) for size, taps, pad, step in sides)
+        )
 
 
 @allocates
 def packed_convolution(
-    x: Tensor, weight: Packed, bias: Tensor | None, activation: Activation, bound: float | None
+    x: Tensor, weight: Filter, bias: Tensor | None, activation: Activation, bound: float
 ) -> Tensor:
     shape = x.shape
     if len(shape) == 3:
         return packed_convolution(x.unsqueeze(2), weight, bias, activation, bound).squeeze(2)
-    packed = weight.ready_for(shape)
-    if packed is None:
-        if not _fits(shape, weight):
-            padding, stride, dilation, groups = weight.geometry
-            plain = _CONVOLUTIONS[len(shape) - 3]
-            return plain(x, weight.dense(), bias, stride, padding, dilation, groups)
-        packed = weight.made_for(shape)
-    return convolve(x, packed, bias, weight.geometry, activation, bound)
-
-
-def _fits(image: Shape, weight: Packed) -> bool:
-    """Whether the result has any values. If not, torch gives an empty one or raises."""
-    padding, _, dilation, groups = weight.geometry
-    sides = zip(image[2:], weight.shape[2:], padding, dilation, strict=True)
-    return (
-        0 not in image
-        and image[1] == weight.shape[1] * groups
-        and all(size + 2 * pad > step * (taps - 1) for size, taps, pad, step in sides)
-    )
+    fused = activation if bound < SAFE else _NO_ACTIVATION
+    choice = weight.for_image(shape, bias is not None, fused)
+    if choice is None:
+        padding, stride, dilation, groups = weight.packed.geometry
+        plain = torch.conv2d if len(shape) == 4 else torch.conv3d
+        result = plain(x, weight.packed.dense(), bias, stride, padding, dilation, groups)
+        return activate(result, *activation)
+    kernel, packed = choice
+    x = x.resolve_neg() if x.is_neg() else x
+    result = kernel(x.contiguous(memory_format=_CHANNELS_LAST[len(shape)]), packed, bias)
+    return result if fused is activation else activate(result, *activation)

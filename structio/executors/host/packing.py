@@ -9,19 +9,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from structio.executors.host.bounds import bound_layers
 from structio.executors.host.epilogue import epilogue_of
 from structio.executors.host.layers import (
+    Filter,
     Matrix,
     is_large,
-    pack_filter,
     packed_convolution,
     packed_linear,
 )
 from structio.executors.host.layouts import lone_convolutions
-from structio.executors.host.packed import Geometry
 from structio.executors.host.windows import per_side, reads_only_padding
 from structio.program import Program, origin_of, spec_of, varies
 from structio.program.operators import CONVOLUTIONS
@@ -37,6 +36,7 @@ from structio.program.passes.editing import (
 from structio.program.passes.layers import is_plain_linear
 from structio.program.passes.weight_only import weight_only_nodes
 from structio.torch_private import onednn
+from structio.torch_private.onednn import Geometry
 
 #: Where the rows vary, a weight that is large at this many is left to choose as it runs.
 _MANY_ROWS = 2048
@@ -118,8 +118,12 @@ def _finish(edit: Editor, result: fx.Node, layer: fx.Node) -> None:
 
 
 def _dense(edit: Editor, x: fx.Node | None) -> fx.Node | None:
-    """Make an operand fit for oneDNN's kernels, which ignore a bias's strides."""
-    return None if x is None else edit.call(aten.contiguous.default, x)
+    return x and edit.call(_readable, x)
+
+
+def _readable(x: Tensor) -> Tensor:
+    """Make an operand fit for oneDNN's kernels, which see only its memory."""
+    return x.resolve_neg().contiguous()
 
 
 def _geometry(named: dict[str, Any], kernel: Sequence[int]) -> Geometry | None:
@@ -152,7 +156,8 @@ def _lower_convolution(node: fx.Node, known: set[fx.Node], bound: fx.Node | None
         return
     last, activation, bound = epilogue_of(node, bound)
     edit = Editor(last)
-    arguments = edit.compute(pack_filter, weight, geometry), _dense(edit, bias), activation, bound
+    packed = edit.compute(Filter, weight, geometry, varies(rows))
+    arguments = packed, _dense(edit, bias), activation, bound
     _finish(edit, edit.call(packed_convolution, x, *arguments, shape=shape), node)
 
 

@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from structio.executors.host.layers import Matrix
+from structio.executors.host.packed import Packed
 from structio.torch_private import onednn
 from tests.program.passes.tracing import Fn, spied, trained
 from tests.state.test_weights import needs_hook
@@ -18,10 +19,8 @@ pytestmark = pytest.mark.skipif(not onednn.is_available(), reason="needs oneDNN"
 @pytest.fixture
 def packs(monkeypatch):
     """The shapes of the weights packed so far."""
-    shapes, pack = [], onednn.pack_convolution
-    monkeypatch.setattr(
-        onednn, "pack_convolution", lambda w, *rest: (shapes.append(w.shape), pack(w, *rest))[1]
-    )
+    shapes, dense = [], Packed.dense
+    monkeypatch.setattr(Packed, "dense", lambda self: (shapes.append(self.shape), dense(self))[1])
     torch.manual_seed(0)
     return shapes
 
@@ -134,10 +133,10 @@ def test_weights_from_pretrained_are_packed_and_followed(packs, tmp_path):
     earlier = model(ids).detach()
     compiled, _ = spied(model)
     torch.testing.assert_close(compiled(ids), earlier, rtol=1e-4, atol=1e-4)
-    assert packs == [(768, 256, 1, 1)]
+    assert packs == [(768, 256, 1, 1), (256, 256, 1, 1)]
     bert.encoder.layer[0].attention.self.value.weight.data.mul_(30)
     agree(compiled, model, ids)
-    assert len(packs) == 2
+    assert packs[2:] == [(768, 256, 1, 1)]
 
 
 def test_threads_share_one_run(packs):

@@ -1,5 +1,6 @@
 """Packed layers give what eager gives at every size, from one copy of their weights."""
 
+import functools
 import math
 import random
 
@@ -10,7 +11,7 @@ from torch import nn
 
 from structio.executors.host import layers, packed, packing
 from structio.executors.host.one_row import row_product
-from structio.torch_private import onednn
+from structio.torch_private import onednn, onednn_direct
 from tests.executors.host.test_constants import matrices
 from tests.executors.host.test_kernels import ACTIVATIONS
 from tests.program.passes.tracing import Fn, count, spied
@@ -21,6 +22,14 @@ pytestmark = pytest.mark.skipif(not onednn.is_available(), reason="needs oneDNN"
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["direct", "torch"])
+def either_route(request, monkeypatch):
+    """Run a test on oneDNN's own interface, where there is one, and on torch's operations."""
+    if request.param == "torch":
+        monkeypatch.setattr(onednn_direct, "is_available", lambda: False)
+        monkeypatch.setattr(packed, "_kernel", functools.cache(packed._kernel.__wrapped__))
 
 
 def agree(compiled, model, *inputs):
@@ -38,7 +47,7 @@ def agree(compiled, model, *inputs):
 
 
 @pytest.mark.parametrize("first", [0, 1, 1000])
-def test_linear_layers_take_any_rows_whatever_came_first(first):
+def test_linear_layers_take_any_rows_whatever_came_first(first, either_route):
     model = nn.Sequential(nn.Linear(384, 600), nn.GELU(), nn.Linear(600, 384), nn.Linear(384, 64))
     compiled, spy = spied(model, dynamic=True)
     for rows in (first, *range(10), 63, 129, 300, 1):
@@ -71,19 +80,21 @@ def test_a_matrix_that_only_meets_single_rows_is_never_packed():
 
 
 def test_rows_are_added_rather_than_a_second_layout(monkeypatch):
-    monkeypatch.setattr(packed, "_layouts", lambda *_: {})
-    pack, images = onednn.pack_convolution, []
-    monkeypatch.setattr(onednn, "pack_convolution", lambda *a: (images.append(a[-1]), pack(*a))[1])
-    monkeypatch.setattr(onednn, "layout_of", lambda _: bytes([images[-1][2] % 8 == 0]))
+    class Choosy(onednn.TorchKernel):
+        def reads_like(self, other):
+            return (self.problem.image[2] % 8 == 0) == (other.problem.image[2] % 8 == 0)
+
+    monkeypatch.setattr(packed, "_kernel", lambda problem, *_: Choosy(problem))
     matrix = layers.Matrix([torch.randn(500, 400)], stored=False)
-    assert [matrix.for_rows(rows, True)[0] for rows in (1, 8, 9, 20)] == [8, 8, 16, 24]
+    counts = [matrix.for_rows(rows, True, False, ())[1] for rows in (1, 8, 9, 20)]
+    assert counts == [8, 8, 16, 24]
     assert len(matrix.packed.copies) == 1
 
 
 def test_rows_fall_into_few_classes_that_waste_little():
     classes = {rows: layers.rounded(rows) for rows in range(1, 10_000)}
-    assert all(rows <= count < max(rows + 4, rows * 17 / 16) for rows, count in classes.items())
-    assert len(set(classes.values())) < 140
+    assert all(rows <= count < max(rows + 4, rows * 33 / 32) for rows, count in classes.items())
+    assert len(set(classes.values())) < 250
 
 
 def test_what_lies_beyond_the_rows_has_no_effect():
@@ -93,7 +104,7 @@ def test_what_lies_beyond_the_rows_has_no_effect():
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-def test_activations_are_applied_on_every_path(activation):
+def test_activations_are_applied_on_every_path(activation, either_route):
     model = nn.Sequential(nn.Linear(64, 256), activation, nn.Linear(256, 800), activation)
     compiled, _ = spied(model, dynamic=True)
     for rows, odd in ((400, 1.0), (1, 1.0), (3, 1.0), (400, math.nan), (1, math.nan)):
@@ -116,11 +127,12 @@ def test_one_row_meets_weights_in_any_layout(outputs, inputs):
 @pytest.mark.parametrize(
     "seed", [*range(25), *(pytest.param(n, marks=pytest.mark.slow) for n in range(25, 600))]
 )
-def test_convolutions_take_any_size(seed, monkeypatch):
+def test_convolutions_take_any_size(seed, monkeypatch, either_route):
+    monkeypatch.setattr(layers, "_STEADY_BYTES", seed % 2 << 30)
     monkeypatch.setattr(packing, "lone_convolutions", lambda *_: set())
     draw = random.Random(seed)
     rank, groups = draw.randint(1, 3), draw.choice([1, 1, 4])
-    inputs, outputs = (groups * draw.choice([1, 3, 16]) for _ in range(2))
+    inputs, outputs = (groups * draw.choice([1, 3, 16, 20]) for _ in range(2))
     kernel, stride, padding, dilation = (
         [draw.choice(options) for _ in range(rank)]
         for options in ([1, 2, 3], [1, 1, 2, 3], [0, 0, 1, 2], [1, 1, 2])
@@ -145,8 +157,18 @@ def test_convolutions_are_packed_where_sizes_vary():
     assert count(spy.executable.program)["packed_convolution"] == 2
 
 
-def test_one_layout_is_told_as_one_at_any_size():
-    weight = torch.randn(16, 1, 3, 3)
-    geometry = packed.Geometry(groups=16)
-    copies = (onednn.pack_convolution(weight, *geometry, (1, 16, n, 20)) for n in range(20, 30))
-    assert len(set(map(onednn.layout_of, copies))) == 1
+def test_a_large_convolution_is_kept_once_for_images_of_every_size():
+    if not onednn_direct.is_available():
+        pytest.skip("needs oneDNN's own interface")
+    weight = layers.Filter(torch.randn(256, 128, 3, 3), onednn.Geometry((1, 1)), varying=True)
+    for side in range(5, 17):
+        weight.for_image((1, 128, 9, side), False, ())
+    assert len(weight.packed.copies) == 1
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(500, 400), nn.Conv2d(32, 64, 3)], ids=str)
+def test_a_lazy_negation_is_honoured(layer, monkeypatch):
+    monkeypatch.setattr(packing, "lone_convolutions", lambda *_: set())
+    x = torch.randn(1, 6, 500, 32).permute(0, 3, 1, 2)
+    for negated in (x, x.contiguous()):
+        agree(spied(layer)[0], layer, torch._neg_view(negated))

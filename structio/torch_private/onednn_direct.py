@@ -1,0 +1,244 @@
+"""Call torch's copy of oneDNN through its public C interface.
+
+torch's operations describe the problem to oneDNN anew on every call, which takes 50 µs, and cannot
+say which layout a weight should have without packing one. Here a kernel is prepared once.
+"""
+
+import contextlib
+import ctypes
+import functools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from ctypes import c_float, c_int, c_size_t, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from structio.torch_private.linked import linked_functions
+from structio.torch_private.onednn import Activation, Geometry, Problem, channels_last
+
+#: The constants below are those of this major version.
+_VERSION = 3
+_CPU, _IN_ORDER, _FLOAT32, _ANY_LAYOUT, _INFERENCE, _DIRECT, _OWN_SCRATCH = 1, 1, 3, 1, 96, 1, 1
+_QUERY_NAME, _QUERY_WEIGHT, _QUERY_SCRATCH = 8, 131, 136
+_SOURCE, _RESULT, _WEIGHT, _BIAS, _SCRATCH = 1, 17, 33, 41, 80
+_OUT_OF_MEMORY = 1
+#: The older kernels take channels in blocks as wide as a vector of AVX2 or of AVX-512.
+_BLOCKS = {"AVX2": (8,), "AVX512": (16,)}.get(torch.backends.cpu.get_cpu_capability(), ())
+#: Each activation's number, and its parameters if it is given none.
+_ACTIVATIONS: dict[tuple[str, str], tuple[int, tuple[float, ...]]] = {
+    ("relu", ""): (0x20, ()),
+    ("leaky_relu", ""): (0x20, ()),
+    ("tanh", ""): (0x21, ()),
+    ("sigmoid", ""): (0x29, ()),
+    ("gelu", "tanh"): (0x2B, ()),
+    ("swish", ""): (0x2C, (1,)),
+    ("hardtanh", ""): (0x2E, ()),
+    ("gelu", "none"): (0x31, ()),
+    ("hardswish", ""): (0x34, (1 / 6, 0.5)),
+}
+_KINDS = "engine stream memory memory_desc post_ops primitive primitive_attr primitive_desc"
+_STATUS = """
+    convolution_forward_primitive_desc_create engine_create memory_create
+    memory_desc_create_with_strides memory_desc_create_with_tag memory_desc_create_with_string_tag
+    memory_desc_equal primitive_desc_query
+    post_ops_append_eltwise post_ops_create primitive_attr_create primitive_attr_set_post_ops
+    primitive_attr_set_scratchpad_mode primitive_create reorder_primitive_desc_create stream_create
+"""
+_PROTOTYPES = {
+    **dict.fromkeys(_STATUS.split(), ctypes.CFUNCTYPE(c_int)),
+    **{f"{kind}_destroy": ctypes.PYFUNCTYPE(c_int, c_void_p) for kind in _KINDS.split()},
+    "memory_desc_get_size": ctypes.CFUNCTYPE(c_size_t, c_void_p),
+    "memory_set_data_handle": ctypes.PYFUNCTYPE(c_int, c_void_p, c_void_p),
+    "primitive_desc_query_md": ctypes.CFUNCTYPE(c_void_p, c_void_p, c_int, c_int),
+    "primitive_execute": ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_int, c_void_p),
+    "version": ctypes.CFUNCTYPE(ctypes.POINTER(c_int)),
+}
+
+
+@functools.cache
+def _library() -> dict[str, Callable[..., Any]]:
+    found = linked_functions([f"dnnl_{name}" for name in _PROTOTYPES]) or {}
+    return {name[5:]: _PROTOTYPES[name[5:]](address) for name, address in found.items()}
+
+
+@functools.cache
+def is_available() -> bool:
+    """Whether the functions were found, and give torch's result for a small convolution."""
+    if not _library() or _library()["version"]()[0] != _VERSION:
+        return False
+    values = torch.arange(18, dtype=torch.float32, device="cpu").sin()
+    x, weight, bias = values[:12].view(4, 3), values[12:].view(2, 3), values[:2]
+    problem = Problem((1, 3, 4, 1), (2, 3, 1, 1), Geometry(), True, Activation("tanh"))
+    with contextlib.suppress(RuntimeError):
+        kernel = DirectKernel(problem)
+        result = kernel(x, kernel.pack(weight.view(problem.weight)), bias)[0, :, :, 0].T
+        return result.allclose(((x[:, None] * weight).sum(2) + bias).tanh(), atol=1e-4)
+    return False
+
+
+def _call(name: str, *arguments: Any) -> None:
+    _check(_library()[name](*arguments), name)
+
+
+def _check(status: int, name: str) -> None:
+    if status:
+        error = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
+        raise error(f"oneDNN's {name} failed with status {status}.")
+
+
+class _Handle(c_void_p):
+    """An object of oneDNN's, which lasts as long as this does."""
+
+    def __init__(self, kind: str, *arguments: Any, maker: str = "") -> None:
+        _call(maker or f"{kind}_create", ctypes.byref(self), *arguments)
+        # A daemon thread may still be using it when the process exits.
+        weakref.finalize(self, _library()[f"{kind}_destroy"], self.value).atexit = False
+
+
+@functools.cache
+def _engine() -> _Handle:
+    return _Handle("engine", _CPU, c_size_t(0))
+
+
+def _sizes(values: Sequence[int]) -> Any:
+    return (ctypes.c_int64 * 12)(*values)
+
+
+def _strided(shape: Sequence[int], strides: Sequence[int]) -> _Handle:
+    arguments = len(shape), _sizes(shape), _FLOAT32, _sizes(strides)
+    return _Handle("memory_desc", *arguments, maker="memory_desc_create_with_strides")
+
+
+def _tagged(shape: Sequence[int], tag: str) -> _Handle:
+    maker, layout = ("tag", _ANY_LAYOUT) if tag == "any" else ("string_tag", tag.encode())
+    arguments = len(shape), _sizes(shape), _FLOAT32, layout
+    return _Handle("memory_desc", *arguments, maker=f"memory_desc_create_with_{maker}")
+
+
+class _Argument(ctypes.Structure):
+    _fields_ = ("role", c_int), ("memory", c_void_p)
+
+
+class _Primitive:
+    """Runs on the tensors for the `roles`, in order. Threads may call it at the same time."""
+
+    def __init__(self, description: _Handle, roles: dict[int, c_void_p]) -> None:
+        library = _library()
+        self._handle, self._description = _Handle("primitive", description), description
+        self._point, self._execute = library["memory_set_data_handle"], library["primitive_execute"]
+        scratch = _query(description, _QUERY_SCRATCH)
+        self._scratch_bytes = library["memory_desc_get_size"](scratch)
+        self._roles = roles | ({_SCRATCH: scratch} if self._scratch_bytes else {})
+        #: The objects that one call needs, when no call is using them.
+        self._idle: list[tuple[Any, ...]] = []
+
+    def _frame(self) -> tuple[Any, ...]:
+        memories = [_Handle("memory", each, _engine(), None) for each in self._roles.values()]
+        arguments = (_Argument * len(memories))(*zip(self._roles, memories, strict=True))
+        return memories, _Handle("stream", _engine(), _IN_ORDER), len(memories), arguments
+
+    def run(self, *tensors: Tensor) -> None:
+        if self._scratch_bytes:
+            tensors += (torch.empty(self._scratch_bytes, dtype=torch.uint8, device="cpu"),)
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = self._frame()
+        memories, stream, count, arguments = frame
+        for memory, tensor in zip(memories, tensors, strict=True):
+            if not (address := tensor.data_ptr()):
+                raise RuntimeError("A layer was given a tensor that has no memory.")
+            self._point(memory, address)
+        _check(self._execute(self._handle, stream, count, arguments), "primitive_execute")
+        self._idle.append(frame)
+
+
+def _query(description: _Handle, what: int) -> c_void_p:
+    """The result lasts as long as `description` does."""
+    return c_void_p(_library()["primitive_desc_query_md"](description, what, 0))
+
+
+def _attributes(activation: Activation) -> _Handle:
+    attributes = _Handle("primitive_attr")
+    _call("primitive_attr_set_scratchpad_mode", attributes, _OWN_SCRATCH)
+    if activation.name != "none":
+        number, defaults = _ACTIVATIONS[activation.name, activation.algorithm]
+        alpha, beta, *_ = map(c_float, (*(activation.scalars or defaults), 0, 0))
+        steps = _Handle("post_ops")
+        _call("post_ops_append_eltwise", steps, number, alpha, beta)
+        _call("primitive_attr_set_post_ops", attributes, steps)
+    return attributes
+
+
+def _rearrange(source: Tensor, before: c_void_p, target: Tensor, after: c_void_p) -> Tensor:
+    arguments = before, _engine(), after, _engine(), _attributes(Activation())
+    description = _Handle("primitive_desc", *arguments, maker="reorder_primitive_desc_create")
+    _Primitive(description, {_SOURCE: before, _RESULT: after}).run(source, target)
+    return target
+
+
+class DirectKernel:
+    """A `Kernel` whose code is generated when it is first called.
+
+    If it is `steady`, it is one of an older family, which takes one layout for every shape and is
+    about a tenth slower.
+    """
+
+    def __init__(self, problem: Problem, steady: bool = False) -> None:
+        image, weight, (padding, stride, dilation, groups), biased, activation = problem
+        self.problem, self._shape = problem, problem.result
+        self._strides = channels_last(self._shape)
+        self._grouped = (groups, weight[0] // groups, *weight[1:]) if groups > 1 else weight
+        source, result = _strided(image, channels_last(image)), _strided(self._shape, self._strides)
+        bias = _strided(weight[:1], [1]) if biased else None
+        window = [*map(_sizes, (stride, [step - 1 for step in dilation], padding, padding))]
+        blocks = _BLOCKS if steady and groups == 1 else ()
+        for tag in (*(f"AB{'cde'[: len(stride)]}{n}b{n}a" for n in blocks), "any"):
+            operands = source, _tagged(self._grouped, tag), bias, result
+            self._description = _Handle(
+                "primitive_desc",
+                *(_engine(), _INFERENCE, _DIRECT, *operands, *window, _attributes(activation)),
+                maker="convolution_forward_primitive_desc_create",
+            )
+            name = ctypes.c_char_p()
+            _call("primitive_desc_query", self._description, _QUERY_NAME, 0, ctypes.byref(name))
+            if (name.value or b"").startswith(b"jit"):
+                break
+        self._weight = _query(self._description, _QUERY_WEIGHT)
+        self._roles = {_SOURCE: source, _WEIGHT: self._weight, _RESULT: result}
+        self._roles |= {_BIAS: bias} if bias else {}
+
+    def reads_like(self, other: Any) -> bool:
+        equal = _library()["memory_desc_equal"]
+        return type(other) is DirectKernel and bool(equal(self._weight, other._weight))
+
+    @functools.cached_property
+    def _run(self) -> Callable[..., None]:
+        return _Primitive(self._description, self._roles).run
+
+    def pack(self, weight: Tensor) -> Tensor:
+        weight = weight.resolve_neg().reshape(self._grouped)
+        order = sorted(range(weight.dim()), key=lambda dim: -weight.stride(dim))
+        # A dense weight is read where it is. The strides of sizes of one could be anything.
+        weight = weight.permute(order).contiguous()
+        dense = (math.prod(weight.shape[order.index(dim) + 1 :]) for dim in range(len(order)))
+        plain = _strided(self._grouped, list(dense))
+        size = _library()["memory_desc_get_size"](self._weight)
+        packed = torch.empty(size, dtype=torch.uint8, device="cpu")
+        return _rearrange(weight, plain, packed, self._weight)
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        weight = torch.empty(self._grouped, dtype=torch.float32, device="cpu")
+        plain = _strided(weight.shape, weight.stride())
+        return _rearrange(packed, self._weight, weight, plain).view(self.problem.weight)
+
+    def __call__(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        result = torch.empty_strided(self._shape, self._strides, dtype=torch.float32, device="cpu")
+        if bias is None:
+            self._run(x, packed, result)
+        else:
+            self._run(x, packed, result, bias)
+        return result
