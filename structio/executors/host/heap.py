@@ -25,4 +25,5 @@ def keep_heap_for(program: Program) -> None:
     """
     specs = (node.meta.get("spec") for node in program.operations)
     size = sum(s.nbytes for s in specs if isinstance(s, TensorSpec) and s.device.type == "cpu")
-    torch.empty(min(size, _LARGEST), dtype=torch.uint8, device="cpu")
+    size = _LARGEST if program.dynamic else min(size, _LARGEST)
+    torch.empty(size, dtype=torch.uint8, device="cpu")

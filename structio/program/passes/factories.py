@@ -19,9 +19,11 @@ def detach_factories(program: Program) -> None:
     """Rewrite `x.new_zeros(...)` and its like as `full`, so that masks built on them can fold."""
     for node in calls(program, _FILLS):
         spec, edit = spec_of(node), Editor(node)
-        if spec == spec.dense() and not varies(spec):
-            value = arguments_of(node).get("fill_value", _FILLS[node.target])
+        named = arguments_of(node)
+        if "size" in named or (spec == spec.dense() and not varies(spec)):
+            size = named["size"] if varies(spec) else spec.shape
+            value = named.get("fill_value", _FILLS[node.target])
             options = {"dtype": spec.dtype, "device": spec.device}
-            full = edit.compute(aten.full.default, list(spec.shape), value, **options)
+            full = edit.compute(aten.full.default, list(size), value, **options)
             full.meta["spec"] = spec
             edit.replace(full)
