@@ -221,8 +221,12 @@ def _traits(data: Any, arguments: Structure, places: list[Place]) -> ArgumentTra
     nodes = (item(arguments.nodes, node) for node in (*offsets, *bare, *owners))
     if any(node.kind is not kinds.TENSOR for node in nodes):
         raise ValueError("only a tensor has an offset, attributes or an owner")
+    strides = {node: tuple(steps) for node, *steps in map(integers, data.get("strides", []))}
+    if not strides.keys() <= set(arguments.leaves):
+        raise ValueError("only a tensor or an array has strides")
     return ArgumentTraits(
         offsets,
+        strides,
         {node: {} for node in bare},
         any_name=True,
         identities=owners,

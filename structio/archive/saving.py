@@ -157,6 +157,7 @@ class _Writer:
             "result": encode_structure(trace.result, self._special),
             "leaves": [[index, *self._leaf(leaf)] for index, leaf in trace.leaves.items()],
             "offsets": [[at, n] for at, n in trace.traits.offsets.items() if isinstance(at, int)],
+            "strides": [[node, *strides] for node, strides in trace.traits.strides.items()],
             "identities": [
                 [node, self.tensor(owner.obj)]
                 for node, owner in trace.traits.identities.items()

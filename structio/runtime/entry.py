@@ -24,6 +24,7 @@ from structio.torch_private.bindings import boxed_binding
 from structio.torch_private.dispatch import autocast_disabled
 from structio.trace.conditions import autocast_state
 from structio.trace.result import Outside, Returned
+from structio.trace.traits import strides_of
 from structio.tree import kinds
 from structio.tree.builder import emit_build
 
@@ -140,6 +141,8 @@ class _Emitter:
             add(f"if {name}.owners.get(id(v{index})) != {bind(owner)}: return MISS")
         for outside, offset in traits.offsets.items():
             add(f"if {self.object(outside)}.storage_offset() != {offset}: return MISS")
+        for index, strides in traits.strides.items():
+            add(f"if {bind(strides_of)}(v{index}) != {bind(strides)}: return MISS")
         for index, attributes in traits.attributes.items():
             some = "" if attributes else f"v{index}.__dict__ and "
             add(f"if {some}{name}.other_attribute({index}, v{index}): return MISS")

@@ -31,6 +31,11 @@ def differentiating() -> bool:
     return layers is not None and any(layer.key() in _DIFFERENTIATING for layer in layers)
 
 
+def transforming() -> bool:
+    """Whether this thread is inside `torch.vmap` or another of `torch.func`'s transforms."""
+    return _functorch.peek_interpreter_stack() is not None
+
+
 def call_lean(op: Operator, *args: Any) -> Any:
     """Return `op(*args)`. A Python autograd kernel costs 10 µs even with no gradient to record."""
     if torch.compiler.is_compiling() or (torch.is_grad_enabled() and _any_requires_grad(*args)):

@@ -112,6 +112,11 @@ class OperationMode(TorchDispatchMode):
             _C._pop_torch_dispatch_stack(None)
             torch.set_autocast_cache_enabled(cached)
 
+    def is_covered(self) -> bool:
+        """Whether another mode sees each operation first."""
+        count = dispatch_mode_count()
+        return count > 1 and _C._get_dispatch_stack_at(count - 1) is not self
+
     def decompose(self, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """From the handler, run a composite operation as eager does, handling each part."""
         _C._push_on_torch_dispatch_stack(self)

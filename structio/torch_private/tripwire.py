@@ -86,12 +86,17 @@ def _is_private_file(storage: torch.UntypedStorage) -> bool:
 class Tripwire:
     """The flag on one storage. Dropping this clears it."""
 
+    #: On the class, since `__del__` also runs after an interrupt has cut `__init__` short.
+    _was_set = False
+
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self._storage, self._words, self._was_set = storage, _words(storage), False
+        self._storage, self._words = storage, _words(storage)
         #: Bytes that change when the flag is cleared or the memory moves.
         self.state: Bytes = bytes_at(storage._cdata + _DATA * _WORD, _state_size())
         #: Bytes that change when the storage gains or loses a holder.
         self.holders: Bytes = bytes_at(storage._cdata + _COUNTS * _WORD, _WORD)
+        # Another thread may be reading these when the last watch on the storage is dropped.
+        self.state.storage = self.holders.storage = storage
 
     def __del__(self) -> None:
         if self.is_set():

@@ -8,12 +8,14 @@ import torch
 
 from structio.dims import ANY
 from structio.errors import TraceError
+from structio.program import TensorSpec
+from structio.program.layout import memory_order
 from structio.signature.varying import number_tensor, varying_dimensions
 from structio.state.places import Place
 from structio.trace.record.escapes import Escapes
 from structio.trace.sizes.numbers import is_varying, number_in, stand_in
 from structio.trace.sizes.symbols import is_symbol
-from structio.trace.traits import ArgumentTraits, identity_candidates
+from structio.trace.traits import ArgumentTraits, identity_candidates, strides_of
 from structio.tree import kinds, weak
 from structio.tree.constants import same_constant, type_name
 from structio.tree.edits import Edit, difference, undo
@@ -190,6 +192,11 @@ class TracedArguments:
             if isinstance(e.source, Place) or e.source in self._attributes
         )
         traits.offsets = {e.source: int(e.tensor.storage_offset()) for e in asked}
+        if self.escapes.recorder.memory.symbols.all_fixed:
+            # The sizes decide the strides, unless there are gaps.
+            leaves = zip(self.structure.leaves, self.flat.tensors, strict=True)
+            gapped = (i for i, x in leaves if memory_order(TensorSpec.of(x)) is None)
+            traits.strides = {index: strides_of(objects[index]) for index in gapped}
         found = {index: traits.attributes_of(objects[index]) for index in self._attributes}
         traits.attributes = {i: some for i, some in found.items() if some or snapshot.probes}
         # Hashing a tensor calls `id` too.

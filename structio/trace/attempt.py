@@ -154,7 +154,10 @@ class Attempt:
                     self.recorder.refuse("leaves autocast changed. Use `with torch.autocast(...):`")
                 with dispatch.function_modes_off():
                     scripted.refuse_unseen_work(self.snapshot)
-                    if symbols.enabled and (origin := scripted.first_script(self.snapshot)):
+                    if symbols.enabled and (
+                        origin := scripted.first_script(self.snapshot)
+                        or leaks.switches_modes_off(self.observer.users_code())
+                    ):
                         raise leaks.NeedsNumbers(origin)
                     changes: list[_Change] = [*self.arguments.changes(), *self._model_changes()]
                     result = self._flatten(returned, changes)
@@ -225,6 +228,7 @@ class Attempt:
             else:
                 computed[index] = tensor
         planned = self.recorder.aside(self.outputs.plan, computed)
+        self.recorder.sizes.keep_tried(self.outputs.steps)
         edits = [(target, edit) for target, edit, _ in changes]
         model_edits = [(target, edit) for target, edit in edits if isinstance(target, Place)]
         assembly = assemble(self.memory, self.outputs, reliance.replaced_places(model_edits))
@@ -255,9 +259,9 @@ class Attempt:
             for node, value in zip(structure.nodes, result.objects, strict=True)
             if node.kind in leaves or is_varying(value)
         ]
-        doubt = (
-            leaks.asks_for_types(self.observer.users_code()) if self.memory.tape.numbers else None
-        )
+        doubt = self.memory.symbols.doubt
+        if self.memory.tape.numbers:
+            doubt = doubt or leaks.asks_for_types(self.observer.users_code())
         return Found(
             trace, [*self.escapes.calls, *values, *trace.outputs[len(self.outputs.steps) :]], doubt
         )

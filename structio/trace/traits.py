@@ -1,6 +1,6 @@
 """What a model can tell about an argument beyond its values and layout.
 
-These traits are its identity, its offset in its storage and its Python attributes. A trace holds
+These traits are its identity, its place in its storage and its Python attributes. A trace holds
 only those that its model could see, so that a call checks no others.
 """
 
@@ -23,6 +23,8 @@ _LOWEST_ADDRESS = 1 << 16
 class ArgumentTraits:
     #: The storage offsets that the model asked for, by node or by place.
     offsets: Mapping[int | Place, int] = field(default_factory=dict)
+    #: By node, the strides that the trace relied on, where the signature leaves them open.
+    strides: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     #: By node, the attributes that matter, for each argument on which the model may look for any.
     attributes: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
     #: The attributes that the model's code spells. With `any_name`, every public one matters too.
@@ -61,6 +63,9 @@ class ArgumentTraits:
             tensor, path = (at.obj, at.path) if isinstance(at, Place) else (objects[at], paths[at])
             if tensor.storage_offset() != offset:
                 return f"the storage offset of {path}", "Use its clone()."
+        for node, strides in self.strides.items():
+            if strides_of(objects[node]) != strides:
+                return f"a stride of {paths[node]}", "Pass a contiguous copy."
         for node in self.attributes:
             if name := self.other_attribute(node, objects[node]):
                 return f"the attribute {paths[node]}.{name}", "Pass it as an argument of its own."
@@ -73,6 +78,11 @@ class ArgumentTraits:
         for name in (name for attributes in self.attributes.values() for name in attributes):
             return f"a tensor with the attribute {name}. Pass that as an argument of its own"
         return None
+
+
+def strides_of(argument: Any) -> tuple[int, ...]:
+    """Return the strides of a tensor or a NumPy array."""
+    return tuple(argument.stride() if isinstance(argument, torch.Tensor) else argument.strides)
 
 
 def _same(old: Any, new: Any) -> bool:

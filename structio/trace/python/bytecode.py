@@ -19,6 +19,9 @@ _FORWARDING_MODULES = ("torch.nn.modules.module", "torch.overrides")
 _PLUMBING = ("torch._", "torch.overrides", "torch.utils", "torch.autograd")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_OPERATION_ERRORS = frozenset(
+    {"BaseException", "Exception", "IndexError", "LookupError", "RuntimeError", "ValueError"}
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Usage:
     in_torch: bool = False
     #: Whether it can find an attribute absent, and carry on.
     probes: bool = False
+    #: Whether it would catch an error of one of torch's operations.
+    catches: bool = False
 
 
 def _strings(constants: object) -> list[str]:
@@ -83,6 +88,7 @@ def usage_of(code: CodeType, module: str) -> Usage:
         "environ" in names or "getenv" in names,
         probes=not names.isdisjoint(REFLECTION | _REFLECTIVE_NAMES)
         or any(step.opname in ("POP_EXCEPT", "MATCH_CLASS") for step in steps),
+        catches=not _OPERATION_ERRORS.isdisjoint(caught_by(code)),
     )
 
 
@@ -98,6 +104,23 @@ def tests_exact_types(code: CodeType) -> bool:
         use is None or not body.steps[use].op.startswith((*_ATTRIBUTE_LOADS, "FORMAT_"))
         for use in uses
     )
+
+
+def caught_by(code: CodeType) -> set[str]:
+    """Name the exceptions that a function catches anywhere."""
+    steps = body_of(code).instructions
+    found = set(code.co_names if "suppress" in code.co_names else ())
+    handlers = {step.argval for step in steps if step.opname == "SETUP_FINALLY"}
+    for at, step in enumerate(steps):
+        if step.opname.endswith("EXC_MATCH"):
+            before = reversed(steps[:at])
+            classes = itertools.takewhile(lambda s: s.opname.startswith(("LOAD", "BUILD")), before)
+            found.update(str(each.argval) for each in classes)
+        elif step.opname == "POP_TOP" and (
+            step.offset in handlers or steps[at - 1].opname == "PUSH_EXC_INFO"
+        ):
+            found.add("BaseException")
+    return found
 
 
 def _only_appends(following: list[dis.Instruction]) -> bool:

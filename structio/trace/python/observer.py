@@ -226,6 +226,15 @@ class Observer:
         """Yield the code that has run, except that of libraries."""
         return (code for code, library in self._codes if not library)
 
+    def is_catching(self) -> bool:
+        """Whether a function that is running would catch an error of one of torch's operations."""
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self._top:
+            if (usage := self._usages.get(id(frame.f_code))) and usage.catches:
+                return True
+            frame = frame.f_back
+        return False
+
     def origin(self) -> Origin:
         """Return the innermost module being run, and the innermost line of the user's code."""
         module: str | None = None

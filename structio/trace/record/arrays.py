@@ -29,6 +29,8 @@ _HARMLESS = frozenset(
     """shape ndim dtype size strides itemsize nbytes flags T mT transpose swapaxes squeeze view
     base astype copy reshape ravel flatten""".split()
 )
+#: Those that show no values, but show or use the sizes.
+_SIZED = (_HARMLESS | {"__array_interface__"}) - {"ndim", "dtype", "itemsize", "astype", "copy"}
 
 
 class Arrays:
@@ -46,7 +48,8 @@ class Arrays:
         """Give the model an array over a tensor's memory."""
         memory = self.recorder.memory
         with unobserved():
-            self.recorder.aside(self.recorder.sizes.fix, [tensor])
+            if not tensor.numel():  # It has no address by which to be known again.
+                self.recorder.aside(self.recorder.sizes.fix, [tensor])
             if self.recorder.aside(memory.current, tensor) is not tensor:
                 raise self.recorder.refuse("hands NumPy a tensor that it has written. Clone it")
             array: TracedArray = tensor.numpy(force=True).view(TracedArray)
@@ -56,6 +59,11 @@ class Arrays:
             self._given.add(id(tensor))
         array.owner = weakref.ref(self)
         return array
+
+    def fix_sizes(self) -> None:
+        """NumPy gives sizes as plain numbers, and makes its views by them."""
+        with unobserved():
+            self.recorder.aside(self.recorder.sizes.fix, self.exposed)
 
     def escape(self, tensor: torch.Tensor) -> None:
         """Deal with code out of the trace's sight reading a tensor's values."""
@@ -110,7 +118,13 @@ class TracedArray(numpy.ndarray[Any, Any]):
     def __getattribute__(self, name: str) -> Any:
         if name not in _HARMLESS and name != "owner" and not name.startswith("_"):
             _read(self)
+        elif name in _SIZED:
+            _measure(self)
         return super().__getattribute__(name)
+
+    def __len__(self) -> int:
+        _measure(self)
+        return super().__len__()
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         arrays = self.owner()
@@ -127,6 +141,7 @@ class TracedArray(numpy.ndarray[Any, Any]):
 
     def __array_function__(self, function: Any, classes: Any, args: Any, kwargs: Any) -> Any:
         if function in (numpy.transpose, numpy.swapaxes, numpy.moveaxis, numpy.squeeze):
+            _measure(self)
             return super().__array_function__(function, classes, args, kwargs)
         map_arguments((args, kwargs), TracedArray, _read)
         return function(*_plain(args), **_plain(kwargs))
@@ -154,6 +169,7 @@ class TracedArray(numpy.ndarray[Any, Any]):
         return self.reshape(-1, order=order).copy()
 
     def __getitem__(self, index: Any) -> Any:
+        _measure(self)
         result = super().__getitem__(index)
         if isinstance(result, numpy.ndarray) and numpy.may_share_memory(
             _plain(self), _plain(result)
@@ -194,6 +210,11 @@ def as_tensor(value: Any) -> torch.Tensor:
     if type(value) is TracedArray and any(step < 0 for step in array.strides):
         _read(value)
     return array_to_tensor(array)
+
+
+def _measure(array: TracedArray) -> None:
+    if arrays := array.owner():
+        arrays.fix_sizes()
 
 
 def _read(array: TracedArray) -> None:

@@ -25,7 +25,7 @@ from structio.trace.record.memory import External
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import tensors_in
 from structio.trace.sizes import leaks
-from structio.trace.sizes.queries import QUERIES
+from structio.trace.sizes.queries import QUERIES, SHAPE_QUERIES
 
 if TYPE_CHECKING:
     from structio.trace.record.arrays import Arrays
@@ -68,15 +68,22 @@ class Escapes(TorchFunctionMode):
             raise self.recorder.refuse(history.DERIVATIVES)
         if not self.recorder.tape.numbers and not self.recorder.memory.symbols.enabled:
             return self._handle(func, args, kwargs or {})
-        if not self.recorder.announced:
+        if not self.recorder.announced and func not in SHAPE_QUERIES:
             self.calls.append((func, *leaks.numbers_in((args, kwargs))))
+        if autograd.transforming() or self.recorder.mode.is_covered():  # These read sizes unseen.
+            self.privately(self.recorder.tape.fix_sizes)
+            return self._handle(func, args, kwargs or {})
+        start = len(self.recorder.tape.steps)
         self.recorder.announced += 1
         try:
             query = QUERIES.get(func) if self.recorder.memory.symbols.enabled else None
             answer = query(self, func, *args, **(kwargs or {})) if query else NotImplemented
-            return self._handle(func, args, kwargs or {}) if answer is NotImplemented else answer
+            answer = self._handle(func, args, kwargs or {}) if answer is NotImplemented else answer
         finally:
             self.recorder.announced -= 1
+        if self.recorder.memory.symbols.enabled and self.observer.is_catching():
+            self.privately(self.recorder.sizes.note_tried, start, answer)
+        return answer
 
     def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         if handler := _cond if dispatch.is_cond(func) else _HANDLERS.get(func):

@@ -191,6 +191,8 @@ class Memory:
         start, end = extent(tensor)
         around = [t for t in self.exposed if (at := extent(t))[0] <= start < end <= at[1]]
         self.taken_back.update(map(id, around))
+        if len(around) == 1 and _is_alias(tensor, around[0]):
+            return self.assign(tensor, self.value_of(around[0]))
         return self.add_view(tensor, around[-1], None) if around else None
 
     def step_of(self, tensor: torch.Tensor) -> Step:
@@ -262,6 +264,10 @@ class Memory:
             for other in self._neighbours[_neighbourhood(external.tensor)]
             if other is not external and (at := extent(other.tensor))[0] < end and start < at[1]
         ]
+
+
+def _is_alias(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return address(a) == address(b) and same_layout(TensorSpec.of(a), TensorSpec.of(b))
 
 
 def _neighbourhood(tensor: torch.Tensor) -> int:

@@ -1,5 +1,6 @@
 """Record an operation that writes to its arguments as a functional one and a store."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -46,7 +47,7 @@ def record(
             record(recorder, op, (once, *args[1:]), kwargs)
             return args[0]
     else:
-        _refuse_overlaps(op, args, kwargs, written)
+        _refuse_overlaps(recorder.sizes, op, args, kwargs, written)
     if op is aten.copy_.default:
         store(recorder, args[0], args[1])
         return args[0]
@@ -94,11 +95,17 @@ def _returned(
 
 
 def _refuse_overlaps(
-    op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[Any]
+    sizes: Sizes,
+    op: Operator,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    written: Sequence[Any],
 ) -> None:
     names = (name for name in parameter_names(op) if name not in written_parameters(op))
     sources = tensors_in([argument_named(op, args, kwargs, name) for name in names])
     targets = tensors_in(written)
+    for target, other in itertools.product(targets, (*targets, *sources)):
+        sizes.hold_apart(target, other)
     if op.namespace != "aten":
         overlap.refuse_aliases(op, targets, sources)
     copies = op is aten.copy_.default

@@ -32,6 +32,7 @@ SIZE_FREE = families(
     matrix_H mH moveaxis movedim mT numpy_T positive real resolve_conj resolve_neg swapaxes swapdims
     to type_as vstack"""
 )
+_LAYOUT_KEEPING = None, torch.preserve_format
 _ELEMENTWISE = {to_copy, aten.scalar_tensor.default}
 
 
@@ -53,6 +54,8 @@ def record(recorder: Composing, op: Operator, args: Args, kwargs: Kwargs) -> Any
         arguments = named_arguments(op, args, kwargs)
         return _RULES[op](recorder, next(iter(arguments.values())), arguments)
     if op in SIZE_FREE and not numbers:
+        if named_arguments(op, args, kwargs).get("memory_format") not in _LAYOUT_KEEPING:
+            sizes.hold_layout(memory.value_of(args[0]))  # It decides whether there is a copy.
         return _in_parts(recorder, op, args, kwargs)
 
     given = tensors_in(args, kwargs)
@@ -71,21 +74,30 @@ def record(recorder: Composing, op: Operator, args: Args, kwargs: Kwargs) -> Any
     reads_values = not targets.isdisjoint(CHECKS)
     if not varying and not reads_values:
         return result
-    if not numbers and not reads_values and _only_reorders(memory, given, result):
+    # A body that is not torch's own may do anything with the sizes, whatever its parts are now.
+    trusted = op.namespace == "aten" and not numbers
+    if trusted and not reads_values and _only_reorders(memory, given, result):
         return _in_parts(recorder, op, args, kwargs)
     if (
         not tensors_in(result)
         or writes != [root.writes for root in roots]
         or not {*map(storage_id, given)}.isdisjoint(map(storage_id, tensors_in(result)))
         or aten.squeeze.default in targets  # The rank would vary.
-        or (to_copy in targets and caller_autocasts())  # A program runs without autocast.
+        or (_may_cast(parts, given) and caller_autocasts())  # A program runs without autocast.
     ):
         sizes.fix((args, kwargs))
         return result
     memory.tape.retract(start)
-    if parts and not numbers and all(map(_is_elementwise, parts)):
+    if parts and trusted and all(map(_is_elementwise, parts)):
         return _in_parts(recorder, op, args, kwargs)
     return recorder.compute(op, args, kwargs, opaque=reads_values)
+
+
+def _may_cast(parts: Sequence[Step], given: Sequence[Tensor]) -> bool:
+    """Whether autocast could matter. At small sizes it may cast no part of a product."""
+    if any(step.target is to_copy for step in parts):
+        return True
+    return sum(x.is_floating_point() for x in given) > 1 and not all(map(_is_elementwise, parts))
 
 
 def _only_reorders(memory: Memory, given: Sequence[Tensor], result: Any) -> bool:

@@ -11,6 +11,7 @@ from structio.program import Origin
 from structio.state.libraries import is_library
 from structio.state.places import Place
 from structio.state.readers import CACHED_FUNCTION, objects_near
+from structio.trace.python.stack import body_of
 from structio.trace.sizes.numbers import SYMBOLIC, is_varying
 from structio.trace.sizes.symbols import example
 from structio.tree.constants import EXACT, same_constant
@@ -38,9 +39,25 @@ def origin_of_failure(error: Exception) -> Origin:
 def asks_for_types(codes: Iterable[CodeType]) -> Origin | None:
     """Find code that may test `type(size) is int`, which no stand-in can pass."""
     for code in codes:
-        if "type" in code.co_names and not {"int", "float"}.isdisjoint(code.co_names):
+        if "SymInt" in code.co_names or ("type" in code.co_names and _calls_type(code)):
             return Origin("", code.co_filename, code.co_firstlineno)
     return None
+
+
+def switches_modes_off(codes: Iterable[CodeType]) -> Origin | None:
+    """Find code that may read sizes where no function mode sees it."""
+    found = (code for code in codes if "DisableTorchFunction" in code.co_names)
+    return next((Origin("", code.co_filename, code.co_firstlineno) for code in found), None)
+
+
+def _calls_type(code: CodeType) -> bool:
+    """Whether it uses the built-in `type`, other than as `type(self)`."""
+    triples = zip(*(body_of(code).steps[start:] for start in range(3)), strict=False)
+    return any(
+        (first.op, first.value) == ("LOAD_GLOBAL", "type")
+        and (second.value != "self" or third.op == "LOAD_ATTR")
+        for first, second, third in triples
+    )
 
 
 def numbers_in(value: Any) -> Iterator[Any]:

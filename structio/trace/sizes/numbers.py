@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from structio.torch_private.dispatch import unobserved
+from structio.trace.python.bytecode import caught_by
 from structio.trace.sizes.symbols import Function, Symbols, example, is_symbol
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
@@ -138,6 +139,14 @@ class _Varying:
             self.node.symbols.on_text(self.node.number)
         return format(example(self.node.number), spec)
 
+    def __hash__(self) -> int:
+        """Code that is ready for torch's own symbols, as einops is, skips its cache on an error."""
+        symbols, caller = self.node.symbols, sys._getframe(1).f_code
+        if is_symbol(number_in(self)) and "TypeError" in caught_by(caller):
+            symbols.doubt = symbols.origin()
+            raise TypeError("a size that varies cannot be hashed")
+        return hash(self.node.fixed())
+
     def __pos__(self) -> Any:
         return self
 
@@ -207,7 +216,7 @@ for _function in _BINARY:
     setattr(_Varying, f"__r{_function.__name__}__", _binary(_function, reflected=True))
 for _function in (operator.neg, operator.abs, math.floor, math.ceil, math.trunc, torch.sym_float):
     setattr(_Varying, f"__{_function.__name__}__", _unary(_function))
-for _function in (int, float, complex, hash, operator.invert):
+for _function in (int, float, complex, operator.invert):
     setattr(_Varying, f"__{_function.__name__}__", _fixing(_function))
 for _function in (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift):
     setattr(_Varying, f"__{_function.__name__.strip('_')}__", _fixing(_function))

@@ -62,6 +62,14 @@ def _contiguity(mode: Asking, func: Any, tensor: Tensor, *args: Any, **kwargs: A
     return func(tensor, *args, **kwargs)
 
 
+def _made_contiguous(mode: Asking, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A tensor that is laid out as asked comes back as it is, with no operation to tell of it."""
+    result, sizes = func(tensor, *args, **kwargs), mode.recorder.sizes
+    if result is tensor and sizes.memory.met(tensor):
+        mode.privately(sizes.note_choice, tensor, tensor)
+    return result
+
+
 def _strides(mode: Asking, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     memory = mode.recorder.memory
     if memory.met(tensor) and mode.privately(memory.value_of, tensor).varies():
@@ -122,15 +130,16 @@ def _from_data(mode: Asking, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 _tensor: Any = Tensor
+SHAPE_QUERIES = frozenset({Tensor.size, _tensor.shape.__get__})
 #: Each may return `NotImplemented`, to leave the call to the handler that a fixed trace has.
 QUERIES: dict[Any, Callable[..., Any]] = {
-    Tensor.size: _shape,
-    _tensor.shape.__get__: _shape,
+    **dict.fromkeys(SHAPE_QUERIES, _shape),
     Tensor.numel: _count,
     Tensor.nelement: _count,
     torch.numel: _count,
     _tensor.nbytes.__get__: _bytes,
     Tensor.is_contiguous: _contiguity,
+    Tensor.contiguous: _made_contiguous,
     Tensor.stride: _strides,
     Tensor.is_set_to: _strides,
     Tensor.item: _item,

@@ -55,6 +55,10 @@ class Symbols:
         self.origin: Callable[[], Origin] = Origin
         #: Told of a number that is being turned into text.
         self.on_text: Callable[[Any], object] = self.fix
+        #: Where a symbol has not acted as its number would, if anywhere.
+        self.doubt: Origin | None = None
+        #: Whether something was recorded for the present sizes and strides alone.
+        self.all_fixed = False
         self._known: dict[Any, Any] = {}
         self._made: dict[tuple[Any, ...], Any] = {}
         self._facts: set[tuple[Any, ...]] = set()
@@ -261,6 +265,7 @@ class Symbols:
     def fix_all(self, numbers: Iterable[Any] | None = None) -> None:
         """Fix these numbers, or else every one that the trace has made so far."""
         if self.enabled:
+            self.all_fixed |= numbers is None
             for number in list(self.tape.numbers if numbers is None else numbers):
                 self.fix(number)
 

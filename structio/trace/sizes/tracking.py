@@ -1,5 +1,6 @@
 """The sizes of a trace's tensors, and the checks under which their layouts stay as they are."""
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,9 +13,9 @@ from structio.program import TensorSpec
 from structio.program.sizes import READ_NUMBER, READ_SIZE, Size, varies
 from structio.torch_private.dispatch import aten
 from structio.torch_private.operators import Operator, named_arguments
-from structio.trace.record.aliasing import Derivation, Value
+from structio.trace.record.aliasing import Derivation, Value, reshape
 from structio.trace.record.memory import Memory
-from structio.trace.record.tape import Real, map_arguments, tensors_in
+from structio.trace.record.tape import Real, Step, map_arguments, tensors_in
 from structio.trace.sizes.shapes import Shape, as_size, rule_for
 
 
@@ -30,6 +31,7 @@ class Sizes:
         #: By root, the tensors of which torch made a view or a copy according to their layout.
         self._undecided: dict[Value, list[Value]] = defaultdict(list)
         self._named: dict[str, Any] = {}
+        self._tried: dict[Step, None] = {}
         memory.on_write = self._settle_sharing
         memory.on_growing = lambda value: self.add_argument(
             value, dict.fromkeys(range(len(value.spec.shape)), ())
@@ -136,6 +138,58 @@ class Sizes:
             s.holds(operator.eq, start, size)
         return found
 
+    def note_tried(self, start: int, result: Any) -> None:
+        """Note that the model would catch an error of the steps from `start` on, or of a view."""
+        for tensor in filter(self.memory.known, tensors_in(result)):
+            self.memory.step_of(tensor)
+        self._tried.update(dict.fromkeys(self.memory.tape.steps[start:]))
+
+    def keep_tried(self, outputs: Sequence[Step]) -> None:
+        """Have those steps run though nothing uses them, since at other sizes they may raise."""
+        tape, s = self.memory.tape, self.symbols
+        live = tape.needed(outputs) if self._tried else {}
+        for step in self._tried:
+            if step not in live and isinstance(step.spec, TensorSpec) and tape.numbers:
+                row = step if step.spec.shape else reshape(tape, step, [1])
+                s.holds(operator.ge, s.new(int(row.spec.shape[0]), READ_SIZE, row, 0), 0)
+
+    def hold_apart(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Check what decides whether a write to `target` reaches elements of `source`."""
+        values = [self.memory.value_of(tensor) for tensor in (target, source)]
+        if values[0].root is not values[1].root or not any(value.varies() for value in values):
+            return
+        paths = ([*value.lineage()][-2::-1] for value in values)
+        for a, b in itertools.zip_longest(*paths):
+            if a is b or (a and b and a.derivation and a.derivation == b.derivation):
+                continue
+            if not (a and b and self._are_apart(a, b)):
+                self.memory.tape.fix_sizes()
+            return
+
+    def _are_apart(self, *views: Value) -> bool:
+        """Whether two parts of one dimension do not meet. The program is held to the answer."""
+        s, spans = self.symbols, []
+        for view in views:
+            if not (view.derivation and view.parent and view.derivation.op in _PARTS):
+                return False
+            op, args, kwargs = view.derivation
+            a, whole = named_arguments(op, (None, *args), kwargs), view.parent.spec.shape
+            dim, start = a["dim"] % len(whole), a.get("index", a.get("start"))
+            start = 0 if start is None else start
+            if s.holds(operator.lt, start, 0):
+                start = s.apply(torch.sym_max, s.apply(operator.add, start, whole[dim]), 0)
+            count = 1 if "index" in a else view.spec.shape[dim]
+            spans.append((dim, start, count, s.fix(a.get("step", 1))))
+        (dim, start, count, step), (other_dim, other, other_count, other_step) = spans
+        if dim != other_dim:
+            return False
+        gap = s.apply(operator.sub, other, start)
+        return (
+            (step == other_step and s.holds(operator.ne, s.apply(operator.mod, gap, step), 0))
+            or s.holds(operator.ge, gap, count * step)
+            or s.holds(operator.le, gap, other_count * -other_step)
+        )
+
     def note_choice(self, source: torch.Tensor, result: torch.Tensor) -> None:
         """Note that `result` is a view or a copy of `source`, as the layout of that allowed."""
         value = self.memory.value_of(source)
@@ -165,6 +219,7 @@ class Sizes:
                     s.holds(operator.eq, *pair)
 
 
+_PARTS = {aten.slice.Tensor, aten.select.int}
 _RESHAPING = {aten.view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.default}
 
 

@@ -1,0 +1,149 @@
+"""What holds only by chance at the traced sizes is not taken to hold at others."""
+
+import contextlib
+import functools
+
+import numpy as np
+import pytest
+import torch
+from torch import randn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from structio import Options, TraceError, inferenceModel
+from tests.helpers import assert_same
+from tests.trace.sizes.test_sizes import SHAPES, compare
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has been traced")
+NUMBERS = (int, float)
+
+
+def tried(attempt):
+    def model(x):
+        try:
+            attempt(x)
+        except (RuntimeError, IndexError):
+            return x - 1
+        return x + 1
+
+    return model
+
+
+def suppressed(x):
+    with contextlib.suppress(IndexError):
+        x[2]
+        return x + 1
+    return x - 1
+
+
+def autocast_product(x):
+    with torch.autocast("cpu"):
+        return torch.einsum("ab,cb->ac", x, x)
+
+
+class Averaging(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {})) / args[0].shape[0]
+
+
+def under_a_mode(x):
+    with Averaging():
+        return x.sin()
+
+
+def with_modes_off(x):
+    with torch._C.DisableTorchFunction():
+        rows = x.shape[0]
+    return x * rows
+
+
+LIBRARY = torch.library.Library("chance", "DEF")
+LIBRARY.define("scale(Tensor x) -> Tensor")
+LIBRARY.impl("scale", lambda x: x * x.shape[0], "CompositeImplicitAutograd")
+
+MODELS = {
+    "dispatch mode": under_a_mode,
+    "modes off": with_modes_off,
+    "custom composite": lambda x: torch.ops.chance.scale(x),
+    "vmap": torch.vmap(lambda row: row * row.shape[0]),
+    "vmap of a reshape": lambda x: torch.vmap(lambda row: row.reshape(-1, 1).sum(0))(x),
+    "type in a table": lambda x: x + (type(x.shape[0]) in NUMBERS),
+    "name of a type": lambda x: type(x.shape[0]).__name__,
+    "is a symbol": lambda x: x + isinstance(x.shape[0], torch.SymInt),
+    "tried view": tried(lambda x: x.view(-1, 3)),
+    "tried sum": tried(lambda x: x + torch.ones(4)),
+    "tried maximum": tried(lambda x: x.max()),
+    "suppressed": suppressed,
+    "autocast": autocast_product,
+    "contiguous": lambda x: x[:, :1].contiguous().add_(1),
+    "to a layout": lambda x: x[:, :1].to(memory_format=torch.contiguous_format).add_(1),
+}
+
+
+@pytest.mark.parametrize("first", [(1, 1), (3, 4)])
+@pytest.mark.parametrize("name", MODELS)
+def test_model_matches_eager_whatever_the_first_call(name, first):
+    compiled = inferenceModel(MODELS[name], Options(dynamic=True))
+    for shape in [first, (2, 5), (3, 4), (0, 3)]:
+        compare(compiled, MODELS[name], randn(shape))
+
+
+def test_overlap_that_only_larger_sizes_have_is_refused():
+    compiled = inferenceModel(lambda x: x[:, 1:].copy_(x[:, :-1]) + 0, Options(dynamic=True))
+    compiled(randn(3, 2))
+    with pytest.raises(TraceError, match="overlaps the tensor which it writes"):
+        compiled(randn(3, 4))
+
+
+def test_parts_that_do_not_meet_take_one_trace():
+    def model(x):
+        x[:, 2:4] += x[:, :2]
+        x[0] *= x[-1]
+        x[:, 0:4:2] -= x[:, 1:4:2]
+
+    compiled = inferenceModel(model, Options(dynamic=True))
+    for shape in SHAPES:
+        compare(compiled, model, randn(shape))
+    assert compiled.cache_info().traces == 1
+
+
+def test_strides_that_the_model_asked_for_are_checked():
+    compiled = inferenceModel(lambda x: x * x.stride(0), Options(dynamic=True))
+    for width in (6, 5, 6):
+        assert_same(compiled(x := randn(4, width)[:, :2]), x * width)
+
+
+def test_cache_that_is_skipped_for_symbols_fixes_no_size():
+    half = functools.lru_cache(lambda n: n // 2)
+
+    def model(x):
+        try:
+            return x * half(x.shape[1])
+        except TypeError:
+            return x * (x.shape[1] // 2)
+
+    compiled = inferenceModel(model, Options(dynamic=True))
+    for shape in SHAPES:
+        compare(compiled, model, randn(shape))
+    assert compiled.cache_info().traces == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "free"),
+    [
+        (lambda a: torch.from_numpy(a) * 2, True),
+        (lambda a: torch.as_tensor(a.astype(np.float64) / 2).sum(0), True),
+        (lambda a: (torch.tensor(a) + 1).numpy(), True),
+        (lambda a: torch.from_numpy(a) * len(a), False),
+        (lambda a: torch.from_numpy(a) * a.shape[1], False),
+        (lambda a: torch.from_numpy(a[:3]) + 1, False),
+        (lambda a: torch.from_numpy(np.squeeze(a).T) + 1, False),
+        (lambda a: a[1:], False),
+    ],
+)
+def test_arrays_vary_until_numpy_uses_their_sizes(model, free):
+    compiled = inferenceModel(model, Options(dynamic=True))
+    for shape in [SHAPES[0], *SHAPES]:
+        assert_same(compiled(a := randn(shape).numpy()), model(a))
+    assert (compiled.cache_info().traces == 1) is free, compiled.explain(randn(8, 8).numpy())
+    for width in (0, 7, 5):
+        assert_same(compiled(a := randn(4, width).numpy()[:, :2]), model(a))
