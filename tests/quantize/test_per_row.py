@@ -294,13 +294,16 @@ def test_the_rewrite_is_a_program_of_plain_aten():
 @pytest.mark.slow
 @pytest.mark.parametrize("executor", ["inductor", "ray"])
 def test_other_executors(executor):
-    model, x = Gated(), torch.randn(4, 256)
-    assert_near(int8(model, executor)(x), model(x), 30)
+    model = Gated()
+    compiled = int8(model, executor, dynamic=True)
+    for shape in ((2, 4, 256), (3, 5, 256), (4, 7, 256)):
+        x = torch.randn(shape)
+        assert_near(compiled(x), model(x), 30)
 
 
 @pytest.mark.parametrize("executor", ["host", "onnxruntime", "simulator"])
-def test_sizes_that_vary(executor):
-    model = Gated()
+def test_sizes_that_vary(executor, tmp_path):
+    model, file = Gated(), tmp_path / "model.structio"
     compiled = int8(model, executor, dynamic=True)
     for shape in ((2, 5), (3, 7), (1, 1), (4, 40), (2, 9)):
         x = torch.randn(*shape, 256)
@@ -309,3 +312,7 @@ def test_sizes_that_vary(executor):
     assert compiled(x[:0]).shape == (0, 9, 256)
     model.down.weight.data.neg_()
     assert_near(compiled(x), model(x), 30)
+    compiled.save(file)
+    assert file.stat().st_size < 1.2 * sum(p.numel() for p in model.parameters())
+    x = torch.randn(5, 3, 256)
+    assert_near(structio.load(file, Options(executor))(x), model(x), 30)
