@@ -59,6 +59,8 @@ class Traits(NamedTuple):
     #: Whether its results are meant to differ from eager's by more than bfloat16's rounding. If
     #: not, the first result of each executable is compared with eager's.
     approximate: bool = False
+    #: Whether `executor="auto"` tries it, if it is registered or installed.
+    worth_racing: bool = True
 
 
 class Extras(NamedTuple):

@@ -12,7 +12,7 @@ from structio.executors.protocol import Executor
 
 ENTRY_POINT_GROUP = "structio.executors"
 
-_SHIPPED = {
+SHIPPED = {
     "host": "structio.executors.host:Host",
     "simulator": "structio.executors.simulator:Simulator",
     "onnxruntime": "structio.executors.onnx_runtime:OnnxRuntime",
@@ -40,6 +40,12 @@ def register_executor(name: str, factory: Callable[[], Executor] | Executor | No
         raise Error(f"register_executor takes an executor or its class, not {factory!r}.")
 
 
+def added_names() -> list[str]:
+    """List the executors that the user has registered, and those of other installed packages."""
+    installed = metadata.entry_points(group=ENTRY_POINT_GROUP).names
+    return sorted({*_registered, *(installed - SHIPPED.keys())})
+
+
 def _is_executor(value: object) -> TypeGuard[Executor]:
     # Classes and modules have a `compile` too, and a model is easily passed in the wrong place.
     return isinstance(value, Executor) and not isinstance(value, type | torch.nn.Module)
@@ -49,8 +55,8 @@ def _factory(name: str) -> Callable[[], object]:
     factory: Callable[[], object]
     if name in _registered:
         factory = _registered[name]
-    elif name in _SHIPPED:
-        factory = pkgutil.resolve_name(_SHIPPED[name])
+    elif name in SHIPPED:
+        factory = pkgutil.resolve_name(SHIPPED[name])
     elif name in (installed := metadata.entry_points(group=ENTRY_POINT_GROUP)).names:
         try:
             factory = installed[name].load()
@@ -59,7 +65,7 @@ def _factory(name: str) -> Callable[[], object]:
                 f"The executor {name!r} cannot be loaded from {installed[name].value}: {error}"
             ) from error
     else:
-        known = sorted({*_registered, *_SHIPPED, *installed.names})
+        known = sorted({*_registered, *SHIPPED, *installed.names})
         hint = did_you_mean(name, known)
         if "-" in name:  # As profiles' names have.
             hint = f" For a simulated device, pass executor=Simulator({name!r})." + hint

@@ -28,6 +28,8 @@ from structio.trace.result import Trace
 
 logger = logging.getLogger("structio")
 
+Compile = Callable[[Executor, Program], Executable]
+
 
 @dataclasses.dataclass(frozen=True)
 class VariantBuilder:
@@ -44,7 +46,8 @@ class VariantBuilder:
             if not requirements.rest.dynamic:
                 raise
             executable = self._executable(cache, requirements.rest, trace, vary=False)
-        return Variant(conditions, trace, requirements, executable, cache.store, None)
+        variant = Variant(conditions, trace, requirements, executable, cache.store, None)
+        return self._entered(cache, variant)
 
     def traced(
         self, cache: Cache, conditions: Conditions, trace: Trace, cause: Cause | None, call: Call
@@ -78,7 +81,14 @@ class VariantBuilder:
             logger.info("Compiling for each shape by itself, because: %s", error)
             outputs = self._prove(cache.context, sample, functools.partial(load, vary=False))
         made[0].used = self.counts.runs
-        return made[0], outputs
+        return self._entered(cache, made[0]), outputs
+
+    def _entered(self, cache: Cache, variant: Variant) -> Variant:
+        """Let "auto" start looking for a faster executor."""
+        if contest_for := getattr(self.executor, "contest_for", None):
+            compile_on = functools.partial(self._compile_on, cache.context)
+            variant.enter(contest_for(variant, cache.variants(), cache.context, compile_on))
+        return variant
 
     def _prove(
         self, context: Context, sample: Sample, load: Callable[[Program], Run]
@@ -115,6 +125,9 @@ class VariantBuilder:
         return self._compile(context, program)
 
     def _compile(self, context: Context, program: Program) -> Executable:
-        executable = compile_program(self.executor, program, context, self.subject)
+        return self._compile_on(context, self.executor, program)
+
+    def _compile_on(self, context: Context, executor: Executor, program: Program) -> Executable:
+        executable = compile_program(executor, program, context, self.subject)
         self.counts.compiles += 1
         return executable

@@ -100,7 +100,7 @@ class _Shadow:
         copies = expendable(variant, inputs)
         draws = {generator: generator.get_state() for generator in variant.trace.generators}
         start = self._clock()
-        outputs = variant.run(*copies)
+        outputs = variant.bound(*copies)
         end = self._clock()
         if threading.get_ident() == engine.thread:
             engine.runs.append(TimedRun(variant, inputs, draws, end - start))

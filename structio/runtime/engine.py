@@ -26,7 +26,7 @@ from structio.runtime.entry import Counts, generate_entry
 from structio.runtime.failures import describe, describe_hit, device_error, diagnose
 from structio.runtime.hooks import compile_hooks
 from structio.runtime.subject import Subject
-from structio.runtime.variant import Rejected, Variant
+from structio.runtime.variant import Rejected, Variant, inputs_of
 from structio.signature.binding import Call
 from structio.signature.fast_check import MISS
 from structio.signature.varying import loosened
@@ -274,7 +274,10 @@ class Engine:
 
     def _retry_exactly(self, cache: Cache, trace: Trace, failure: Rejected) -> Trace:
         """A check failed on the very path that eager takes: rounding must have decided it."""
-        if failure.variant.trace.program.exact or not isinstance(failure.error, CheckFailed):
+        # An executor that "auto" chose gives way to the host, however it failed.
+        chosen = failure.variant.contest and failure.variant.contest.leader != "host"
+        retry = chosen or isinstance(failure.error, CheckFailed)
+        if failure.variant.trace.program.exact or not retry:
             raise device_error(type(self.executor).__name__, failure) from failure.error
         cache.drop(failure.variant)
         return dataclasses.replace(trace, program=dataclasses.replace(trace.program, exact=True))
@@ -288,6 +291,8 @@ class Engine:
             variant = search.variant or self._add_variant(cache, call, search, ())[0]
             if not cache.entries[variant] and not dispatch_mode_count():
                 cache.keep(variant, generate_entry(variant, call, self.counts, self.lock))
+        if variant.contest:
+            variant.contest.settle(inputs_of(variant.trace, call))
         return variant
 
     def explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
@@ -304,7 +309,8 @@ class Engine:
                     return f"This call would trace, because {self._reason(cache, search)}."
         except Error as error:
             return f"This call would be refused. {error}"
-        return describe_hit(search.variant)
+        text, contest = describe_hit(search.variant), search.variant.contest
+        return f"{text} {contest}" if contest else text
 
     def destroy(self) -> None:
         """Start a new cache. Calls in flight finish with the old one."""

@@ -69,6 +69,8 @@ def measure(compiled: CompiledModel[..., Any], /, *args: Any, **kwargs: Any) -> 
 def _report(engine: DryEngine, call: Callable[[], object]) -> Report:
     executor = type(engine.executor).__name__
     for run in _sample(engine, call).runs:
+        if run.variant.contest:
+            executor = f"auto ({run.variant.contest.leader})"
         if extras_of(run.variant.executable).time_operations is None:
             raise DeviceError(
                 f"{executor} does not time its operations. measure() works on the executors "
@@ -120,7 +122,7 @@ def _time_operations(run: TimedRun) -> list[Timing]:
         return expendable(variant, run.inputs)
 
     with executor_work("time the operations"):
-        variant.run(*inputs())  # An executable that compiles for each shape times its latest.
+        variant.bound(*inputs())  # An executable that compiles for each shape times its latest.
     time_operations, weights = extras_of(variant.executable).time_operations, variant.weights
     if time_operations is None or not isinstance(weights, Weights):
         raise Error("The model was detached from its device while it was being measured.")

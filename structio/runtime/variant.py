@@ -4,6 +4,7 @@ import contextlib
 import operator
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import torch
 from torch import fx
@@ -63,8 +64,28 @@ class _Unloaded:
         return True
 
 
+class Choosing(Protocol):
+    """Decides which executor a variant uses. Its text says how that stands."""
+
+    @property
+    def leader(self) -> str:
+        """The name of the executor that answers now."""
+
+    def around(self, run: Run) -> Run:
+        """Return what calls are to use in place of the executable's own `run`."""
+
+    def hurry(self) -> bool:
+        """Have the next run decide. Return whether that is still open."""
+
+    def settle(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Decide now, on these inputs."""
+
+
 class Variant:
+    #: The executable with its weights, and what calls use: the same, unless a `contest` is open.
+    bound: Run
     run: Run
+    contest: Choosing | None = None
 
     def __init__(
         self,
@@ -112,8 +133,33 @@ class Variant:
             weights = Weights(tensors, self._store)
             # In this order, so that no thread finds new weights with the old run.
             with executor_work("load the weights"):
-                self.run = self.executable.bind(weights)
+                self._serve(self.executable.bind(weights))
             self.weights, self._loaded = weights, tensors
+
+    def _serve(self, run: Run) -> None:
+        self.bound, self.run = run, self.contest.around(run) if self.contest else run
+
+    def enter(self, contest: Choosing) -> None:
+        self.contest = contest
+        if self.loaded:
+            self._serve(self.bound)
+
+    def sibling(self, executable: Executable) -> "Variant":
+        """Return the same trace on another executable, loaded, for `take_over`."""
+        other = Variant(
+            self.conditions, self.trace, self.requirements, executable, self._store, self.cause
+        )
+        other.load()
+        return other
+
+    def take_over(self, sibling: "Variant") -> None:
+        """Run on a sibling's executable from now on. Runs in flight finish on the old one."""
+        with self._lock:
+            self.executable = sibling.executable
+            if self.loaded:
+                self._serve(sibling.bound)
+                self.weights, self._loaded = sibling.weights, sibling._loaded
+                self.load()  # A weight may have been replaced since the sibling read it.
 
     @contextlib.contextmanager
     def answering(self, outputs: Sequence[torch.Tensor] | None) -> Iterator[None]:
@@ -137,7 +183,7 @@ class Variant:
         with self._lock:
             self.weights = _Unloaded()
             self.trace.state.unchanged = never
-            self.run = self._load_and_run
+            self.bound = self.run = self._load_and_run
 
     def _load_and_run(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         """Serve a call that had passed its checks when the weights were unloaded."""

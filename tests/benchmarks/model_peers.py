@@ -19,6 +19,12 @@ from tests.benchmarks.timing import once
 onnxruntime = load_runtime()  # With its telemetry off.
 
 
+def auto(model, inputs):
+    compiled = structio.inferenceModel(model, structio.Options("auto"))
+    compiled.compile(*inputs)
+    return compiled
+
+
 def compile_frozen(model, inputs):
     torch._inductor.config.freezing = True
     return torch.compile(model)
@@ -39,6 +45,7 @@ def onnx_runtime(model, inputs, **settings):
 
 PEERS = {
     "structio": lambda model, inputs: structio.inferenceModel(model),
+    "auto": auto,
     "eager": lambda model, inputs: model,
     "compile": lambda model, inputs: torch.compile(model),
     "compile-frozen": compile_frozen,

@@ -53,7 +53,7 @@ def test_a_shipped_name_can_be_overridden_and_restored():
     [("onnx", "onnxruntime"), ("Inductor", "inductor"), ("simulater", "simulator")],
 )
 def test_an_unknown_name_gets_a_suggestion(typed, meant):
-    with pytest.raises(structio.Error, match=f"Did you mean '{meant}'\\? Available: host, "):
+    with pytest.raises(structio.Error, match=f"Did you mean '{meant}'\\? Available: auto, "):
         resolve_executor(typed)
 
 

@@ -9,7 +9,7 @@ import queue
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import fx
@@ -50,13 +50,15 @@ class Ray:
     #: Seconds to wait for the cluster to start the workers.
     start_timeout: float = 120
 
+    worth_racing: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         if isinstance(self.imports, str):
             object.__setattr__(self, "imports", (self.imports,))
         if self.threads is not None and (type(self.threads) is not int or self.threads < 1):
             raise Error(f"threads must be a positive integer, not {self.threads!r}.")
-        if isinstance(self._inner(), Ray):
-            raise Error("Ray's workers need another executor than Ray, such as 'host'.")
+        if self.executor == "auto" or isinstance(self._inner(), Ray):
+            raise Error("Ray's workers need another executor than Ray or 'auto', such as 'host'.")
 
     def _inner(self) -> Executor:
         return resolve_executor(self.executor)

@@ -30,6 +30,8 @@ class Simulator:
     `profile` is the name of a shipped profile, a `Profile`, or the path of a JSON file.
     """
 
+    worth_racing = False
+
     def __init__(self, profile: str | os.PathLike[str] | Profile = "generic") -> None:
         self.profile = profile if isinstance(profile, Profile) else Profile.load(profile)
         self.link = Link()

@@ -74,6 +74,9 @@ class Pipeline:
     def compile(self, args: Args, kwargs: Kwargs) -> None:
         if self.buckets:
             self.buckets.warm_up(args, kwargs)
+            contests = [v.contest for v in self.engine.cache.variants() if v.contest]
+            if sum(contest.hurry() for contest in contests):
+                self.buckets.warm_up(args, kwargs)
         else:
             self.engine.prepare(*self._first_step(args, kwargs))
 

@@ -1,0 +1,1 @@
+"""`executor="auto"`: the host answers, until a race has shown which executor is fastest."""

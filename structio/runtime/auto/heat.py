@@ -1,0 +1,138 @@
+"""Run executables side by side on the same inputs, with no effects: to compare, and to time."""
+
+import math
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from structio.executors.timing import clock_for
+from structio.program.layout import private_copy
+from structio.runtime.agreement import FINE, Sample
+from structio.runtime.auto.verdict import excuse
+from structio.runtime.variant import Variant
+
+Inputs = Sequence[Tensor]
+
+#: Each executable gets between so many turns, each of about so many seconds.
+_LEAST_TURNS, _MOST_TURNS, _TURN = 3, 7, 0.02
+#: Turns go on while the best two are within this factor, and no more than so many seconds are gone.
+_CLOSE, _PATIENCE = 1.1, 1.0
+#: The longest that OpenMP's threads spin by default, and how long each look at them takes.
+_SPIN, _GLANCE = 0.25, 0.005
+#: At a lower precision, a rival may be this many times as far from float32 as the host is.
+_COARSER = 2
+
+
+def estimated_seconds(calls: float) -> float:
+    """Roughly what a heat of two takes, if one run of all of its inputs takes `calls` seconds."""
+    return 2 * (calls + _LEAST_TURNS * (calls + 3 * _TURN))
+
+
+class Heat:
+    def __init__(self, leader: Variant, calls: Sequence[Inputs], lowered: bool) -> None:
+        """Keep the calls that `leader` answers. `lowered` is whether a precision is set."""
+        self._leader, self._lowered = leader, lowered
+        self._program = program = leader.requirements.rest
+        self._clock, self._written = clock_for(program), set(program.writes.values())
+        self._quiet = True
+        #: By their position in `calls`, with the leader's outputs.
+        self.samples: dict[int, Sample] = {}
+        for position, given in enumerate(calls):
+            # The caller has had these since, and may have changed them.
+            try:
+                inputs = [*map(private_copy, given)]
+                sample = Sample(
+                    program, leader.weight_tensors(), inputs, (), leader.trace.generators
+                )
+                if leader.requirements.unmet(*inputs) is None:
+                    self.samples[position] = sample._replace(expected=self._run(leader, sample)[0])
+            except Exception:
+                continue
+
+    def _run(self, variant: Variant, sample: Sample) -> tuple[Sequence[Tensor], float]:
+        inputs = [private_copy(x) if i in self._written else x for i, x in enumerate(sample.inputs)]
+        with sample.rehearsal():
+            start = self._clock()
+            variant.weights.changed()  # Each call asks, and executors differ in what that costs.
+            outputs = variant.bound(*inputs)
+            return outputs, (self._clock() - start) / 1e9
+
+    def agrees(self, rival: Variant) -> bool:
+        return all(self._agrees(self._run(rival, s)[0], s) for s in self.samples.values())
+
+    def _agrees(self, outputs: Sequence[Tensor], sample: Sample) -> bool:
+        if not self._lowered:
+            return sample.agrees(outputs, FINE)
+        # Executors round to 8 or 16 bits in their own ways, so each is held to the float program.
+        with sample.rehearsal():
+            truths = self._program.run(sample.weights, *sample.inputs)
+        return len(outputs) == len(truths) and all(
+            _error(theirs, truth) <= _COARSER * _error(ours, truth) + 1e-3
+            for theirs, ours, truth in zip(outputs, sample.expected, truths, strict=True)
+        )
+
+    def time(
+        self, entrants: Mapping[str, Variant], excuses: dict[str, str]
+    ) -> dict[str, dict[int, float]]:
+        """Return the seconds that each entrant takes on each call, when it has the cores alone.
+
+        One that fails is left out, and `excuses` is told why.
+        """
+        times = {name: {position: list[float]() for position in self.samples} for name in entrants}
+        started = time.perf_counter()
+        for turn in range(1, _MOST_TURNS + 1):
+            for name in list(times):
+                try:
+                    self._turn(entrants[name], times[name])
+                except Exception as error:
+                    excuses[name] = excuse(error)
+                    del times[name]
+            found = {
+                name: {position: _typical(each) for position, each in calls.items()}
+                for name, calls in times.items()
+            }
+            totals = sorted(sum(calls.values()) for calls in found.values())
+            close = len(totals) > 1 and totals[1] < _CLOSE * totals[0]
+            if turn >= _LEAST_TURNS and not (close and time.perf_counter() - started < _PATIENCE):
+                break
+        return found
+
+    def _turn(self, variant: Variant, times: dict[int, list[float]]) -> None:
+        self._quiet = self._quiet and _wait_for_idle_threads()
+        deadline = time.perf_counter() + _TURN
+        while True:
+            for position, sample in self.samples.items():
+                times[position].append(self._run(variant, sample)[1])
+            if time.perf_counter() > deadline:
+                return
+
+
+def _typical(times: Sequence[float]) -> float:
+    """The lower quartile: cold caches and other processes only ever add time."""
+    return statistics.median_low(sorted(times)[: (len(times) + 1) // 2])
+
+
+def _wait_for_idle_threads() -> bool:
+    """Let the last runtime's threads stop spinning. False if the process has other work."""
+    deadline = time.perf_counter() + _SPIN
+    while time.perf_counter() < deadline:
+        used = time.process_time()
+        time.sleep(_GLANCE)
+        if time.process_time() - used < _GLANCE / 4:
+            return True
+    return False
+
+
+def _error(actual: Tensor, truth: Tensor) -> float:
+    """Return the root of the summed squares of the errors, relative to that of the values."""
+    if (actual.shape, actual.dtype) != (truth.shape, truth.dtype):
+        return math.inf
+    wide = torch.complex128 if truth.is_complex() else torch.float64
+    actual, truth = actual.to(truth.device, wide), truth.to(wide)
+    finite = truth.isfinite()
+    if not torch.equal(actual.isfinite(), finite):
+        return math.inf
+    return float((actual - truth)[finite].norm() / truth[finite].norm().clamp(min=1e-30))
