@@ -52,13 +52,18 @@ class Rival:
         return run
 
 
+@pytest.fixture(autouse=True)
+def _no_waiting(monkeypatch):
+    for module, name in ((heat, "_TURN"), (heat, "_GRACE"), (contest, "_RUN_IN")):
+        monkeypatch.setattr(module, name, 0)
+    monkeypatch.setattr(heat, "_wait_for_idle_threads", lambda: True)
+
+
 @pytest.fixture
 def enter(monkeypatch):
     """Register rivals, in place of ONNX Runtime."""
     names = []
     monkeypatch.setattr(field, "_SHIPPED", "host")
-    monkeypatch.setattr(heat, "_TURN", 0)
-    monkeypatch.setattr(heat, "_wait_for_idle_threads", lambda: True)
     for module in (heat, contest):
         monkeypatch.setattr(module, "clock_for", lambda _: Clock.read)
 
@@ -306,7 +311,6 @@ def test_an_executor_that_is_not_installed_loses(monkeypatch):
 @pytest.mark.parametrize("precision", [None, "int8", "bfloat16", "Int8"])
 def test_onnx_runtime_finishes_the_race(precision, monkeypatch, tmp_path):
     monkeypatch.setattr(contest, "_MARGIN", 1e9)
-    monkeypatch.setattr(heat, "_TURN", 0)
     model, x = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)), randn(8, 256)
     compiled = auto(model, precision=Int8([x]) if precision == "Int8" else precision)
     assert "auto (host)" in str(structio.measure(compiled, x))

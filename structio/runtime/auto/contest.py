@@ -36,6 +36,8 @@ logger = logging.getLogger("structio")
 THRIFT = 2.0
 #: How many real calls are timed on each executor.
 STINT = 7
+#: A rival on trial runs for so many seconds first, in which the system spreads its threads out.
+_RUN_IN = 1.0
 #: A rival has to take less than this share of the host's time.
 _MARGIN = 0.99
 #: A few real calls are a rough measure, so they count only if they tell of more than this factor.
@@ -200,7 +202,8 @@ class Contest:
         elif slowdown is None:
             self._decide(variant, verdict, entrants[best])
         else:
-            self._trial, self._due = _Trial(verdict, variant.executable, slowdown), 0.0
+            self._trial = _Trial(verdict, variant.executable, slowdown)
+            self._due = self._spent + _RUN_IN
             variant.take_over(entrants[best])
 
     def _slowdown(self, calls: Sequence[_Timed], alone: Mapping[int, float]) -> float | None:

@@ -1,7 +1,6 @@
 """Run executables side by side on the same inputs, with no effects: to compare, and to time."""
 
 import math
-import statistics
 import time
 from collections.abc import Mapping, Sequence
 
@@ -20,6 +19,8 @@ Inputs = Sequence[Tensor]
 _LEAST_TURNS, _MOST_TURNS, _TURN = 3, 7, 0.02
 #: Turns go on while the best two are within this factor, and no more than so many seconds are gone.
 _CLOSE, _PATIENCE = 1.1, 1.0
+#: A thread is undisturbed if it runs for this share of the time. It is waited for so many seconds.
+_UNDISTURBED, _GRACE = 0.85, 1.0
 #: The longest that OpenMP's threads spin by default, and how long each look at them takes.
 _SPIN, _GLANCE = 0.25, 0.005
 #: At a lower precision, a rival may be this many times as far from float32 as the host is.
@@ -90,8 +91,9 @@ class Heat:
                 except Exception as error:
                     excuses[name] = excuse(error)
                     del times[name]
+            # Cold caches and other processes only ever add time.
             found = {
-                name: {position: _typical(each) for position, each in calls.items()}
+                name: {position: min(each) for position, each in calls.items()}
                 for name, calls in times.items()
             }
             totals = sorted(sum(calls.values()) for calls in found.values())
@@ -101,18 +103,21 @@ class Heat:
         return found
 
     def _turn(self, variant: Variant, times: dict[int, list[float]]) -> None:
+        """A new pool of threads often starts out on the caller's core, at a third of its speed.
+
+        So a first turn goes on until the system has let the calling thread run undisturbed.
+        """
         self._quiet = self._quiet and _wait_for_idle_threads()
-        deadline = time.perf_counter() + _TURN
+        started, grace = time.perf_counter(), 0 if any(times.values()) else _GRACE
         while True:
+            before, busy = time.perf_counter(), time.thread_time()
             for position, sample in self.samples.items():
                 times[position].append(self._run(variant, sample)[1])
-            if time.perf_counter() > deadline:
+            now = time.perf_counter()
+            if time.thread_time() - busy > _UNDISTURBED * (now - before):
+                grace = 0
+            if now - started >= max(_TURN, grace):
                 return
-
-
-def _typical(times: Sequence[float]) -> float:
-    """The lower quartile: cold caches and other processes only ever add time."""
-    return statistics.median_low(sorted(times)[: (len(times) + 1) // 2])
 
 
 def _wait_for_idle_threads() -> bool:
