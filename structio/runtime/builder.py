@@ -87,7 +87,7 @@ class VariantBuilder:
         """Let "auto" start looking for a faster executor."""
         if contest_for := getattr(self.executor, "contest_for", None):
             compile_on = functools.partial(self._compile_on, cache.context)
-            variant.enter(contest_for(variant, cache.variants(), cache.context, compile_on))
+            variant.enter(contest_for(variant, _held(cache), cache.context, compile_on))
         return variant
 
     def _prove(
@@ -112,13 +112,8 @@ class VariantBuilder:
             compile_fixed = functools.partial(self._compile, context)
             check = functools.partial(self._prove, context)
             return Specialised(program, compile_fixed, check, trace.generators)
-        precision = context.options.precision
         # Calibration tells apart programs that the fingerprint does not: by their source lines.
-        peers = context.shared.setdefault(VariantBuilder, weakref.WeakSet())
-        peers.add(cache)
-        alike = [peer for peer in peers if peer.context.options.precision is precision]
-        held = (variant for peer in alike for variant in peer.variants())
-        for variant in () if isinstance(precision, Int8) else held:
+        for variant in () if isinstance(context.options.precision, Int8) else _held(cache):
             other = variant.requirements.rest
             if len(other.graph.nodes) == size and other.fingerprint == program.fingerprint:
                 return variant.executable
@@ -131,3 +126,12 @@ class VariantBuilder:
         executable = compile_program(executor, program, context, self.subject)
         self.counts.compiles += 1
         return executable
+
+
+def _held(cache: Cache) -> list[Variant]:
+    """Return the variants, of any of the wrapper's parts, whose executables this cache may use."""
+    peers = cache.context.shared.setdefault(VariantBuilder, weakref.WeakSet())
+    peers.add(cache)
+    precision = cache.context.options.precision
+    alike = [peer for peer in peers if peer.context.options.precision is precision]
+    return [variant for peer in alike for variant in peer.variants()]

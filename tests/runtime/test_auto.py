@@ -242,6 +242,15 @@ def test_sizes_that_vary(enter, free):
     assert (rival.compiles, fixed.compiles) == (1, 0)
 
 
+def test_parts_with_one_program_share_a_verdict(enter):
+    rival, x = enter(), randn(4)
+    model = Fn(lambda m, x: m.first(x), first=nn.Linear(4, 3), second=nn.Linear(4, 3))
+    compiled = settled(model, x, methods=["second"])
+    assert_same(compiled.second(x), model.second(x))
+    assert [v.contest.leader for v in compiled._pipeline.variants()] == ["rival"] * 2
+    assert rival.compiles == 1
+
+
 def test_a_winner_that_fails_later_gives_way_to_the_host(enter):
     enter(Rival(0.5, lambda outputs: outputs if len(outputs[0]) < 5 else 1 / 0))
     compiled = settled(model := nn.Linear(4, 3), randn(2, 4), dynamic=True)
