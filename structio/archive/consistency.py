@@ -77,8 +77,8 @@ def _check_program(trace: Trace, arguments: Structure) -> None:
     require(len(trace.weights) == program.weight_count, "the weights are miscounted")
     require(not any(isinstance(each, torch.Tensor) for each in trace.inputs), "an input is fixed")
     require(len(trace.inputs) == len(program.inputs), "the inputs are miscounted")
-    for outside, node in zip(trace.weights, program.weights, strict=True):
-        require(_is_just(outside, spec_of(node)), "a weight does not fit")
+    for weight, node in zip(trace.weights, program.weights, strict=True):
+        require(_is_just(weight, spec_of(node)), "a weight does not fit")
     for outside, node in zip(trace.inputs, program.inputs, strict=True):
         if isinstance(outside, int):
             _argument(arguments, outside)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from typing import cast
 
 import torch
 
@@ -24,7 +25,7 @@ def inferenceModel(model: Callable[P, R], options: Options | None = None) -> Com
             from structio.runtime.loading import StoredModel, wrap_stored
 
             assert isinstance(subject, StoredModel)
-            return wrap_stored(subject, options)
+            return cast("CompiledModel[P, R]", wrap_stored(subject, options))
         subject = LiveModel(subject.model, options)
     elif inspect.isclass(model) and issubclass(model, torch.nn.Module):
         raise Error(f"inferenceModel takes an instance: write {model.__name__}(...).")

@@ -48,7 +48,9 @@ class Specialised:
 
     def executable(self, program: Program) -> Executable:
         key = program.fingerprint
-        self._executables[key] = self._executables.pop(key, None) or self._compile(program)
+        if key not in self._executables:
+            self._executables[key] = self._compile(program)
+        self._executables.move_to_end(key)
         if len(self._executables) > MAX_SHAPES:
             self._executables.popitem(last=False)
         return self._executables[key]
@@ -58,7 +60,7 @@ class Specialised:
 
     @property
     def program(self) -> Program | None:
-        return self.latest and extras_of(self.latest).program
+        return extras_of(self.latest).program if self.latest else None
 
     @property
     def report(self) -> Any:
