@@ -115,7 +115,7 @@ def _on_host(node: fx.Node) -> bool:
     if op is torch.ops.aten.index.Tensor:
         return any(spec_of(n).dtype in (torch.bool, torch.uint8) for n in node.all_input_nodes[1:])
     if op is torch.ops.aten.one_hot.default:
-        return argument_named(op, node.args, node.kwargs, "num_classes") == -1
+        return bool(argument_named(op, node.args, node.kwargs, "num_classes") == -1)
     unguarded = validates(op) and not is_guarded(node)
     return unguarded or op.namespace != "aten" or torch.Tag.dynamic_output_shape in op.tags
 

@@ -53,12 +53,16 @@ def generate_run(
         if name in taken:
             add(f"binding.bind_input({slot(name, spec)}, address({name}) or {_NOWHERE})")
     outputs = {f"y{i}": spec_of(node) for i, node in enumerate(program.outputs)}
-    blanks = {n: torch.empty(0, dtype=s.dtype, device=s.device) for n, s in outputs.items()}
+    # Allocating from a template is the quickest way. Its own memory is never touched.
+    blanks = {
+        name: torch.empty(0 if varies(s) else s.shape, dtype=s.dtype, device=s.device)
+        for name, s in outputs.items()
+    }
     for name, spec in outputs.items():
         if varies(spec):
             add(f"binding.bind_output({name!r}, {bind(_device(_CPU))})")
         else:
-            add(f"{name} = {bind(blanks[name], 'blank')}.new_empty({bind(spec.shape, 'shape')})")
+            add(f"{name} = {bind(torch.empty_like, 'like')}({bind(blanks[name], 'blank')})")
             add(f"binding.bind_output({slot(name, spec)}, {name}.data_ptr() or {_NOWHERE})")
     for name in flags:
         add(f"{name} = flag()")

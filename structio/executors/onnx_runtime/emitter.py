@@ -182,7 +182,8 @@ class Emitter:
             name in _SIZELESS or operands.is_elementwise(step)
         ):
             raise Unsupported(f"its definition holds a size, in {step}")
-        return self.emit(step, args, kwargs, spec._replace(shape=(None,) * len(spec.shape)))
+        unknown: Any = (None,) * len(spec.shape)
+        return self.emit(step, args, kwargs, spec._replace(shape=unknown))
 
 
 def _rule_for(target: Operator) -> Any:

@@ -163,7 +163,7 @@ def vector(number: Numeric, kind: type = int) -> Value:
     """Return any number as a tensor of shape [1]."""
     if isinstance(number, Number):
         return converted(number, kind).vector
-    array = np.array([number], {bool: np.bool_, int: np.int64, float: np.float64}[kind])
+    array: Any = np.array([number], {bool: np.bool_, int: np.int64, float: np.float64}[kind])
     return once((kind, repr(number)), lambda: op.Constant(value=ir.Tensor(array)))
 
 

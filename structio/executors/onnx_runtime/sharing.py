@@ -40,6 +40,7 @@ class SharingRun:
         """`matrices` has each one's size by its address. `open_session` is told whether to pack."""
         self._packers, self._matrices, self._open = packers, matrices, open_session
         self._dynamic = dynamic
+        self._run: Run | None = None
         self._runs, self._patience = 0, _PATIENCE
         #: When to look at the rivals again, and how often they had run at the last look.
         self._review, self._rival_runs = 0, 0
@@ -84,7 +85,7 @@ class SharingRun:
             self._packers.sessions.discard(rival)
             rival._run, rival._review = None, rival._runs + rival._patience
             rival._rival_runs = self._runs
-        self._run: Run | None = self._open(True)
+        self._run = self._open(True)
         self._packers.sessions.add(self)
         self._review = 0
 

@@ -179,7 +179,7 @@ def _guard_divisor(node: fx.Node) -> None:
     def operand(value: Any) -> fx.Node:
         if isinstance(value, fx.Node) and not is_number(value):
             return Editor(node).cast(value, spec.dtype)
-        place = {"dtype": spec.dtype, "device": spec.device}
+        place: dict[str, Any] = {"dtype": spec.dtype, "device": spec.device}
         return Editor(node).call(aten.scalar_tensor.default, value, like=spec.dense(()), **place)
 
     dividend, divisor = operand(dividend), operand(divisor)

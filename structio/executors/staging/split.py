@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -114,7 +115,7 @@ def _stage(program: Program, nodes: list[fx.Node], live: set[fx.Node]) -> Stage:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     for node in filter(is_number, outputs):
         spec = number_spec(node)
-        place = {"dtype": spec.dtype, "device": spec.device}
+        place: dict[str, Any] = {"dtype": spec.dtype, "device": spec.device}
         copies[node] = graph.call_function(
             torch.ops.aten.scalar_tensor.default, (copies[node],), place
         )

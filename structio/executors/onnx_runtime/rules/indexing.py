@@ -139,7 +139,8 @@ def _masked_select(call: Call, x: Value, mask: Value) -> Value:
 
 def _by_dimension(x: Value, indices: Indices) -> dict[int, Value]:
     """Return the positions to take in each dimension. A mask stands for its true elements'."""
-    found, dim = {}, 0
+    found: dict[int, Value] = {}
+    dim = 0
     for index in indices:
         if index is not None and dtype_of(index) is torch.bool:
             rank, places = len(shape_of(index)), _coordinates(index)
