@@ -22,6 +22,7 @@ class Job(NamedTuple):
 
 
 JOBS = {}
+NEW_TOKENS = 8
 SENTENCES = [
     "The kettle is on.",
     "Rain is expected over the hills by the evening, and the river may rise.",
@@ -93,13 +94,13 @@ def generating(name, tokens, styles=STYLES):
 @job
 def gpt2(pretrained):
     name = pretrained and "openai-community/gpt2"
-    return Job(transformer("GPT2LMHeadModel", name, **SMALL), generating(name, 8))
+    return Job(transformer("GPT2LMHeadModel", name, **SMALL), generating(name, NEW_TOKENS))
 
 
 @job
 def smollm2(pretrained):
     name = pretrained and "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return Job(transformer("LlamaForCausalLM", name, **DECODER), generating(name, 8))
+    return Job(transformer("LlamaForCausalLM", name, **DECODER), generating(name, NEW_TOKENS))
 
 
 @job
@@ -124,7 +125,7 @@ def t5(pretrained):
     name = pretrained and "google-t5/t5-small"
     config = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 2}
     model = transformer("T5ForConditionalGeneration", name, **config, decoder_start_token_id=0)
-    return Job(model, generating(name, 8))
+    return Job(model, generating(name, NEW_TOKENS))
 
 
 @job
@@ -139,7 +140,9 @@ def whisper(pretrained):
 
     def request(model, number):
         features = torch.randn(1 + number % 2, *shape)
-        return model.generate(features, max_new_tokens=8 + number, min_new_tokens=8)
+        return model.generate(
+            features, max_new_tokens=NEW_TOKENS + number, min_new_tokens=NEW_TOKENS
+        )
 
     return Job(model, request)
 
@@ -153,7 +156,7 @@ def generation_pipeline(pretrained):
 
     def request(model, number):
         write = pipeline("text-generation", model=model, tokenizer=words)
-        return write(sentences(number, 1), max_new_tokens=8, do_sample=False)
+        return write(sentences(number, 1), max_new_tokens=NEW_TOKENS, do_sample=False)
 
     return Job(transformer("GPT2LMHeadModel", name, **SMALL), request)
 
@@ -358,7 +361,7 @@ def with_adapters(name, count):
 @job
 def lora(pretrained):
     name = pretrained and "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return Job(with_adapters(name, 1), generating(name, 8))
+    return Job(with_adapters(name, 1), generating(name, NEW_TOKENS))
 
 
 @job
@@ -410,3 +413,53 @@ def lstm_keeping_state(pretrained):
 @job
 def gru_keeping_state(pretrained):
     return _streaming(Remembering(nn.GRU(40, 128, 2)), 40, state_passed=False)
+
+
+class Patches(nn.Module):
+    def __init__(self):
+        from einops.layers.torch import Rearrange
+
+        super().__init__()
+        self.cut = Rearrange("b c (h p) (w q) -> b (h w) (p q c)", p=2, q=2)
+        self.project = nn.Linear(12, 24)
+
+    def forward(self, image):
+        from einops import einsum, rearrange, reduce
+
+        q, k, v = rearrange(self.project(self.cut(image)), "b n (t h d) -> t b h n d", t=3, h=2)
+        weights = einsum(q, k, "b h i d, b h j d -> b h i j").softmax(-1)
+        return reduce(weights @ v, "b h n d -> b (h d)", "mean")
+
+
+def _images(step):
+    def request(model, number):
+        return model(torch.rand(1 + number % 3, 3, step * (2 + number), step * (2 + number % 2)))
+
+    return request
+
+
+@job
+def einops_attention(pretrained):
+    return Job(Patches().eval(), _images(2))
+
+
+@job
+def kornia_filters(pretrained):
+    import kornia
+
+    model = nn.Sequential(
+        kornia.color.RgbToGrayscale(),
+        kornia.filters.GaussianBlur2d((3, 3), (1.5, 1.5)),
+        kornia.filters.Sobel(),
+        kornia.geometry.Rotate(torch.tensor([30.0])),
+        kornia.geometry.Resize((8, 8)),
+    )
+    return Job(model.eval(), _images(5))
+
+
+@job
+def segmentation(pretrained):
+    import segmentation_models_pytorch as smp
+
+    model = smp.Unet("resnet18", encoder_depth=3, encoder_weights=None, decoder_channels=(8, 8, 8))
+    return Job(model.eval(), lambda model, number: _images(8)(model.predict, number))

@@ -1,4 +1,4 @@
-"""Embed sentences of any length, from several threads, with six executables."""
+"""Embed sentences of any length, from several threads, with two executables."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,29 +24,18 @@ class Embedder(torch.nn.Module):
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = Embedder().eval()
-buckets = [
-    structio.Bucket({"input_ids": 0, "attention_mask": 0}, sizes=[1, 4, 16]),
-    structio.Bucket(
-        {"input_ids": 1, "attention_mask": 1},
-        sizes=[16, 64],
-        pad={"input_ids": tokenizer.pad_token_id},
-    ),
-]
-compiled = structio.inferenceModel(model, structio.Options(buckets=buckets))
+compiled = structio.inferenceModel(model, structio.Options(dynamic=True))
 
 
 def encode(sentences):
     return tokenizer(
-        sentences,
-        padding=True,
-        truncation=True,
-        max_length=64,
-        return_token_type_ids=False,
-        return_tensors="pt",
+        sentences, padding=True, truncation=True, return_token_type_ids=False, return_tensors="pt"
     )
 
 
-compiled.compile(**encode(["One example warms up every bucket."]))
+# transformers takes one path for a batch that has padding, and another for one that has none.
+compiled(**encode(["Warm up.", "Warm up with a longer sentence."]))
+compiled(**encode(["Warm up."]))
 warm = compiled.cache_info().compiles
 
 texts = ["The kettle is on.", "Rain is expected over the hills by the evening. " * 3, "Tea?"]

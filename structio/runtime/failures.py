@@ -14,8 +14,8 @@ from structio.trace.conditions import Cause, Hurdle
 from structio.trace.result import Trace
 
 _VALUE_REMEDY = (
-    "Keep the value in a tensor: use torch.where or structio.cond for a branch, x.item() "
-    "for int(x) or float(x), and structio.dynamic_slice for a slice."
+    "Keep the value in a tensor: use torch.where or structio.cond for a branch, and "
+    "structio.dynamic_slice for a slice."
 )
 _SHAPE_REMEDY = "Keep the shape fixed: mask with torch.where, or select after the wrapped call."
 

@@ -62,11 +62,12 @@ class Splits:
             self._lines.add(cause.subject)
             logger.warning(
                 "%s has been traced %d times, because %s. From now on the Python that leads to "
-                "that line runs eagerly, and the submodules that it calls run compiled. %s",
+                "that line runs eagerly, and the submodules that it calls run compiled. It "
+                "compiles whole once that line is rewritten. %s",
                 type(module).__name__,
                 paths,
                 cause,
-                f"To compile it whole: {cause.remedy}",
+                cause.remedy,
             )
 
 

@@ -27,8 +27,8 @@ from structio.trace.result import Outside, Trace
 
 _STATE_REMEDY = "Keep a value that changes in a tensor, or pass it as a tensor argument."
 _FIXED_REMEDY = (
-    "len(), range(), int(), float() and a loop over a tensor need a plain number. Use x.shape[0] "
-    "for len(x), x.item() for int(x), and tensor operations in place of the loop."
+    "range(), a loop over a tensor, a list's index and a cache's key need a plain number. Use "
+    "tensor operations in place of the loop or the list, and compute what is cached each time."
 )
 _TEST_REMEDY = "Make the choice with torch.where, or outside the wrapped call."
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from structio.state.libraries import is_library, is_library_function
-from structio.state.readers import CACHED_FUNCTION, READERS, read_bytes
+from structio.state.readers import CACHED_FUNCTION, READERS, original_code, read_bytes
 from structio.torch_private.dispatch import MODULE_BOOKKEEPING, MODULE_MEMBERS, SCRIPT_MODULE
 from structio.torch_private.versions import class_dict, dict_version, watchable
 from structio.tree import kinds
@@ -72,9 +72,20 @@ class Cell:
         del self.cell.cell_contents
 
 
+class _Code:
+    """A function's code, as a slot that does not show a trace's rewriting."""
+
+    def __get__(self, function: types.FunctionType) -> types.CodeType:
+        return original_code(function.__code__)
+
+    def __set__(self, function: types.FunctionType, value: types.CodeType) -> None:
+        function.__code__ = value
+
+
 CLASS_FORM = ReaderForm(type, kinds.OBJECT)
 _FUNCTION_SLOTS = {
-    name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")
+    "__code__": _Code(),
+    **{name: vars(types.FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")},
 }
 #: The standard library's plain holders of data. Its other objects count by identity alone.
 _DATA_MODULES = frozenset(

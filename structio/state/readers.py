@@ -26,6 +26,18 @@ class Reader(NamedTuple):
     changes: bool = True
 
 
+class Original:
+    """The last constant of code that a trace has rewritten, and which acts as `code` does."""
+
+    def __init__(self, code: types.CodeType) -> None:
+        self.code = code
+
+
+def original_code(code: types.CodeType) -> types.CodeType:
+    last = code.co_consts[-1] if code.co_consts else None
+    return last.code if type(last) is Original else code
+
+
 def _fields(*names: str) -> Reader:
     return Reader(lambda value: {name: getattr(value, name) for name in names}, changes=False)
 

@@ -51,6 +51,8 @@ class Found(NamedTuple):
     values: list[Any]
     #: Code that might have told a symbol from a number.
     doubt: Origin | None
+    #: The model's functions that ran.
+    functions: Sequence[Any] = ()
 
 
 class Attempt:
@@ -262,9 +264,8 @@ class Attempt:
         doubt = self.memory.symbols.doubt
         if self.memory.tape.numbers:
             doubt = doubt or leaks.asks_for_types(self.observer.users_code())
-        return Found(
-            trace, [*self.escapes.calls, *values, *trace.outputs[len(self.outputs.steps) :]], doubt
-        )
+        values = [*self.escapes.calls, *values, *trace.outputs[len(self.outputs.steps) :]]
+        return Found(trace, values, doubt, snapshot.users_functions())
 
     def _refuse_hidden_values(self, result: Structure, changes: Sequence[_Change]) -> None:
         """Refuse a closure, key or the like that would give every call this call's tensor."""

@@ -14,7 +14,7 @@ from structio.trace.attempt import Attempt, Found
 from structio.trace.python.observer import observably
 from structio.trace.recovery import run_cleanly
 from structio.trace.result import Trace
-from structio.trace.sizes import leaks
+from structio.trace.sizes import conversions, leaks
 from structio.tree.flatten import Flat
 
 logger = logging.getLogger("structio")
@@ -38,18 +38,28 @@ def trace(
     if not varying:
         return once(False).trace
     try:
-        found = once(True)
-        if options.dynamic is True and (state := _replaced_tensors(found.trace)):
-            found = once(True, state)
+        first = once(True)
+        growing = _replaced_tensors(first.trace) if options.dynamic is True else ()
+        if functions := conversions.converting(first.trace.program, first.functions):
+            # The model may convert a number because what it does next needs a plain one.
+            with contextlib.suppress(Exception), conversions.keeping_symbols(functions):
+                found = once(True, growing)
+                if _settled(found, once) is found:
+                    return found.trace
+        found = once(True, growing) if growing else first
     except Exception as error:
         origin = leaks.origin_of_failure(error)
         logger.info("Fixing the sizes, because of %r at %s.", error, origin)
-    else:
-        if found.doubt is None:
-            return found.trace
-        plain = once(found.doubt)
-        return (found if leaks.same_values(found.values, plain.values) else plain).trace
-    return once(origin).trace
+        return once(origin).trace
+    return _settled(found, once).trace
+
+
+def _settled(found: Found, once: Callable[[Origin], Found]) -> Found:
+    """Return `found`, unless the model does something else on plain numbers: then that trace."""
+    if found.doubt is None:
+        return found
+    plain = once(found.doubt)
+    return found if leaks.same_values(found.values, plain.values) else plain
 
 
 def _replaced_tensors(trace: Trace) -> set[int]:

@@ -41,7 +41,7 @@ def test_refused_model_has_its_effects_once_and_is_traced_once(capsys):
 
 
 def test_compiled_variants_are_still_used_after_a_refusal():
-    compiled = inferenceModel(lambda x: x * int(x), Options(fallback="eager"))
+    compiled = inferenceModel(lambda x: x * range(99)[x], Options(fallback="eager"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for value in [*range(20), 3]:
@@ -68,11 +68,11 @@ def test_bad_fallback_is_refused(given):
     ("options", "remedy"),
     [
         ({"max_signatures": None}, r"dynamic=True"),
-        ({"dynamic": True}, r"test_fallback.py.*len\(x\)"),
+        ({"dynamic": True}, r"test_fallback.py.*range\(\)"),
     ],
 )
 def test_tracing_that_does_not_pay_warns_once(options, remedy):
-    compiled = inferenceModel(lambda x: x * len(x), Options(**options))
+    compiled = inferenceModel(lambda x: x * range(99)[len(x)], Options(**options))
     with pytest.warns(RuntimeWarning, match=remedy) as caught:
         for rows in range(25):
             compiled(randn(rows))

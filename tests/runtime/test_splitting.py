@@ -9,6 +9,10 @@ from tests.helpers import Fn, assert_matches_eager, assert_same
 from tests.libraries import Experts
 
 
+def steps(x):
+    return sum(bool(x > step) for step in range(30))
+
+
 def experts():
     return nn.Sequential(*(Experts(4, count=6) for _ in range(2)))
 
@@ -40,7 +44,7 @@ def test_paths_add_up_and_do_not_multiply(caplog):
 def test_effects_and_hooks_happen_once_for_each_call():
     def body(m, x):
         m.calls += 1
-        return m.layer(x) * int(x.sum())
+        return m.layer(x) * steps(x)
 
     model = Fn(body, layer=nn.Linear(1, 1), calls=torch.zeros(()))
     model.register_forward_hook(lambda module, args, result: result + module.calls)
@@ -57,7 +61,7 @@ class Choosy(nn.Module):
         self.layer = nn.Linear(1, 1)
 
     def forward(self, x):
-        return self.layer(x) * int(x.sum()) * (type(self.layer) is nn.Linear)
+        return self.layer(x) * steps(x) * (type(self.layer) is nn.Linear)
 
 
 @pytest.mark.filterwarnings("ignore:.*has been traced")
@@ -65,8 +69,8 @@ class Choosy(nn.Module):
     "model",
     [
         Choosy(),
-        Fn(lambda m, x: x * int(x.sum())),
-        Fn(lambda m, x: m.weight * int(x.sum()), weight=nn.Parameter(randn(3))),
+        Fn(lambda m, x: x * steps(x)),
+        Fn(lambda m, x: m.weight * steps(x), weight=nn.Parameter(randn(3))),
     ],
     ids=["could tell", "no submodules", "weights of its own"],
 )
@@ -78,7 +82,7 @@ def test_model_that_splitting_would_not_serve_is_refused(model):
 
 
 def test_few_paths_stay_whole():
-    model = Fn(lambda m, x: m.layer(x) * len(x), layer=nn.Linear(4, 1))
+    model = Fn(lambda m, x: m.layer(x) * sum(1 for _ in x), layer=nn.Linear(4, 1))
     compiled = inferenceModel(model, Options(dynamic=True))
     run(compiled, model)
     assert compiled.explain(randn(2, 4)).startswith("This call would hit the cache")

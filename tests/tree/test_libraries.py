@@ -1,6 +1,7 @@
 """The data objects of torch_geometric and tensordict, through those libraries' own modules."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -167,3 +168,15 @@ def test_tensorclass(td, check):
     check(
         Fn(lambda _, pair: Pair(pair.x + 1, pair.label + "!", batch_size=[3])), make, classes=[Pair]
     )
+
+
+def test_opaque_objects_that_a_container_carries_make_no_signature_for_each_count():
+    class Batch(dict):
+        pass
+
+    compiled = structio.inferenceModel(lambda batch: batch["x"] + 1)
+    for count in (1, 2, 3):
+        batch = Batch(x=torch.randn(2))
+        batch.notes = [threading.Lock() for _ in range(count)]
+        assert torch.equal(compiled(batch), batch["x"] + 1)
+    assert compiled.cache_info().traces == 1

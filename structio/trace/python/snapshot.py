@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from structio.errors import TraceError
-from structio.state.libraries import is_library, is_ours, is_patch
+from structio.state.libraries import is_library, is_library_function, is_ours, is_patch
 from structio.state.places import CLASS_FORM, Namespace, Place, ReaderForm, state_form
-from structio.state.readers import CACHED_FUNCTION, may_evict, objects_near
+from structio.state.readers import CACHED_FUNCTION, may_evict, objects_near, original_code
 from structio.torch_private.tensors import storage_id
 from structio.trace.python.authorship import could_make
 from structio.trace.python.bytecode import Usage
@@ -87,14 +87,14 @@ class Snapshot:
 
     def enter(self, code: types.CodeType, variables: dict[str, Any], usage: Usage) -> None:
         """Take in what a function can reach, as it is about to run for the first time."""
-        self._entered.add(code)
+        self._entered.add(original_code(code))
         if usage.acts:
             self._authors.append(code)
         self.reads |= usage.reads
         self.compares_identity |= usage.compares_identity
         self.probes |= usage.probes
         self._learn(usage.names)
-        for place in self._functions.pop(code, ()):
+        for place in self._functions.pop(original_code(code), ()):
             self._want_closure(place)
         if usage.globals:
             self._want(self._namespace(variables), usage.globals)
@@ -192,6 +192,14 @@ class Snapshot:
         elif not may_evict(place.obj):
             place.before = place.before._replace(attributes={**place.before.attributes, **fresh})
             place.wanted.update(fresh)
+
+    def _has_run(self, function: types.FunctionType) -> bool:
+        return original_code(function.__code__) in self._entered
+
+    def users_functions(self) -> list[types.FunctionType]:
+        """List the functions in reach that have run, except those of libraries."""
+        found = (place.obj for place in self.places.values() if place.is_function)
+        return [each for each in found if self._has_run(each) and not is_library_function(each)]
 
     def every_place(self) -> list[Place]:
         return [*self.places.values(), *(p for p in self._namespaces.values() if p.wanted != set())]
@@ -329,8 +337,8 @@ class Snapshot:
             return None
         place = self.places[id(value)] = Place(value, form, parent, step)
         self._pending += ((place, i) for i in reversed(range(len(place.before.items))))
-        if isinstance(value, types.FunctionType) and value.__code__ not in self._entered:
-            self._functions[value.__code__].append(place)
+        if isinstance(value, types.FunctionType) and not self._has_run(value):
+            self._functions[original_code(value.__code__)].append(place)
             place.wanted, place.named = self.names, True
             self._watch_names(place)
         elif form.cls is CACHED_FUNCTION:

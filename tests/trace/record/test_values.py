@@ -130,7 +130,7 @@ def test_float_read_after_folded_layers_is_eagers(wrap):
 
 def test_too_many_values_name_the_line_and_leave_the_wrapper_usable():
     def model(x):
-        return x / float(x.max())
+        return x / range(99)[x.max().long()]
 
     compiled = inferenceModel(model)
     for value in range(1, 17):

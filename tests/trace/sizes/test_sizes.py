@@ -76,7 +76,6 @@ ONE_TRACE = {
 }
 #: Each needs the sizes as plain numbers, or branches on them.
 SOME_TRACES = {
-    "len": lambda x: x * len(x),
     "range": lambda x: sum(x[i] for i in range(x.shape[0])) + 0,
     "iteration": lambda x: [row.sum() for row in x],
     "branch": lambda x: x * 2 if x.shape[1] > 10 or x.shape[0] == x.shape[1] else x - 1,
@@ -199,7 +198,7 @@ def test_no_symbol_outlives_its_trace():
 def test_explain_names_the_line_that_fixed_a_size():
     def model(x):
         y = x + 1
-        return y * len(x)
+        return y * range(99)[len(x)]
 
     compiled = inferenceModel(model, Options(dynamic=True))
     compiled(randn(3, 2))

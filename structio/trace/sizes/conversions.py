@@ -1,0 +1,119 @@
+"""Let `len(x)`, `int(n)` and `float(n)` give a number that varies.
+
+Python makes a plain number of whatever `__len__`, `__int__` and `__float__` return. So while a
+trace runs, the functions that make such calls have code that calls the functions here instead.
+Outside a trace, as in another thread, these are the built-in functions.
+"""
+
+import builtins
+import contextlib
+import dis
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import Tensor
+
+from structio.ops.hints import tracing
+from structio.program import CHECKS, Program, origin_of
+from structio.signature.varying import LARGEST_INTEGER
+from structio.state.readers import Original, original_code
+from structio.trace.python.stack import body_of
+from structio.trace.sizes.numbers import is_varying
+
+
+def _len(value: Any, /) -> Any:
+    own = tracing.active and getattr(type(value), "__len__", None) is Tensor.__len__
+    return value.shape[0] if own and value.dim() else len(value)
+
+
+def _number(value: Any, method: str) -> Any:
+    own = tracing.active and getattr(type(value), method, None) is getattr(Tensor, method)
+    return value.item() if own and not value.is_complex() and value.numel() == 1 else value
+
+
+def _int(value: Any, /) -> Any:
+    value = _number(value, "__int__")
+    if not is_varying(value):
+        return int(value)
+    if isinstance(value, int):
+        return value
+    return math.trunc(value) if abs(value) < LARGEST_INTEGER else int(value)
+
+
+def _float(value: Any, /) -> Any:
+    value = _number(value, "__float__")
+    return value * 1.0 if is_varying(value) else float(value)
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {"len": _len, "int": _int, "float": _float}
+_BUILT_IN = {name: getattr(builtins, name) for name in _CONVERSIONS}
+
+
+def _sites(code: CodeType) -> Iterator[tuple[int, int]]:
+    """Yield the step that loads a conversion and the one that calls it, with one argument."""
+    if _CONVERSIONS.keys().isdisjoint(code.co_names):
+        return
+    body = body_of(code)
+    for at, (first, last) in body.callees.items():
+        load, call = body.steps[first], body.steps[at]
+        plain = call.op in ("CALL", "CALL_FUNCTION") and call.arguments == 1
+        named = any(step.op == "KW_NAMES" for step in body.steps[max(at - 2, 0) : at])
+        bare = first == last and load.op == "LOAD_GLOBAL" and (load.instruction.arg or 0) < 256
+        if bare and load.value in _CONVERSIONS and plain and not named:
+            yield first, at
+
+
+def _inner(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def _lines(code: CodeType) -> set[tuple[str, int]]:
+    own = {(code.co_filename, body_of(code).line(call)) for _, call in _sites(code)}
+    return own.union(*map(_lines, _inner(code)))
+
+
+def converting(program: Program, functions: Iterable[FunctionType]) -> list[FunctionType]:
+    """List the functions that convert numbers, if one of them has held the program to a value."""
+    checks = (origin_of(node) for node in program.operations if node.target in CHECKS)
+    held = {(origin.file, origin.line) for origin in checks}
+    lines = {each: _lines(original_code(each.__code__)) for each in functions if held}
+    found = [function for function, own in lines.items() if own]
+    return found if any(held & lines[function] for function in found) else []
+
+
+def _rewritten(code: CodeType, function: FunctionType) -> CodeType:
+    """Load each conversion as a constant, in as many bytes, so that no jump or line moves."""
+    constants: list[Any] = [
+        _rewritten(c, function) if isinstance(c, CodeType) else c for c in code.co_consts
+    ]
+    raw, body = bytearray(code.co_code), body_of(code)
+    for load, _ in _sites(code):
+        name, start = body.steps[load].value, body.steps[load].instruction.offset
+        meant = function.__globals__.get(name, getattr(builtins, name))
+        if meant is not _BUILT_IN[name] or len(constants) > 255:
+            continue
+        new = [("LOAD_CONST", len(constants))]
+        constants.append(_CONVERSIONS[name])
+        if body.steps[load].effect == 2:  # It also says that the call is of no method.
+            new.insert(sys.version_info >= (3, 13), ("PUSH_NULL", 0))
+        end = body.steps[load + 1].instruction.offset
+        new += [("NOP", 0)] * ((end - start) // 2 - len(new))
+        raw[start:end] = bytes(byte for op, arg in new for byte in (dis.opmap[op], arg))
+    return code.replace(co_code=bytes(raw), co_consts=(*constants, Original(code)))
+
+
+@contextlib.contextmanager
+def keeping_symbols(functions: Iterable[FunctionType]) -> Iterator[None]:
+    def restore(function: FunctionType, code: CodeType) -> None:
+        if original_code(function.__code__) is code:
+            function.__code__ = code
+
+    with contextlib.ExitStack() as stack:
+        for function in functions:
+            code = original_code(function.__code__)
+            stack.callback(restore, function, code)
+            function.__code__ = _rewritten(code, function)
+        yield

@@ -1,0 +1,57 @@
+"""`len`, `int` and `float` of what varies."""
+
+import math
+
+import pytest
+import torch
+from torch import randn
+
+from structio import Options, inferenceModel
+from tests.helpers import assert_matches_eager
+
+
+def padded(x):
+    rows = int(math.ceil(float(len(x)) / 4.0) * 4.0)
+    return torch.cat([x, x.new_zeros(rows - len(x))]), rows
+
+
+FOLLOWED = {
+    "len": lambda x: (x.sum() / len(x), len([x]), len(x)),
+    "padded": padded,
+    "nested": lambda x: [y * len(y) for y in (x, x[1:])],
+    "values": lambda x: (x * int(x.sum() * 9), float(x[0]), int("7", 8), int(len(x) / -2)),
+}
+FIXED = {
+    "text": lambda x: x * float(f"{len(x)}.5") * len(str(10 ** len(x))),
+    "exact type": lambda x: x * len(x) if type(len(x)) is int else -x,
+    "range": lambda x: sum(x * i for i in range(len(x))),
+}
+
+
+@pytest.mark.parametrize("name", FOLLOWED | FIXED)
+def test_conversion_matches_eager(name, wrap):
+    model = (FOLLOWED | FIXED)[name]
+    code, compiled = model.__code__, wrap(model, dynamic=True)
+    for rows in (3, 5, 9, 3):
+        assert_matches_eager(compiled, model, randn(rows))
+    assert compiled.cache_info().traces == (1 if name in FOLLOWED else 3)
+    assert model.__code__ is code
+
+
+@pytest.mark.parametrize(("value", "error"), [(math.nan, ValueError), (math.inf, OverflowError)])
+def test_int_raises_as_in_eager(value, error):
+    compiled = inferenceModel(lambda x: x * int(x), Options(dynamic=True))
+    compiled(torch.tensor(2.5))
+    with pytest.raises(error):
+        compiled(torch.tensor(value))
+
+
+def test_closure_and_a_name_of_the_users_own_are_respected():
+    space = {"float": lambda x: 2}
+    exec("def make(scale): return lambda x: x * len(x) * float(x) * scale[0]", space)
+    scale = [1]
+    model = space["make"](scale)
+    compiled = inferenceModel(model, Options(dynamic=True))
+    for rows, scale[0] in ((2, 1), (3, 1), (3, 5)):
+        assert_matches_eager(compiled, model, randn(rows))
+    assert compiled.cache_info().traces == 2
