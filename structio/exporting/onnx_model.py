@@ -16,7 +16,7 @@ from structio.executors.onnx_runtime.form import (
     INT8_KERNELS,
     INT8_WEIGHT_LIMIT,
     INVALID,
-    Form,
+    Recipe,
 )
 from structio.executors.onnx_runtime.translate import translate
 from structio.executors.portable import Alarmed, identifiers, with_alarms
@@ -45,7 +45,7 @@ def standalone_model(interface: Interface) -> tuple[Any, list[Tensor]]:
         if weight.dtype is torch.int8 and not (weight.int().abs() > INT8_WEIGHT_LIMIT).any()
     )
     try:
-        model = onnx.load_from_string(translate(program, Form(narrow=narrow, careful=True)).model)
+        model = onnx.load_from_string(translate(program, Recipe(narrow=narrow, careful=True)).model)
     except DeviceError as error:
         raise ArchiveError(
             f"{first_line(error)} Write that step with other operations, or save a .pt2 file."

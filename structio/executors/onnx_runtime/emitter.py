@@ -10,12 +10,12 @@ from onnxscript import ir
 from torch import fx
 
 from structio.executors.onnx_runtime import operands
-from structio.executors.onnx_runtime.form import Form
+from structio.executors.onnx_runtime.form import Recipe
 from structio.executors.onnx_runtime.rules import RULES, int8, library, static
 from structio.executors.onnx_runtime.rules.layout import expand
 from structio.executors.onnx_runtime.symbols import Symbols, best_of
 from structio.executors.onnx_runtime.values import (
-    Call,
+    Site,
     Unsupported,
     Value,
     broadcast,
@@ -42,7 +42,7 @@ _SIZELESS = names("_to_copy prims::convert_element_type zeros_like ones_like ful
 class Emitter:
     """Records operations in the present graph."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: Recipe) -> None:
         self._form = form
         self._unsigned = int8.Unsigned()
         self._expanding: list[Operator] = []
@@ -105,7 +105,7 @@ class Emitter:
         first = spec if isinstance(spec, TensorSpec) else spec[0]
         named = named_arguments(target, args, kwargs)
         dtype, named = operands.prepare(target, named, first.dtype, self._form)
-        call = Call(first.shape, first.dtype, dtype, self._form, self.suspects.append, first.stride)
+        call = Site(first.shape, first.dtype, dtype, self._form, self.suspects.append, first.stride)
         result = function(call, target, named)
         if isinstance(spec, TensorSpec):
             return _finish(result, spec, dtype)

@@ -47,7 +47,7 @@ INVALID = "invalid"
 MARK = "op{}_"
 
 
-class Form(NamedTuple):
+class Recipe(NamedTuple):
     """What a translation depends on, besides the program."""
 
     #: Weights that are fed to each run, because changes to them cannot be watched cheaply.

@@ -12,7 +12,7 @@ import torch
 from onnxscript import ir
 from torch import fx
 
-from structio.executors.onnx_runtime.form import Form
+from structio.executors.onnx_runtime.form import Recipe
 from structio.executors.onnx_runtime.numbers import Number
 from structio.executors.onnx_runtime.values import (
     Value,
@@ -100,7 +100,7 @@ def as_aten(target: Operator, args: Any) -> tuple[Operator, Any]:
 
 
 def prepare(
-    target: Operator, named: dict[str, Any], result: torch.dtype, form: Form
+    target: Operator, named: dict[str, Any], result: torch.dtype, form: Recipe
 ) -> tuple[torch.dtype, dict[str, Any]]:
     """Return the dtype in which to compute, and the arguments converted for it."""
     name = name_of(target).removeprefix("prims::")

@@ -14,7 +14,7 @@ from torch import fx
 from structio.errors import DeviceError, import_extra
 from structio.executors.disk_cache import DiskCache
 from structio.executors.onnx_runtime.binding import generate_run
-from structio.executors.onnx_runtime.form import INT8_WEIGHT_LIMIT, Form, Translation, cannot_run
+from structio.executors.onnx_runtime.form import INT8_WEIGHT_LIMIT, Recipe, Translation, cannot_run
 from structio.executors.onnx_runtime.optimizers import disabled_optimizers
 from structio.executors.onnx_runtime.session import (
     CPU,
@@ -47,7 +47,7 @@ class CompiledStage:
         self._stage, self._cache, self._packers = stage, cache, packers
         threads = 1 if _is_tiny(stage.program) else settings.threads
         self._settings = settings._replace(threads=threads, dynamic=stage.program.dynamic)
-        self._models: dict[Form, Translation] = {}
+        self._models: dict[Recipe, Translation] = {}
 
     def bind(self, weights: Weights, profiler: Profiler | None = None) -> Run:
         indices, program = self._stage.weights, self._stage.program
@@ -62,7 +62,7 @@ class CompiledStage:
             if tensor.dtype is torch.int8 and i not in live and _is_narrow(tensor)
         )
         native_half = provider_names(self._settings.providers) != [CPU]
-        form = Form(live, narrow, native_half, careful=program.exact)
+        form = Recipe(live, narrow, native_half, careful=program.exact)
         matrices = {
             address(tensor): tensor.nbytes
             for i, (node, tensor) in enumerate(zip(program.weights, tensors, strict=True))
@@ -80,7 +80,7 @@ class CompiledStage:
         self,
         weights: Sequence[torch.Tensor],
         profiler: Profiler | None,
-        form: Form,
+        form: Recipe,
         careful: Any,
         pack: bool,
     ) -> Run:
@@ -101,7 +101,7 @@ class CompiledStage:
         return run
 
     def _session(
-        self, form: Form, model: bytes, weights: Mapping[str, torch.Tensor], settings: Settings
+        self, form: Recipe, model: bytes, weights: Mapping[str, torch.Tensor], settings: Settings
     ) -> Any:
         if not self._stage.program.exact:
             disabled = disabled_optimizers(self._stage.program, list(weights.values()))
@@ -115,7 +115,7 @@ class CompiledStage:
         except Exception as error:
             raise self._blame(form, error) from error
 
-    def _blame(self, form: Form, error: Exception) -> DeviceError:
+    def _blame(self, form: Recipe, error: Exception) -> DeviceError:
         """Find the operation that the runtime refuses, by offering it each one alone."""
         for node, alone in single_operations(self._stage.program):
             model = _translate(alone, form._replace(live=tuple(range(alone.weight_count)))).model
@@ -152,7 +152,7 @@ def _with_empty_tensors(run: Run, program: Program, weights: Sequence[torch.Tens
     return tolerant
 
 
-def _translate(program: Program, form: Form) -> Translation:
+def _translate(program: Program, form: Recipe) -> Translation:
     # Imported here: it takes longer than all else in a start from a warm cache.
     from structio.executors.onnx_runtime.translate import translate
 

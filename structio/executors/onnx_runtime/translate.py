@@ -16,7 +16,7 @@ from structio.executors.onnx_runtime.form import (
     INVALID,
     MARK,
     SUSPECT,
-    Form,
+    Recipe,
     Translation,
     cannot_run,
 )
@@ -39,7 +39,7 @@ from structio.torch_private.onnx_export import onnx_input
 _IR_VERSION = 9
 
 
-def translate(program: Program, form: Form) -> Translation:
+def translate(program: Program, form: Recipe) -> Translation:
     """Return a model with inputs `x0...`, outputs `y0...` and external weights `w0...`.
 
     An axis of an input that varies has the name of its `Size`. The flags `SUSPECT` and `INVALID`
@@ -75,7 +75,7 @@ def untranslatable(program: Program, asked: Callable[[fx.Node], bool]) -> list[f
         try:
             for careful in (False, True):
                 with _graph() as recorder:
-                    emitter = Emitter(Form(careful=careful))
+                    emitter = Emitter(Recipe(careful=careful))
                     _emit_all(alone, emitter, recorder)
                 if not emitter.suspects:
                     break

@@ -11,7 +11,7 @@ import torch
 from onnxscript import ir
 
 from structio.executors.onnx_runtime import numbers
-from structio.executors.onnx_runtime.form import ELEMENT_TYPES, Form
+from structio.executors.onnx_runtime.form import ELEMENT_TYPES, Recipe
 from structio.executors.onnx_runtime.numbers import Number, Numeric
 from structio.executors.onnx_runtime.opset import Unsupported as Unsupported
 from structio.executors.onnx_runtime.opset import Value as Value
@@ -26,7 +26,7 @@ _DTYPES = {code: dtype for dtype, code in ELEMENT_TYPES.items()}
 
 
 @dataclass(frozen=True)
-class Call:
+class Site:
     """What a rule knows besides the operation's arguments."""
 
     #: The shape of the first result. It has None for a size that only the result can tell.
@@ -34,7 +34,7 @@ class Call:
     #: The dtype of that result, and the one in which it is computed.
     result: torch.dtype
     dtype: torch.dtype
-    form: Form
+    form: Recipe
     #: Takes a scalar bool which, if true at run time, asks for the careful form.
     suspect: Callable[[Value], None]
     #: The strides of eager's result, which tell the kernel that it used.
@@ -49,7 +49,7 @@ class Call:
 
 
 #: By overload, as "add.Tensor", or for all of an operation's overloads, as "add". A rule takes
-#: a `Call` and then every argument of the schema, in order.
+#: a `Site` and then every argument of the schema, in order.
 RULES: dict[str, Callable[..., Any]] = {}
 
 

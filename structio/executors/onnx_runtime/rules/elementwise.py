@@ -9,7 +9,7 @@ from onnxscript import ir
 
 from structio.executors.onnx_runtime.values import (
     RULES,
-    Call,
+    Site,
     Unsupported,
     Value,
     cast,
@@ -22,16 +22,16 @@ from structio.executors.onnx_runtime.values import (
 )
 
 
-def _scaled(call: Call, x: Value, alpha: float) -> Value:
+def _scaled(call: Site, x: Value, alpha: float) -> Value:
     return x if alpha == 1 else op.Mul(x, call.scalar(alpha))
 
 
-def larger(call: Call, a: Value, b: Value) -> Value:
+def larger(call: Site, a: Value, b: Value) -> Value:
     # Some releases' Max, Min and Clip misjudge int64 values that need more than 31 bits.
     return op.Where(op.Greater(a, b), a, b) if call.dtype is torch.int64 else op.Max(a, b)
 
 
-def smaller(call: Call, a: Value, b: Value) -> Value:
+def smaller(call: Site, a: Value, b: Value) -> Value:
     return op.Where(op.Less(a, b), a, b) if call.dtype is torch.int64 else op.Min(a, b)
 
 
@@ -88,42 +88,42 @@ RULES.update(
 
 
 @rule("bitwise_not")
-def _bitwise_not(call: Call, x: Value) -> Value:
+def _bitwise_not(call: Site, x: Value) -> Value:
     return op.Not(cast(x, torch.bool)) if call.result is torch.bool else op.BitwiseNot(x)
 
 
-def _trunc(call: Call, x: Value) -> Value:
+def _trunc(call: Site, x: Value) -> Value:
     return op.Where(op.Greater(x, call.scalar(0)), op.Floor(x), op.Ceil(x))
 
 
 @rule("sign sgn")
-def _sign(call: Call, x: Value) -> Value:
+def _sign(call: Site, x: Value) -> Value:
     above, below = op.Greater(x, call.scalar(0)), op.Less(x, call.scalar(0))
     return op.Sub(cast(above, call.dtype), cast(below, call.dtype))
 
 
 @rule("fmod")
-def _fmod(call: Call, a: Value, b: Value) -> Value:
+def _fmod(call: Site, a: Value, b: Value) -> Value:
     if call.dtype.is_floating_point:
         return op.Mod(a, b, fmod=1)
     # The runtime's own goes through float64, which cannot hold every int64.
     return op.Sub(a, op.Mul(op.Div(a, b), b))
 
 
-def _overshoots(call: Call, rest: Value, divisor: Value) -> Value:
+def _overshoots(call: Site, rest: Value, divisor: Value) -> Value:
     """Whether a quotient that was rounded towards zero, leaving `rest`, is above the floor."""
     zero = call.scalar(0)
     return op.And(op.Not(op.Equal(rest, zero)), op.Xor(op.Less(rest, zero), op.Less(divisor, zero)))
 
 
 @rule("remainder")
-def _remainder(call: Call, a: Value, b: Value) -> Value:
+def _remainder(call: Site, a: Value, b: Value) -> Value:
     rest = _fmod(call, a, b)
     return op.Where(_overshoots(call, rest, b), op.Add(rest, b), rest)
 
 
 @rule("floor_divide")
-def _floor_divide(call: Call, a: Value, b: Value) -> Value:
+def _floor_divide(call: Site, a: Value, b: Value) -> Value:
     rest = _fmod(call, a, b)
     quotient = op.Sub(op.Div(op.Sub(a, rest), b), cast(_overshoots(call, rest, b), call.dtype))
     if not call.dtype.is_floating_point:
@@ -133,7 +133,7 @@ def _floor_divide(call: Call, a: Value, b: Value) -> Value:
 
 
 @rule("div")
-def _div(call: Call, a: Value, b: Value, rounding: str | None = None) -> Value:
+def _div(call: Site, a: Value, b: Value, rounding: str | None = None) -> Value:
     if rounding == "floor":
         return _floor_divide(call, a, b)
     quotient = op.Div(a, b)
@@ -153,7 +153,7 @@ def _number(x: Value) -> float | None:
 
 
 @rule("pow")
-def _pow(call: Call, base: Value, exponent: Value) -> Value:
+def _pow(call: Site, base: Value, exponent: Value) -> Value:
     known, one = _number(exponent), call.scalar(1)
     if call.dtype.is_floating_point:
         # Eager takes these roots, which differ from powers at minus infinity.
@@ -171,16 +171,16 @@ def _pow(call: Call, base: Value, exponent: Value) -> Value:
 
 
 @rule("bitwise_left_shift __lshift__")
-def _left_shift(call: Call, x: Value, count: Value) -> Value:
+def _left_shift(call: Site, x: Value, count: Value) -> Value:
     return op.Mul(x, _power_of_two(call, count))
 
 
 @rule("bitwise_right_shift __rshift__")
-def _right_shift(call: Call, x: Value, count: Value) -> Value:
+def _right_shift(call: Site, x: Value, count: Value) -> Value:
     return _floor_divide(call, x, _power_of_two(call, count))
 
 
-def _power_of_two(call: Call, count: Value) -> Value:
+def _power_of_two(call: Site, count: Value) -> Value:
     known = _number(count)
     if known is None or not 0 <= known < call.dtype.itemsize * 8 - 1:
         raise Unsupported("it shifts only by a constant that is less than the width")
@@ -188,7 +188,7 @@ def _power_of_two(call: Call, count: Value) -> Value:
 
 
 @rule("clamp")
-def _clamp(call: Call, x: Value, low: Value | None, high: Value | None) -> Value:
+def _clamp(call: Site, x: Value, low: Value | None, high: Value | None) -> Value:
     bounds = [None if bound is None else _number(bound) for bound in (low, high)]
     ordered = bounds[0] is not None and bounds[1] is not None and bounds[0] <= bounds[1]
     if ordered and call.dtype is not torch.int64:
@@ -198,7 +198,7 @@ def _clamp(call: Call, x: Value, low: Value | None, high: Value | None) -> Value
 
 
 @rule("lerp")
-def _lerp(call: Call, start: Value, end: Value, weight: Any) -> Value:
+def _lerp(call: Site, start: Value, end: Value, weight: Any) -> Value:
     weight = weight if isinstance(weight, ir.Value) else call.scalar(weight)
     # From the nearer end, which it then reaches exactly.
     near, gap = op.Less(op.Abs(weight), call.scalar(0.5)), op.Sub(end, start)
@@ -207,17 +207,17 @@ def _lerp(call: Call, start: Value, end: Value, weight: Any) -> Value:
 
 
 @rule("log_sigmoid")
-def _log_sigmoid(call: Call, x: Value) -> Value:
+def _log_sigmoid(call: Site, x: Value) -> Value:
     return op.Sub(op.Min(x, call.scalar(0)), _log1p(call, op.Exp(op.Neg(op.Abs(x)))))
 
 
 @rule("hardtanh")
-def _hardtanh(call: Call, x: Value, low: float, high: float) -> Value:
+def _hardtanh(call: Site, x: Value, low: float, high: float) -> Value:
     return _clamp(call, x, call.scalar(low), call.scalar(high))
 
 
 @rule("gelu")
-def _gelu(call: Call, x: Value, approximate: str) -> Value:
+def _gelu(call: Site, x: Value, approximate: str) -> Value:
     # In the order of operations that the runtime fuses.
     if approximate == "tanh":
         cubic = op.Add(x, op.Mul(op.Pow(x, call.scalar(3)), call.scalar(0.044715)))
@@ -228,13 +228,13 @@ def _gelu(call: Call, x: Value, approximate: str) -> Value:
 
 
 @rule("sigmoid")
-def _sigmoid(call: Call, x: Value) -> Value:
+def _sigmoid(call: Site, x: Value) -> Value:
     # The runtime's own is exact only to 1e-7, so that the logarithm of a small one is far off.
     return op.Reciprocal(op.Add(op.Exp(op.Neg(x)), call.scalar(1)))
 
 
 @rule("log1p")
-def _log1p(call: Call, x: Value) -> Value:
+def _log1p(call: Site, x: Value) -> Value:
     # The ratio cancels the error of rounding 1 + x.
     one = call.scalar(1)
     total = op.Add(x, one)
@@ -244,7 +244,7 @@ def _log1p(call: Call, x: Value) -> Value:
 
 
 @rule("expm1")
-def _expm1(call: Call, x: Value) -> Value:
+def _expm1(call: Site, x: Value) -> Value:
     series = call.scalar(1)
     for term in range(12 if call.dtype is torch.float64 else 7, 1, -1):
         series = op.Add(op.Mul(series, op.Div(x, call.scalar(term))), call.scalar(1))
@@ -252,7 +252,7 @@ def _expm1(call: Call, x: Value) -> Value:
     return op.Where(small, op.Mul(x, series), op.Sub(op.Exp(x), call.scalar(1)))
 
 
-def _is_negative(_: Call, x: Value) -> Value:
+def _is_negative(_: Site, x: Value) -> Value:
     """Whether the sign bit is set, which only a reciprocal shows for a zero."""
     zero = like(x, 0)
     below = op.Less(x, zero)
@@ -260,12 +260,12 @@ def _is_negative(_: Call, x: Value) -> Value:
 
 
 @rule("signbit")
-def _signbit(call: Call, x: Value) -> Value:
+def _signbit(call: Site, x: Value) -> Value:
     return described(_is_negative(call, x), torch.bool, call.shape)
 
 
 @rule("atan2")
-def _atan2(call: Call, y: Value, x: Value) -> Value:
+def _atan2(call: Site, y: Value, x: Value) -> Value:
     def sign(value: Value) -> Value:
         return op.Where(_is_negative(call, value), call.scalar(-1), call.scalar(1))
 
@@ -279,7 +279,7 @@ def _atan2(call: Call, y: Value, x: Value) -> Value:
 
 
 @rule("hypot")
-def _hypot(call: Call, a: Value, b: Value) -> Value:
+def _hypot(call: Site, a: Value, b: Value) -> Value:
     large, small = op.Max(op.Abs(a), op.Abs(b)), op.Min(op.Abs(a), op.Abs(b))
     ratio = op.Where(op.Equal(large, small), call.scalar(1), op.Div(small, large))
     length = op.Mul(large, op.Sqrt(op.Add(op.Mul(ratio, ratio), call.scalar(1))))

@@ -9,8 +9,8 @@ from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.numbers import Numeric
 from structio.executors.onnx_runtime.rules.layout import expand
 from structio.executors.onnx_runtime.values import (
-    Call,
     Shape,
+    Site,
     Value,
     cast,
     described,
@@ -23,14 +23,14 @@ from structio.executors.onnx_runtime.values import (
 )
 
 
-def full(call: Call, shape: Shape, number: Numeric, *_: Any) -> Value:
+def full(call: Site, shape: Shape, number: Numeric, *_: Any) -> Value:
     return expand(call.scalar(number), shape)
 
 
 def _register_fills(name: str, fixed: int | None) -> None:
     """Register `name`, `new_name` and `name_like`. Without a `fixed` value, they are given one."""
 
-    def fill(call: Call, shape: Shape, first: Any = None, *_: Any) -> Value:
+    def fill(call: Site, shape: Shape, first: Any = None, *_: Any) -> Value:
         return full(call, shape, first if fixed is None else fixed)
 
     rule(name)(fill)
@@ -46,7 +46,7 @@ rule("scalar_tensor")(lambda call, number, *_: call.scalar(number))
 
 
 @rule("arange.start_step")
-def _arange(call: Call, start: Numeric, end: Numeric, step: Numeric, *_: Any) -> Value:
+def _arange(call: Site, start: Numeric, end: Numeric, step: Numeric, *_: Any) -> Value:
     whole = float not in map(numbers.kind_of, (start, end, step))
     if whole and step == 1:
         numbers.require_at_least(end - start, 0)
@@ -67,7 +67,7 @@ rule("arange.default")(lambda call, end, *_: _arange(call, 0, end, 1))
 
 
 @rule("eye.m")
-def _eye(call: Call, rows: Numeric, columns: Numeric, *_: Any) -> Value:
+def _eye(call: Site, rows: Numeric, columns: Numeric, *_: Any) -> Value:
     for count in (rows, columns):
         numbers.require_at_least(count, 0)
     same = op.Equal(unsqueeze(positions(rows), 1), positions(columns))

@@ -10,7 +10,7 @@ from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.numbers import Numeric
 from structio.executors.onnx_runtime.rules.layout import expand, flat, gathered, permuted, sliced
 from structio.executors.onnx_runtime.values import (
-    Call,
+    Site,
     Unsupported,
     Value,
     broadcast,
@@ -32,7 +32,7 @@ Indices = Sequence[Value | None]
 
 
 @rule("embedding")
-def _embedding(call: Call, weight: Value, indices: Value, *_: Any) -> Value:
+def _embedding(call: Site, weight: Value, indices: Value, *_: Any) -> Value:
     return gathered(weight, 0, indices)
 
 
@@ -41,18 +41,18 @@ def _at_least_1d(x: Value) -> Value:
 
 
 @rule("index_select")
-def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
+def _index_select(call: Site, x: Value, dim: int, index: Value) -> Value:
     result = gathered(_at_least_1d(x), dim, _at_least_1d(index))
     return result if call.shape else reshape(result, [])
 
 
 @rule("gather")
-def _gather(call: Call, x: Value, dim: int, index: Value, _: bool) -> Value:
+def _gather(call: Site, x: Value, dim: int, index: Value, _: bool) -> Value:
     result = op.GatherElements(_at_least_1d(x), _at_least_1d(index), axis=dim)
     return reshape(described(result, call.dtype, shape_of(index) or [1]), shape_of(index))
 
 
-def _scatter(call: Call, x: Value, dim: int, index: Value, source: Any, reduction: str) -> Value:
+def _scatter(call: Site, x: Value, dim: int, index: Value, source: Any, reduction: str) -> Value:
     if 0 in shape_of(index):
         return x
     index = _at_least_1d(index)
@@ -67,19 +67,19 @@ def _scatter(call: Call, x: Value, dim: int, index: Value, source: Any, reductio
 
 @rule("scatter")
 def _scatter_values(
-    call: Call, x: Value, dim: int, index: Value, source: Any, reduce: str = "none"
+    call: Site, x: Value, dim: int, index: Value, source: Any, reduce: str = "none"
 ) -> Value:
     return _scatter(call, x, dim, index, source, reduce.replace("multiply", "mul"))
 
 
 @rule("scatter_add")
-def _scatter_add(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
+def _scatter_add(call: Site, x: Value, dim: int, index: Value, source: Value) -> Value:
     return _scatter(call, x, dim, index, source, "add")
 
 
 @rule("scatter_reduce")
 def _scatter_reduce(
-    call: Call, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool
+    call: Site, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool
 ) -> Value:
     floating = call.dtype.is_floating_point
     if floating:
@@ -121,7 +121,7 @@ def _scatter_reduce(
 
 
 @rule("nonzero")
-def _nonzero(call: Call, x: Value) -> Value:
+def _nonzero(call: Site, x: Value) -> Value:
     if not shape_of(x):
         raise Unsupported("it searches only tensors that have dimensions")
     return permuted(_coordinates(x), [1, 0])
@@ -132,7 +132,7 @@ def _coordinates(x: Value) -> Value:
 
 
 @rule("masked_select")
-def _masked_select(call: Call, x: Value, mask: Value) -> Value:
+def _masked_select(call: Site, x: Value, mask: Value) -> Value:
     shape = broadcast(shape_of(x), shape_of(mask))
     return op.Compress(flat(expand(x, shape)), flat(expand(mask, shape)))
 
@@ -155,7 +155,7 @@ def _by_dimension(x: Value, indices: Indices) -> dict[int, Value]:
 
 
 @rule("index _unsafe_index")
-def _index(call: Call, x: Value, indices: Indices) -> Value:
+def _index(call: Site, x: Value, indices: Indices) -> Value:
     chosen = _by_dimension(x, indices)
     first, shape = min(chosen), shape_of(x)
     if len(chosen) == 1:
@@ -176,7 +176,7 @@ def _index(call: Call, x: Value, indices: Indices) -> Value:
 
 
 @rule("index_put _unsafe_index_put")
-def _index_put(call: Call, x: Value, indices: Indices, values: Value, accumulate: bool) -> Value:
+def _index_put(call: Site, x: Value, indices: Indices, values: Value, accumulate: bool) -> Value:
     """Scatter single elements, whose positions are picked from a numbering of them all."""
     shape, given = shape_of(x), [i for i in indices if i is not None]
     if len(given) == 1 and dtype_of(given[0]) is torch.bool and math.prod(shape_of(values)) == 1:
@@ -199,17 +199,17 @@ def _index_put(call: Call, x: Value, indices: Indices, values: Value, accumulate
 
 
 @rule("one_hot")
-def _one_hot(call: Call, x: Value, classes: Numeric) -> Value:
+def _one_hot(call: Site, x: Value, classes: Numeric) -> Value:
     numbers.require_at_least(classes, 1)
     return op.Equal(unsqueeze(x, -1), positions(classes))
 
 
 @rule("take")
-def _take(call: Call, x: Value, index: Value) -> Value:
+def _take(call: Site, x: Value, index: Value) -> Value:
     return gathered(flat(x), 0, index)
 
 
-def _along(call: Call, x: Value, dim: int, index: Value, source: Value, reduction: str) -> Value:
+def _along(call: Site, x: Value, dim: int, index: Value, source: Value, reduction: str) -> Value:
     """Scatter whole slices of `source`, or its one value, along a dimension."""
     whole, index = _at_least_1d(x), _at_least_1d(index)
     shape = replaced(shape_of(whole), dim, *shape_of(index))
@@ -221,19 +221,19 @@ def _along(call: Call, x: Value, dim: int, index: Value, source: Value, reductio
 
 
 @rule("index_copy")
-def _index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
+def _index_copy(call: Site, x: Value, dim: int, index: Value, source: Value) -> Value:
     return _along(call, x, dim, index, source, "none")
 
 
 @rule("index_fill")
-def _index_fill(call: Call, x: Value, dim: int, index: Value, value: Any) -> Value:
+def _index_fill(call: Site, x: Value, dim: int, index: Value, value: Any) -> Value:
     is_number = isinstance(value, int | float | numbers.Number)
     source = call.scalar(value) if is_number else cast(value, call.dtype)
     return _along(call, x, dim, index, source, "none")
 
 
 @rule("index_add")
-def _index_add(call: Call, x: Value, dim: int, index: Value, source: Value, alpha: float) -> Value:
+def _index_add(call: Site, x: Value, dim: int, index: Value, source: Value, alpha: float) -> Value:
     if alpha != 1:
         source = described(op.Mul(source, call.scalar(alpha)), call.dtype, shape_of(source))
     return _along(call, x, dim, index, source, "add")

@@ -8,11 +8,11 @@ import torch
 from onnxscript import ir
 from torch import fx
 
-from structio.executors.onnx_runtime.form import Form
+from structio.executors.onnx_runtime.form import Recipe
 from structio.executors.onnx_runtime.opset import microsoft
 from structio.executors.onnx_runtime.rules.pooling import batched, pool_window, pooled
 from structio.executors.onnx_runtime.values import (
-    Call,
+    Site,
     Unsupported,
     Value,
     cast,
@@ -51,15 +51,15 @@ def _clamped(x: Value, a: dict[str, Any]) -> Value:
     return op.Clip(x, _point(a["low"]), _point(a["high"]))
 
 
-def _quantize(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
+def _quantize(a: dict[str, Any], form: Recipe, shape: tuple[int, ...]) -> Value:
     return op.QuantizeLinear(cast(a["x"], torch.float32), _scale(a["scale"]), _point(a["zero"]))
 
 
-def _dequantize(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
+def _dequantize(a: dict[str, Any], form: Recipe, shape: tuple[int, ...]) -> Value:
     return op.DequantizeLinear(a["x"], _scale(a["scale"]), _point(a["zero"]))
 
 
-def _layer(x: Value, weight: Value, a: dict[str, Any], form: Form, **window: Any) -> Value:
+def _layer(x: Value, weight: Value, a: dict[str, Any], form: Recipe, **window: Any) -> Value:
     weight_zero = constant(torch.tensor(0, dtype=torch.int8))
     # The depthwise kernel sums in 32 bits, so it takes any weights.
     depthwise = 1 < window.get("group", 1) == shape_of(weight)[0] and shape_of(weight)[1] == 1
@@ -70,7 +70,7 @@ def _layer(x: Value, weight: Value, a: dict[str, Any], form: Form, **window: Any
     return op.QLinearConv(*operands, _scale(1), _point(a["zero"]), a["bias"], **window)
 
 
-def _conv2d(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
+def _conv2d(a: dict[str, Any], form: Recipe, shape: tuple[int, ...]) -> Value:
     window = {
         "strides": per_axis(a["stride"], 2),
         "pads": per_axis(a["padding"], 2) * 2,
@@ -80,7 +80,7 @@ def _conv2d(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
     return _clamped(_layer(a["x"], a["weight"], a, form, **window), a)
 
 
-def _linear(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
+def _linear(a: dict[str, Any], form: Recipe, shape: tuple[int, ...]) -> Value:
     # As a 1x1 convolution, because QLinearMatMul takes no bias. The runtime convolves with
     # channels last, so both transpositions cancel.
     (features, depth), leading = shape_of(a["weight"]), shape_of(a["x"])[:-1]
@@ -96,20 +96,20 @@ def _pair(combine: Any, a: dict[str, Any], left: float, right: float) -> Value:
     return _clamped(op.QuantizeLinear(combine(first, second), _scale(1), _point(a["zero"])), a)
 
 
-def _mean(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
+def _mean(a: dict[str, Any], form: Recipe, shape: tuple[int, ...]) -> Value:
     centered = _shifted(a["x"], -_SHIFT - a["x_zero"], torch.int32)
     total = op.ReduceSum(centered, ints(a["dims"]), keepdims=int(a["keepdim"]))
     steps = op.Mul(cast(total, torch.float32), _scale(a["multiplier"]))
     return op.QuantizeLinear(steps, _scale(1), _point(a["zero"]))
 
 
-def _max_pool2d(a: dict[str, Any], form: Form, shape: tuple[int, ...]) -> Value:
+def _max_pool2d(a: dict[str, Any], form: Recipe, shape: tuple[int, ...]) -> Value:
     x = a["x"]
     window = pool_window(2, a["kernel"], a["stride"], a["padding"], a["dilation"], a["ceil_mode"])
     return pooled(op.MaxPool(batched(x, 2), **window)[0], x, window, torch.uint8)
 
 
-KERNELS: dict[object, Callable[[dict[str, Any], Form, tuple[int, ...]], Value]] = {
+KERNELS: dict[object, Callable[[dict[str, Any], Recipe, tuple[int, ...]], Value]] = {
     quantized.quantize: _quantize,
     quantized.dequantize: _dequantize,
     quantized.conv2d: _conv2d,
@@ -123,7 +123,7 @@ KERNELS: dict[object, Callable[[dict[str, Any], Form, tuple[int, ...]], Value]] 
 
 @rule("structio::int8_linear_per_row")
 def _per_row(
-    call: Call, x: Value, weight: Value, scale: Value, bias: Value | None, block: int
+    call: Site, x: Value, weight: Value, scale: Value, bias: Value | None, block: int
 ) -> Value:
     """Nothing here reads a size but the weight's, and the runtime folds the steps on weights."""
     last, inputs = ints([-1]), shape_of(weight)[1]
@@ -155,7 +155,9 @@ class Unsigned:
     def __init__(self) -> None:
         self._twins: dict[Value, Value] = {}
 
-    def kernel(self, form: Form, target: Operator, args: Any, kwargs: Any, spec: TensorSpec) -> Any:
+    def kernel(
+        self, form: Recipe, target: Operator, args: Any, kwargs: Any, spec: TensorSpec
+    ) -> Any:
         if 0 in spec.shape:
             raise Unsupported
         named = named_arguments(target, args, kwargs)

@@ -16,8 +16,8 @@ from structio.executors.onnx_runtime.rules.padding import without_zeros
 from structio.executors.onnx_runtime.rules.pooling import batched, slid, unbatched
 from structio.executors.onnx_runtime.rules.reductions import mean
 from structio.executors.onnx_runtime.values import (
-    Call,
     Shape,
+    Site,
     Unsupported,
     Value,
     cast,
@@ -41,7 +41,7 @@ _LONGEST_NORM = 65536
 
 @rule("convolution")
 def _convolution(
-    call: Call,
+    call: Site,
     x: Value,
     weight: Value,
     bias: Value | None,
@@ -83,23 +83,23 @@ def _convolution(
 
 
 @rule("conv1d conv2d conv3d")
-def _conv(call: Call, *arguments: Any) -> Value:
+def _conv(call: Site, *arguments: Any) -> Value:
     x, weight, bias, stride, padding, dilation, groups = arguments
     return _convolution(call, x, weight, bias, stride, padding, dilation, False, [0], groups)
 
 
 @rule("conv_transpose1d conv_transpose2d conv_transpose3d")
-def _conv_transpose(call: Call, *arguments: Any) -> Value:
+def _conv_transpose(call: Site, *arguments: Any) -> Value:
     x, weight, bias, stride, padding, extra, groups, dilation = arguments
     return _convolution(call, x, weight, bias, stride, padding, dilation, True, extra, groups)
 
 
-def _or_filled(call: Call, value: Value | None, number: int, shape: Shape) -> Value:
+def _or_filled(call: Site, value: Value | None, number: int, shape: Shape) -> Value:
     return full(call, shape, number) if value is None else value
 
 
 @rule("batch_norm")
-def _batch_norm(call: Call, x: Value, weight: Value, bias: Value, *rest: Any) -> Value:
+def _batch_norm(call: Site, x: Value, weight: Value, bias: Value, *rest: Any) -> Value:
     mean, variance, training, _, epsilon, _ = rest
     if training:
         raise Unsupported
@@ -111,7 +111,7 @@ def _batch_norm(call: Call, x: Value, weight: Value, bias: Value, *rest: Any) ->
 
 @rule("layer_norm")
 def _layer_norm(
-    call: Call, x: Value, shape: Ints, weight: Value, bias: Value, epsilon: float, _: bool
+    call: Site, x: Value, shape: Ints, weight: Value, bias: Value, epsilon: float, _: bool
 ) -> Value:
     require_shape(shape_of(x)[-len(shape) :], shape)
     weight = _or_filled(call, weight, 1, shape)
@@ -124,7 +124,7 @@ def _layer_norm(
 
 @rule("group_norm")
 def _group_norm(
-    call: Call, x: Value, groups: int, weight: Value, bias: Value, epsilon: float, _: bool
+    call: Site, x: Value, groups: int, weight: Value, bias: Value, epsilon: float, _: bool
 ) -> Value:
     shape = shape_of(x)
     numbers.require(numbers.equal(shape[1] % groups, 0))
@@ -138,7 +138,7 @@ def _group_norm(
 
 
 @rule("instance_norm")
-def _instance_norm(call: Call, x: Value, weight: Value, bias: Value, *rest: Any) -> Value:
+def _instance_norm(call: Site, x: Value, weight: Value, bias: Value, *rest: Any) -> Value:
     mean, _, from_input, _, epsilon, _ = rest
     if mean is not None or not from_input:
         raise Unsupported
@@ -146,7 +146,7 @@ def _instance_norm(call: Call, x: Value, weight: Value, bias: Value, *rest: Any)
 
 
 @rule("rms_norm")
-def _rms_norm(call: Call, x: Value, shape: Ints, weight: Value, epsilon: float | None) -> Value:
+def _rms_norm(call: Site, x: Value, shape: Ints, weight: Value, epsilon: float | None) -> Value:
     require_shape(shape_of(x)[-len(shape) :], shape)
     offset = call.scalar(torch.finfo(call.dtype).eps if epsilon is None else epsilon)
     squares = described(op.Mul(x, x), call.dtype, shape_of(x))
@@ -156,7 +156,7 @@ def _rms_norm(call: Call, x: Value, shape: Ints, weight: Value, epsilon: float |
 
 
 @rule("glu")
-def _glu(call: Call, x: Value, dim: int) -> Value:
+def _glu(call: Site, x: Value, dim: int) -> Value:
     half = shape_of(x)[dim] // 2
     require_shape([shape_of(x)[dim]], [2 * half])
     kept = sliced(x, dim, 0, half)
@@ -164,12 +164,12 @@ def _glu(call: Call, x: Value, dim: int) -> Value:
 
 
 @rule("softmax _softmax")
-def _softmax(call: Call, x: Value, dim: int, _: Any) -> Value:
+def _softmax(call: Site, x: Value, dim: int, _: Any) -> Value:
     return op.Softmax(x, axis=dim) if call.shape else op.Exp(op.Sub(x, x))
 
 
 @rule("log_softmax _log_softmax")
-def _log_softmax(call: Call, x: Value, dim: int, _: Any) -> Value:
+def _log_softmax(call: Site, x: Value, dim: int, _: Any) -> Value:
     if not call.shape:
         return op.Sub(x, x)
     if call.dtype is not torch.float64:
@@ -187,7 +187,7 @@ def _shared_heads(x: Value, count: Numeric) -> Value:
 
 
 @rule("scaled_dot_product_attention")
-def _attention(call: Call, query: Value, key: Value, value: Value, *options: Any) -> Value:
+def _attention(call: Site, query: Value, key: Value, value: Value, *options: Any) -> Value:
     mask, _, causal, scale, grouped = options
     (length, depth), sources = shape_of(query)[-2:], shape_of(key)[-2]
     require_elements([sources])
@@ -214,14 +214,14 @@ def _attention(call: Call, query: Value, key: Value, value: Value, *options: Any
     return op.Mul(op.MatMul(weights, value), sees)
 
 
-def _recurrent(call: Call, target: Any, x: Value, *rest: Any) -> Any:
+def _recurrent(call: Site, target: Any, x: Value, *rest: Any) -> Any:
     # The kernels end the process if `x` has no elements. This reshape fails first.
     x = reshape(x, [numbers.larger(size, 1) for size in shape_of(x)])
     return library.call(call, target, {str(i): value for i, value in enumerate((x, *rest))})
 
 
 @rule("lstm.input")
-def _lstm(call: Call, x: Value, state: Sequence[Value], *rest: Any) -> Any:
+def _lstm(call: Site, x: Value, state: Sequence[Value], *rest: Any) -> Any:
     if shape_of(state[0])[-1] != shape_of(state[1])[-1]:
         raise Unsupported("its LSTM has no projection")
     return _recurrent(call, torch.ops.aten.lstm.input, x, state, *rest)

@@ -10,8 +10,8 @@ import torch
 from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.numbers import Numeric
 from structio.executors.onnx_runtime.values import (
-    Call,
     Shape,
+    Site,
     Value,
     cast,
     described,
@@ -33,22 +33,22 @@ _END = 2**62
 
 
 @rule("flatten unflatten prims::split_dim prims::collapse_view")
-def _regroup(call: Call, x: Value, *_: Any) -> Value:
+def _regroup(call: Site, x: Value, *_: Any) -> Value:
     return reshape(x, call.shape)
 
 
 @rule("reshape view.default _unsafe_view view_copy.default prims::reshape")
-def _reshape(call: Call, x: Value, shape: Shape) -> Value:
+def _reshape(call: Site, x: Value, shape: Shape) -> Value:
     return reshape(x, call.shape if -1 in shape else shape)
 
 
 @rule("clone contiguous alias detach lift_fresh lift_fresh_copy prims::view_of prims::clone")
-def _same(call: Call, x: Value, *_: Any) -> Value:
+def _same(call: Site, x: Value, *_: Any) -> Value:
     return x
 
 
 @rule("squeeze prims::squeeze")
-def _squeeze(call: Call, x: Value, dims: int | Sequence[int] | None = None) -> Value:
+def _squeeze(call: Site, x: Value, dims: int | Sequence[int] | None = None) -> Value:
     shape = shape_of(x)
     if len(shape) == len(call.shape):
         return x
@@ -64,7 +64,7 @@ rule("unsqueeze")(lambda _, x, dim: unsqueeze(x, dim))
 
 
 @rule("_to_copy to prims::convert_element_type")
-def _convert(call: Call, x: Value, *_: Any) -> Value:
+def _convert(call: Site, x: Value, *_: Any) -> Value:
     if dtype_of(x).is_floating_point and call.dtype in (torch.uint8, torch.int8, torch.int16):
         # Eager wraps a float that is out of range, as it does an integer.
         x = cast(x, torch.int64)
@@ -85,24 +85,24 @@ def expand(x: Value, shape: Shape) -> Value:
 
 
 @rule("expand expand_copy broadcast_to")
-def _expand(call: Call, x: Value, shape: Shape, *_: Any) -> Value:
+def _expand(call: Site, x: Value, shape: Shape, *_: Any) -> Value:
     own = shape_of(x)
     return expand(x, [own[i] if n == -1 else n for i, n in enumerate(shape, -len(shape))])
 
 
 @rule("prims::broadcast_in_dim")
-def _broadcast_in_dim(call: Call, x: Value, shape: Shape, dims: Sequence[int]) -> Value:
+def _broadcast_in_dim(call: Site, x: Value, shape: Shape, dims: Sequence[int]) -> Value:
     sizes = dict(zip(dims, shape_of(x), strict=True))
     return expand(reshape(x, [sizes.get(dim, 1) for dim in range(len(shape))]), shape)
 
 
 @rule("copy fill")
-def _copy(call: Call, x: Value, source: Value, *_: Any) -> Value:
+def _copy(call: Site, x: Value, source: Value, *_: Any) -> Value:
     return expand(_convert(call, source), shape_of(x))
 
 
 @rule("repeat")
-def _repeat(call: Call, x: Value, counts: Shape) -> Value:
+def _repeat(call: Site, x: Value, counts: Shape) -> Value:
     shape = [1] * (len(counts) - len(shape_of(x))) + [*shape_of(x)]
     for count in counts:
         numbers.require_at_least(count, 0)
@@ -111,7 +111,7 @@ def _repeat(call: Call, x: Value, counts: Shape) -> Value:
 
 
 @rule("repeat_interleave.self_int")
-def _repeat_each(call: Call, x: Value, count: Numeric, dim: int | None, *_: Any) -> Value:
+def _repeat_each(call: Site, x: Value, count: Numeric, dim: int | None, *_: Any) -> Value:
     x, dim = (flat(x), 0) if dim is None else (x, dim % len(shape_of(x)))
     shape, spread = shape_of(x), unsqueeze(x, dim + 1)
     spread = expand(spread, replaced(shape_of(spread), dim + 1, count))
@@ -119,7 +119,7 @@ def _repeat_each(call: Call, x: Value, count: Numeric, dim: int | None, *_: Any)
 
 
 @rule("pixel_shuffle")
-def _pixel_shuffle(call: Call, x: Value, factor: int) -> Value:
+def _pixel_shuffle(call: Site, x: Value, factor: int) -> Value:
     *leading, channels, height, width = shape_of(x)
     channels, at = channels // factor**2, len(leading)
     parts = reshape(x, [*leading, channels, factor, factor, height, width])
@@ -142,12 +142,12 @@ def permuted(x: Value, order: Sequence[int]) -> Value:
 
 
 @rule("permute permute_copy prims::transpose")
-def _permute(call: Call, x: Value, dims: Sequence[int]) -> Value:
+def _permute(call: Site, x: Value, dims: Sequence[int]) -> Value:
     return permuted(x, [dim % len(dims) for dim in dims])
 
 
 @rule("transpose t")
-def transpose(call: Call, x: Value, first: int = 0, second: int = -1) -> Value:
+def transpose(call: Site, x: Value, first: int = 0, second: int = -1) -> Value:
     order = list(range(len(shape_of(x))))
     if order:
         order[first], order[second] = order[second], order[first]
@@ -173,7 +173,7 @@ rule("slice slice_copy")(lambda _, *arguments: sliced(*arguments))
 
 
 @rule("narrow.default narrow_copy")
-def _narrow(call: Call, x: Value, dim: int, start: Numeric, length: Numeric) -> Value:
+def _narrow(call: Site, x: Value, dim: int, start: Numeric, length: Numeric) -> Value:
     result = sliced(sliced(x, dim, start), dim, 0, length)
     require_shape([shape_of(result)[dim]], [length])
     return result
@@ -187,12 +187,12 @@ def gathered(x: Value, dim: int, index: Value) -> Value:
 
 
 @rule("select select_copy")
-def _select(call: Call, x: Value, dim: int, index: Numeric) -> Value:
+def _select(call: Site, x: Value, dim: int, index: Numeric) -> Value:
     return gathered(x, dim, ints(index))
 
 
 @rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
-def _split(call: Call, x: Value, sizes: Numeric | Shape, dim: int) -> list[Value]:
+def _split(call: Site, x: Value, sizes: Numeric | Shape, dim: int) -> list[Value]:
     length = shape_of(x)[dim]
     if not isinstance(sizes, Sequence):
         sizes = [min(sizes, length - start) for start in range(0, length, sizes)]
@@ -204,12 +204,12 @@ def _split(call: Call, x: Value, sizes: Numeric | Shape, dim: int) -> list[Value
 
 
 @rule("unbind")
-def _unbind(call: Call, x: Value, dim: int) -> list[Value]:
+def _unbind(call: Site, x: Value, dim: int) -> list[Value]:
     return [_select(call, x, dim, index) for index in range(shape_of(x)[dim])]
 
 
 @rule("unfold unfold_copy")
-def _unfold(call: Call, x: Value, dim: int, size: Numeric, step: Numeric) -> Value:
+def _unfold(call: Site, x: Value, dim: int, size: Numeric, step: Numeric) -> Value:
     if not shape_of(x):
         return sliced(flat(x), 0, 0, size)
     rank, length = len(shape_of(x)), shape_of(x)[dim]
@@ -221,7 +221,7 @@ def _unfold(call: Call, x: Value, dim: int, size: Numeric, step: Numeric) -> Val
 
 
 @rule("cat prims::cat")
-def _cat(call: Call, tensors: Sequence[Value], dim: int) -> Value:
+def _cat(call: Site, tensors: Sequence[Value], dim: int) -> Value:
     parts = []
     for x in tensors:
         if len(shape_of(x)) != len(call.shape):
@@ -241,12 +241,12 @@ def _cat(call: Call, tensors: Sequence[Value], dim: int) -> Value:
 
 
 @rule("stack")
-def _stack(call: Call, tensors: Sequence[Value], dim: int) -> Value:
+def _stack(call: Site, tensors: Sequence[Value], dim: int) -> Value:
     return _cat(call, [unsqueeze(x, dim) for x in tensors], dim)
 
 
 @rule("slice_scatter")
-def _slice_scatter(call: Call, x: Value, source: Value, dim: int, *span: Numeric) -> Value:
+def _slice_scatter(call: Site, x: Value, source: Value, dim: int, *span: Numeric) -> Value:
     start, _, step = span
     shape, count = shape_of(x), shape_of(source)[dim]
     require_shape(shape_of(source), shape_of(sliced(x, dim, *span)))
@@ -261,14 +261,14 @@ def _slice_scatter(call: Call, x: Value, source: Value, dim: int, *span: Numeric
 
 
 @rule("select_scatter")
-def _select_scatter(call: Call, x: Value, source: Value, dim: int, index: Numeric) -> Value:
+def _select_scatter(call: Site, x: Value, source: Value, dim: int, index: Numeric) -> Value:
     start = numbers.choose(index >= 0, index, index + shape_of(x)[dim])
     numbers.require(start >= 0)
     return _slice_scatter(call, x, unsqueeze(source, dim), dim, start, start + 1, 1)
 
 
 @rule("flip prims::rev")
-def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
+def _flip(call: Site, x: Value, dims: Sequence[int]) -> Value:
     shape = shape_of(x)
     for dim in dims if shape else ():
         x = op.Slice(x, ints([-1]), ints([-_END]), ints([dim]), ints([-1]))
@@ -276,7 +276,7 @@ def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
 
 
 @rule("roll")
-def _roll(call: Call, x: Value, shifts: Shape, dims: Sequence[int]) -> Value:
+def _roll(call: Site, x: Value, shifts: Shape, dims: Sequence[int]) -> Value:
     shape = shape_of(x)
     if not dims or not shape:
         x, shifts, dims = flat(x), shifts[:1], [0]
@@ -289,7 +289,7 @@ def _roll(call: Call, x: Value, shifts: Shape, dims: Sequence[int]) -> Value:
 
 
 @rule("tril")
-def _triangle(call: Call, x: Value, diagonal: Numeric, upper: int = 0) -> Value:
+def _triangle(call: Site, x: Value, diagonal: Numeric, upper: int = 0) -> Value:
     return described(op.Trilu(x, ints(diagonal), upper=upper), call.dtype, shape_of(x))
 
 

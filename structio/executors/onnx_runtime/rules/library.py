@@ -8,7 +8,7 @@ from onnxscript.function_libs.torch_lib import ops, registration
 
 from structio.executors.onnx_runtime.form import ELEMENT_TYPES
 from structio.executors.onnx_runtime.operands import name_of, numbers_in
-from structio.executors.onnx_runtime.values import Call, Unsupported, names
+from structio.executors.onnx_runtime.values import Site, Unsupported, names
 from structio.torch_private.operators import Operator
 
 del ops  # Importing it fills the registry.
@@ -27,7 +27,7 @@ def covers(target: Operator) -> bool:
     return name_of(target) in _VERIFIED and target.name() in registration.default_registry
 
 
-def call(_: Call, target: Operator, named: dict[str, Any]) -> Any:
+def call(_: Site, target: Operator, named: dict[str, Any]) -> Any:
     (function,) = registration.default_registry[target.name()].overloads
     parameters = inspect.signature(getattr(function, "func", None) or function.function).parameters
     # The library's parameters are in the schema's order, but not always under its names. A

@@ -8,8 +8,8 @@ from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.numbers import Numeric
 from structio.executors.onnx_runtime.rules.layout import expand, gathered, sliced
 from structio.executors.onnx_runtime.values import (
-    Call,
     Shape,
+    Site,
     Value,
     described,
     ints,
@@ -40,7 +40,7 @@ def _cropped(x: Value, pad: Shape) -> tuple[Value, Shape]:
 
 
 @rule("constant_pad_nd")
-def _constant_pad(call: Call, x: Value, pad: Shape, value: Numeric) -> Value:
+def _constant_pad(call: Site, x: Value, pad: Shape, value: Numeric) -> Value:
     x, pad = _cropped(x, pad)
     shape, fill = list(shape_of(x)), call.scalar(0 if value is None else value)
     for axis, before, after in _sides(pad):
@@ -66,7 +66,7 @@ def without_zeros(x: Value, rank: int) -> tuple[Value, list[int]]:
 
 
 @rule("pad")
-def _pad(call: Call, x: Value, pad: Shape, mode: str, value: Numeric = None) -> Value:
+def _pad(call: Site, x: Value, pad: Shape, mode: str, value: Numeric = None) -> Value:
     if mode == "constant":
         return _constant_pad(call, x, pad, value)
     if mode == "circular":

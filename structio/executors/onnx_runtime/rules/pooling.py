@@ -13,8 +13,8 @@ from structio.executors.onnx_runtime.numbers import Numeric
 from structio.executors.onnx_runtime.rules.reductions import mean
 from structio.executors.onnx_runtime.rules.resizing import separable
 from structio.executors.onnx_runtime.values import (
-    Call,
     Shape,
+    Site,
     Unsupported,
     Value,
     cast,
@@ -75,7 +75,7 @@ def pooled(result: Value, x: Value, window: Window, dtype: torch.dtype) -> Value
     return unbatched(described(result, dtype, sizes), x)
 
 
-def _max_pool(call: Call, rank: int, image: Value, *geometry: Any) -> Value:
+def _max_pool(call: Site, rank: int, image: Value, *geometry: Any) -> Value:
     x, window = batched(image, rank), pool_window(rank, *geometry)
     options = dict(window)
     pads = options.pop("pads")
@@ -100,7 +100,7 @@ def _max_pool(call: Call, rank: int, image: Value, *geometry: Any) -> Value:
     return pooled(found, image, window, call.dtype)
 
 
-def _max_pool_positions(call: Call, rank: int, x: Value, *window: Any) -> list[Value]:
+def _max_pool_positions(call: Site, rank: int, x: Value, *window: Any) -> list[Value]:
     sizes = shape_of(x)[-rank:]
     options = pool_window(rank, *window)
     pads, count = options["pads"], math.prod(sizes)
@@ -113,7 +113,7 @@ def _max_pool_positions(call: Call, rank: int, x: Value, *window: Any) -> list[V
 
 
 @rule("adaptive_max_pool2d adaptive_max_pool3d")
-def _adaptive_max_pool(call: Call, x: Value, counts: Ints) -> list[Value]:
+def _adaptive_max_pool(call: Site, x: Value, counts: Ints) -> list[Value]:
     sizes = shape_of(x)[-len(counts) :]
     numbers = torch.arange(math.prod(sizes)).view(sizes)
     spans = [
@@ -125,7 +125,7 @@ def _adaptive_max_pool(call: Call, x: Value, counts: Ints) -> list[Value]:
     return _window_maxima(call, x, places.view(*counts, -1))
 
 
-def _window_maxima(call: Call, x: Value, places: torch.Tensor) -> list[Value]:
+def _window_maxima(call: Site, x: Value, places: torch.Tensor) -> list[Value]:
     """Gather each window's `places`, so that ties and NaN resolve as in eager's scan."""
     rank = places.dim() - 1
     count = math.prod(shape_of(x)[-rank:])
@@ -144,7 +144,7 @@ def _window_maxima(call: Call, x: Value, places: torch.Tensor) -> list[Value]:
     return [reshape(op.GatherElements(s, chosen, axis=-1), shape[:-1]) for s in sources]
 
 
-def _avg_pool(call: Call, rank: int, image: Value, *geometry: Any) -> Value:
+def _avg_pool(call: Site, rank: int, image: Value, *geometry: Any) -> Value:
     kernel, stride, padding, ceil_mode, include_pad, *divisor = geometry
     if not call.dtype.is_floating_point:
         raise Unsupported("it averages only floats")
@@ -167,7 +167,7 @@ def _avg_pool(call: Call, rank: int, image: Value, *geometry: Any) -> Value:
     """adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d
     _adaptive_avg_pool3d"""
 )
-def _adaptive_avg_pool(call: Call, x: Value, sizes: Ints) -> Value:
+def _adaptive_avg_pool(call: Site, x: Value, sizes: Ints) -> Value:
     rank = len(sizes)
     pairs = list(zip(shape_of(x)[-rank:], sizes, strict=True))
     if all(size == 1 for size in sizes):

@@ -9,7 +9,7 @@ import torch
 from structio.executors.onnx_runtime.rules.layout import expand, permuted
 from structio.executors.onnx_runtime.rules.reductions import total
 from structio.executors.onnx_runtime.values import (
-    Call,
+    Site,
     Unsupported,
     Value,
     broadcast,
@@ -26,13 +26,13 @@ from structio.executors.onnx_runtime.values import (
 
 
 @rule("matmul mv dot mm _int_mm")
-def _matmul(call: Call, a: Value, b: Value) -> Value:
+def _matmul(call: Site, a: Value, b: Value) -> Value:
     if (weight := b.meta.get("transposed")) is not None and _suits_gemm(call, a):
         return _linear(call, a, weight, None)
     return _product(a, b)
 
 
-def _suits_gemm(call: Call, x: Value) -> bool:
+def _suits_gemm(call: Site, x: Value) -> bool:
     return call.dtype is torch.float32 and 0 not in shape_of(x)
 
 
@@ -48,13 +48,13 @@ def _product(a: Value, b: Value) -> Value:
 
 
 @rule("bmm")
-def _bmm(call: Call, a: Value, b: Value) -> Value:
+def _bmm(call: Site, a: Value, b: Value) -> Value:
     require_shape(shape_of(a)[:-2], shape_of(b)[:-2])
     return _matmul(call, a, b)
 
 
 @rule("linear")
-def _linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
+def _linear(call: Site, x: Value, weight: Value, bias: Value | None) -> Value:
     (*leading, depth), features = shape_of(x), shape_of(weight)[:-1]
     plain = len(features) == 1 and (bias is None or shape_of(bias) == features)
     if plain and _suits_gemm(call, x):
@@ -67,7 +67,7 @@ def _linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
 
 
 @rule("addmm.default baddbmm.default")
-def _addmm(call: Call, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
+def _addmm(call: Site, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
     product = _bmm(call, a, b)
     shape = shape_of(product)
     expand(bias, shape)  # For its requirements.
@@ -78,7 +78,7 @@ def _addmm(call: Call, bias: Value, a: Value, b: Value, beta: float, alpha: floa
 
 
 @rule("outer ger")
-def _outer(call: Call, a: Value, b: Value) -> Value:
+def _outer(call: Site, a: Value, b: Value) -> Value:
     return op.Mul(unsqueeze(a, 1), b)
 
 
@@ -131,7 +131,7 @@ def _contract(a: _Labelled, b: _Labelled, kept: set[Any]) -> _Labelled:
 
 
 @rule("einsum")
-def _einsum(call: Call, equation: str, tensors: Sequence[Value], _: Any) -> Value:
+def _einsum(call: Site, equation: str, tensors: Sequence[Value], _: Any) -> Value:
     given, arrow, wanted = equation.replace(" ", "").partition("->")
     if not arrow:
         wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))

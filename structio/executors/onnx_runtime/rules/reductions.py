@@ -10,8 +10,8 @@ from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.numbers import Numeric
 from structio.executors.onnx_runtime.rules.layout import flat, sliced
 from structio.executors.onnx_runtime.values import (
-    Call,
     Shape,
+    Site,
     Unsupported,
     Value,
     cast,
@@ -77,7 +77,7 @@ def _dims(arguments: Sequence[Any]) -> Dims:
 
 
 @rule("sum prims::sum")
-def _sum(call: Call, x: Value, *rest: Any) -> Value:
+def _sum(call: Site, x: Value, *rest: Any) -> Value:
     return total(x, _axes(x, _dims(rest)), call.shape)
 
 
@@ -92,12 +92,12 @@ def total(x: Value, axes: Sequence[int], like: Shape) -> Value:
 
 
 @rule("count_nonzero")
-def _count_nonzero(call: Call, x: Value, dims: Dims) -> Value:
+def _count_nonzero(call: Site, x: Value, dims: Dims) -> Value:
     return total(cast(cast(x, torch.bool), torch.int64), _axes(x, dims), call.shape)
 
 
 @rule("prod prims::prod")
-def _prod(call: Call, x: Value, *rest: Any) -> Value:
+def _prod(call: Site, x: Value, *rest: Any) -> Value:
     axes = _axes(x, _dims(rest))
     if call.dtype.is_floating_point:
         return _reduce(op.ReduceProd, x, axes, call.shape)
@@ -113,7 +113,7 @@ def _prod(call: Call, x: Value, *rest: Any) -> Value:
 
 
 @rule("mean")
-def mean(call: Call, x: Value, *rest: Any) -> Value:
+def mean(call: Site, x: Value, *rest: Any) -> Value:
     axes, shape = _axes(x, _dims(rest)), shape_of(x)
     require_elements(_sizes(x, axes))
     if len(shape) == 4 and axes == [2, 3] and call.dtype is torch.float32:
@@ -129,7 +129,7 @@ def mean(call: Call, x: Value, *rest: Any) -> Value:
 
 
 @rule("cumsum")
-def _cumsum(call: Call, x: Value, dim: int, _: Any) -> Value:
+def _cumsum(call: Site, x: Value, dim: int, _: Any) -> Value:
     # Eager keeps the running total in float64.
     wide = cast(x, torch.float64) if call.dtype.is_floating_point else x
     return cast(op.CumSum(wide, ints(dim)), call.dtype) if call.shape else x
@@ -150,12 +150,12 @@ def _truth_axes(x: Value, rest: Sequence[Any]) -> list[int]:
 
 
 @rule("any _is_any_true")
-def _any_rule(call: Call, x: Value, *rest: Any) -> Value:
+def _any_rule(call: Site, x: Value, *rest: Any) -> Value:
     return _any(cast(x, torch.bool), _truth_axes(x, rest), call.shape)
 
 
 @rule("all _is_all_true")
-def _all(call: Call, x: Value, *rest: Any) -> Value:
+def _all(call: Site, x: Value, *rest: Any) -> Value:
     return _test(op.Not, _any(_test(op.Not, cast(x, torch.bool)), _truth_axes(x, rest), call.shape))
 
 
@@ -189,15 +189,15 @@ def _position(largest: bool, x: Value, dim: int | None, shape: Sequence[int]) ->
 
 def _extremes(name: str, largest: bool) -> None:
     @rule(f"a{name} {name}.default prims::a{name}")
-    def values(call: Call, x: Value, *rest: Any) -> Value:
+    def values(call: Site, x: Value, *rest: Any) -> Value:
         return _extreme(largest, x, _axes(x, _dims(rest)), call.shape)
 
     @rule(f"arg{name}")
-    def positions(call: Call, x: Value, dim: int | None, _: bool) -> Value:
+    def positions(call: Site, x: Value, dim: int | None, _: bool) -> Value:
         return _position(largest, x, dim, call.shape)
 
     @rule(f"{name}.dim")
-    def both(call: Call, x: Value, dim: int, keepdim: bool) -> list[Value]:
+    def both(call: Site, x: Value, dim: int, keepdim: bool) -> list[Value]:
         return [values(call, x, dim), positions(call, x, dim, keepdim)]
 
 
@@ -206,7 +206,7 @@ _extremes("min", False)
 
 
 @rule("sort.stable")
-def _sort(call: Call, x: Value, _: bool, dim: int, descending: bool) -> list[Value]:
+def _sort(call: Site, x: Value, _: bool, dim: int, descending: bool) -> list[Value]:
     if not call.shape:
         return [x, ints(0)]
 
@@ -231,7 +231,7 @@ rule("argsort.stable")(lambda *arguments: _sort(*arguments)[1])
 
 
 @rule("prims::var")
-def _variance(call: Call, x: Value, dims: Dims, correction: float | None, *_: Any) -> Value:
+def _variance(call: Site, x: Value, dims: Dims, correction: float | None, *_: Any) -> Value:
     axes = _axes(x, dims)
     count, kept = math.prod(_sizes(x, axes)), shape_of(x)
     centered = described(op.Sub(x, _add_up(op.ReduceMean, x, axes, kept)), call.dtype, shape_of(x))
@@ -245,7 +245,7 @@ def _spreads(overload: str, arguments: Callable[..., Any]) -> None:
     """Register `var` and `std`, whose `arguments` give the dimensions and the correction."""
 
     @rule(f"var.{overload}")
-    def variance(call: Call, x: Value, *rest: Any) -> Value:
+    def variance(call: Site, x: Value, *rest: Any) -> Value:
         return _variance(call, x, *arguments(*rest))
 
     rule(f"std.{overload}")(lambda *given: op.Sqrt(variance(*given)))
@@ -257,7 +257,7 @@ _spreads("default", lambda unbiased: (None, int(unbiased)))
 
 
 @rule("logsumexp")
-def _log_sum_exp(call: Call, x: Value, dims: Dims, _: bool) -> Value:
+def _log_sum_exp(call: Site, x: Value, dims: Dims, _: bool) -> Value:
     axes = _axes(x, dims)
     require_elements(_sizes(x, axes))
     top = _reduce(op.ReduceMax, x, axes, shape_of(x))
@@ -268,7 +268,7 @@ def _log_sum_exp(call: Call, x: Value, dims: Dims, _: bool) -> Value:
 
 
 @rule("linalg_vector_norm norm.ScalarOpt_dim")
-def _vector_norm(call: Call, x: Value, order: float, dims: Dims, *_: Any) -> Value:
+def _vector_norm(call: Site, x: Value, order: float, dims: Dims, *_: Any) -> Value:
     if order == 1:
         return total(described(op.Abs(x), call.dtype, shape_of(x)), _axes(x, dims), call.shape)
     if order != 2:
@@ -276,7 +276,7 @@ def _vector_norm(call: Call, x: Value, order: float, dims: Dims, *_: Any) -> Val
     return op.Sqrt(_add_up(op.ReduceSum, _square(x), _axes(x, dims), call.shape))
 
 
-def _count_below(call: Call, edges: Value, x: Value, right: bool) -> Value:
+def _count_below(call: Site, edges: Value, x: Value, right: bool) -> Value:
     """Count the sorted `edges` that come before each element. NaN comes after them all."""
     if math.prod(shape_of(x)) * shape_of(edges)[-1] > 2**26:
         raise Unsupported("it would compare each value with each boundary, and they are too many")
@@ -288,12 +288,12 @@ def _count_below(call: Call, edges: Value, x: Value, right: bool) -> Value:
 
 
 @rule("bucketize.Tensor")
-def _bucketize(call: Call, x: Value, edges: Value, _: bool, right: bool) -> Value:
+def _bucketize(call: Site, x: Value, edges: Value, _: bool, right: bool) -> Value:
     return _count_below(call, edges, x, right)
 
 
 @rule("searchsorted.Tensor")
-def _searchsorted(call: Call, edges: Value, x: Value, *options: Any) -> Value:
+def _searchsorted(call: Site, edges: Value, x: Value, *options: Any) -> Value:
     _, right, side, sorter = options
     if sorter is not None:
         raise Unsupported("it takes no sorter")
@@ -301,7 +301,7 @@ def _searchsorted(call: Call, edges: Value, x: Value, *options: Any) -> Value:
 
 
 @rule("isin.Tensor_Tensor")
-def _isin(call: Call, x: Value, pool: Value, _: bool, invert: bool) -> Value:
+def _isin(call: Site, x: Value, pool: Value, _: bool, invert: bool) -> Value:
     common = torch.promote_types(dtype_of(pool), dtype_of(x))
     candidates = flat(cast(pool, common))
     same = op.Equal(unsqueeze(cast(x, common), -1), candidates)
@@ -311,7 +311,7 @@ def _isin(call: Call, x: Value, pool: Value, _: bool, invert: bool) -> Value:
 
 
 @rule("_cdist_forward")
-def _distances(call: Call, a: Value, b: Value, order: float, _: Any) -> Value:
+def _distances(call: Site, a: Value, b: Value, order: float, _: Any) -> Value:
     if order not in (1, 2):
         raise Unsupported("it has only the distances with p of 1 and 2")
     gaps = op.Sub(op.Unsqueeze(a, ints([-2])), op.Unsqueeze(b, ints([-3])))

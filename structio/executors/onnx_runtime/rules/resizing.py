@@ -9,8 +9,8 @@ import torch
 from structio.executors.onnx_runtime.numbers import Numeric
 from structio.executors.onnx_runtime.rules.layout import gathered
 from structio.executors.onnx_runtime.values import (
-    Call,
     Shape,
+    Site,
     Unsupported,
     Value,
     cast,
@@ -36,7 +36,7 @@ _MANY_CHANNELS = 4
 Scales = Sequence[float | None]
 
 
-def separable(call: Call, x: Value, rank: int, resize: Callable[..., torch.Tensor]) -> Value:
+def separable(call: Site, x: Value, rank: int, resize: Callable[..., torch.Tensor]) -> Value:
     """Resample axis by axis, with the weights that eager's `resize(image, axis)` gives a line."""
     for axis in range(-1, -rank - 1, -1):
         length = shape_of(x)[axis]
@@ -87,7 +87,7 @@ def _resize(x: Value, sizes: Shape, **options: str) -> Value:
 
 
 def _nearest(name: str) -> Callable[..., Value]:
-    def nearest(call: Call, x: Value, sizes: Shape | None, scales: Scales | None) -> Value:
+    def nearest(call: Site, x: Value, sizes: Shape | None, scales: Scales | None) -> Value:
         sizes, scales = _geometry(x, sizes, scales)
         before = shape_of(x)[2:]
         regular = _follows_sizes(x, sizes, scales) and call.dtype is not torch.float64
@@ -110,7 +110,7 @@ def _nearest(name: str) -> Callable[..., Value]:
 
 
 def _picked_by_eager(
-    name: str, call: Call, before: Shape, sizes: Shape, scales: Scales, axis: int
+    name: str, call: Site, before: Shape, sizes: Shape, scales: Scales, axis: int
 ) -> Value:
     """Eager has several kernels, which pick other elements. Ask the one that it would use."""
     rank, dtype = len(sizes), torch.promote_types(call.dtype, torch.float32)
@@ -135,7 +135,7 @@ def _picked(before: Numeric, after: Numeric) -> Value:
 def _interpolation(name: str, linear: bool = False) -> Callable[..., Value]:
     resize = getattr(torch.ops.aten, name).default
 
-    def interpolate(call: Call, x: Value, sizes: Shape, corners: bool, scales: Scales) -> Value:
+    def interpolate(call: Site, x: Value, sizes: Shape, corners: bool, scales: Scales) -> Value:
         if not call.result.is_floating_point:
             # Not `Unsupported`, for torch's decomposition also rounds otherwise than its kernel.
             raise NotImplementedError("it interpolates only floats")
