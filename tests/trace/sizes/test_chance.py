@@ -9,7 +9,7 @@ import torch
 from torch import randn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from structio import Options, TraceError, inferenceModel
+from structio import Options, TraceError, inferenceModel, load
 from tests.helpers import assert_same
 from tests.trace.sizes.test_sizes import SHAPES, compare
 
@@ -106,10 +106,12 @@ def test_parts_that_do_not_meet_take_one_trace():
     assert compiled.cache_info().traces == 1
 
 
-def test_strides_that_the_model_asked_for_are_checked():
+def test_strides_that_the_model_asked_for_are_checked(tmp_path):
     compiled = inferenceModel(lambda x: x * x.stride(0), Options(dynamic=True))
     for width in (6, 5, 6):
         assert_same(compiled(x := randn(4, width)[:, :2]), x * width)
+    compiled.save(tmp_path / "model")
+    assert_same(load(tmp_path / "model")(x := randn(4, 5)[:, :2]), x * 5)
 
 
 def test_cache_that_is_skipped_for_symbols_fixes_no_size():
