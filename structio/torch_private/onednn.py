@@ -47,6 +47,8 @@ class Geometry(NamedTuple):
     stride: Shape = (1, 1)
     dilation: Shape = (1, 1)
     groups: int = 1
+    #: The output padding of a transposed convolution, which only `DirectKernel` takes.
+    transposed: Shape | None = None
 
 
 class Activation(NamedTuple):
@@ -68,8 +70,14 @@ class Problem(NamedTuple):
 
     @property
     def result(self) -> Shape:
+        sizes, extras = [], self.geometry.transposed
         sides = zip(self.image[2:], self.weight[2:], *self.geometry[:3], strict=True)
-        sizes = ((n + 2 * pad - gap * (taps - 1) - 1) // by + 1 for n, taps, pad, by, gap in sides)
+        for side, (size, taps, padding, stride, dilation) in enumerate(sides):
+            lost = dilation * (taps - 1) - 2 * padding
+            if extras is None:
+                sizes.append((size - lost - 1) // stride + 1)
+            else:
+                sizes.append((size - 1) * stride + lost + 1 + extras[side])
         return self.image[0], self.weight[0], *sizes
 
 
@@ -109,7 +117,7 @@ class TorchKernel:
         # With groups, it misreads some channels-last weights that have a size of one.
         dense = weight.contiguous().view(-1).view(weight.shape)
         reorder = torch.ops.mkldnn._reorder_convolution_weight
-        packed: Tensor = reorder(dense, *self.problem.geometry, self.problem.image)
+        packed: Tensor = reorder(dense, *self.problem.geometry[:4], self.problem.image)
         return packed
 
     def unpack(self, packed: Tensor) -> Tensor:
@@ -118,7 +126,7 @@ class TorchKernel:
     def __call__(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         image, _, geometry, _, activation = self.problem
         x = x.as_strided(image, self._strides)
-        result: Tensor = self._convolve(x, packed, bias, *geometry, *activation)
+        result: Tensor = self._convolve(x, packed, bias, *geometry[:4], *activation)
         return result
 
 

@@ -8,7 +8,7 @@ import contextlib
 import ctypes
 import functools
 import math
-import weakref
+import operator
 from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int, c_size_t, c_void_p
 from typing import Any
@@ -24,7 +24,7 @@ _VERSION = 3
 _CPU, _IN_ORDER, _FLOAT32, _ANY_LAYOUT, _INFERENCE, _DIRECT, _OWN_SCRATCH = 1, 1, 3, 1, 96, 1, 1
 _QUERY_NAME, _QUERY_WEIGHT, _QUERY_SCRATCH = 8, 131, 136
 _SOURCE, _RESULT, _WEIGHT, _BIAS, _SCRATCH = 1, 17, 33, 41, 80
-_OUT_OF_MEMORY = 1
+_OUT_OF_MEMORY, _REVERSED = 1, 0xA
 #: The older kernels take channels in blocks as wide as a vector of AVX2 or of AVX-512.
 _BLOCKS = {"AVX2": (8,), "AVX512": (16,)}.get(torch.backends.cpu.get_cpu_capability(), ())
 #: Each activation's number, and its parameters if it is given none.
@@ -39,11 +39,11 @@ _ACTIVATIONS: dict[tuple[str, str], tuple[int, tuple[float, ...]]] = {
     ("gelu", "none"): (0x31, ()),
     ("hardswish", ""): (0x34, (1 / 6, 0.5)),
 }
-_KINDS = "engine stream memory memory_desc post_ops primitive primitive_attr primitive_desc"
+_KINDS = "stream memory memory_desc post_ops primitive primitive_attr primitive_desc"
 _STATUS = """
     convolution_forward_primitive_desc_create engine_create memory_create
     memory_desc_create_with_strides memory_desc_create_with_tag memory_desc_create_with_string_tag
-    memory_desc_equal primitive_desc_query
+    deconvolution_forward_primitive_desc_create memory_desc_equal primitive_desc_query
     post_ops_append_eltwise post_ops_create primitive_attr_create primitive_attr_set_post_ops
     primitive_attr_set_scratchpad_mode primitive_create reorder_primitive_desc_create stream_create
 """
@@ -94,13 +94,19 @@ class _Handle(c_void_p):
 
     def __init__(self, kind: str, *arguments: Any, maker: str = "") -> None:
         _call(maker or f"{kind}_create", ctypes.byref(self), *arguments)
-        # A daemon thread may still be using it when the process exits.
-        weakref.finalize(self, _library()[f"{kind}_destroy"], self.value).atexit = False
+        self._destroy = _library()[f"{kind}_destroy"]
+
+    def __del__(self) -> None:
+        if destroy := vars(self).get("_destroy"):
+            destroy(self)
 
 
 @functools.cache
-def _engine() -> _Handle:
-    return _Handle("engine", _CPU, c_size_t(0))
+def _engine() -> c_void_p:
+    """It is never destroyed, so that it outlives all else when the process exits."""
+    engine = c_void_p()
+    _call("engine_create", ctypes.byref(engine), _CPU, c_size_t(0))
+    return engine
 
 
 def _sizes(values: Sequence[int]) -> Any:
@@ -161,6 +167,7 @@ def _query(description: _Handle, what: int) -> c_void_p:
     return c_void_p(_library()["primitive_desc_query_md"](description, what, 0))
 
 
+@functools.lru_cache(maxsize=64)
 def _attributes(activation: Activation) -> _Handle:
     attributes = _Handle("primitive_attr")
     _call("primitive_attr_set_scratchpad_mode", attributes, _OWN_SCRATCH)
@@ -188,20 +195,22 @@ class DirectKernel:
     """
 
     def __init__(self, problem: Problem, steady: bool = False) -> None:
-        image, weight, (padding, stride, dilation, groups), biased, activation = problem
+        image, weight, (padding, stride, dilation, groups, extras), biased, activation = problem
         self.problem, self._shape = problem, problem.result
         self._strides = channels_last(self._shape)
         self._grouped = (groups, weight[0] // groups, *weight[1:]) if groups > 1 else weight
         source, result = _strided(image, channels_last(image)), _strided(self._shape, self._strides)
         bias = _strided(weight[:1], [1]) if biased else None
-        window = [*map(_sizes, (stride, [step - 1 for step in dilation], padding, padding))]
-        blocks = _BLOCKS if steady and groups == 1 else ()
+        after = padding if extras is None else [*map(operator.sub, padding, extras)]
+        window = [*map(_sizes, (stride, [step - 1 for step in dilation], padding, after))]
+        kind, method = ("convolution", _DIRECT) if extras is None else ("deconvolution", _REVERSED)
+        blocks = _BLOCKS if steady and groups == 1 and extras is None else ()
         for tag in (*(f"AB{'cde'[: len(stride)]}{n}b{n}a" for n in blocks), "any"):
             operands = source, _tagged(self._grouped, tag), bias, result
             self._description = _Handle(
                 "primitive_desc",
-                *(_engine(), _INFERENCE, _DIRECT, *operands, *window, _attributes(activation)),
-                maker="convolution_forward_primitive_desc_create",
+                *(_engine(), _INFERENCE, method, *operands, *window, _attributes(activation)),
+                maker=f"{kind}_forward_primitive_desc_create",
             )
             name = ctypes.c_char_p()
             _call("primitive_desc_query", self._description, _QUERY_NAME, 0, ctypes.byref(name))

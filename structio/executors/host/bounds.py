@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from structio.program import Program, spec_of, varies
+from structio.program.operators import TRANSPOSED_CONVOLUTIONS
 from structio.program.passes.editing import Editor, arguments_of, aten, only_user
 
 #: Far enough below float32's largest number for any rounding.
@@ -33,8 +34,11 @@ def magnitude(x: Tensor) -> float:
     return abs(x.amax().item()) + abs(x.amin().item()) if x.numel() else 0.0
 
 
-def gain(weight: Tensor, bias: Tensor | None) -> tuple[float, float]:
-    return weight[0].numel() * magnitude(weight), 0.0 if bias is None else magnitude(bias)
+def gain(weight: Tensor, bias: Tensor | None, dim: int) -> tuple[float, float]:
+    """`dim` is the weight's dimension of outputs."""
+    return weight.numel() // weight.size(dim) * magnitude(
+        weight
+    ), 0.0 if bias is None else magnitude(bias)
 
 
 def after_layer(bound: float, gain: tuple[float, float]) -> float:
@@ -70,9 +74,9 @@ def bound_layers(
             if x not in bounds and _is_worth_measuring(x, node):
                 bounds[x] = edit.compute(magnitude, x)
             if x in bounds:
-                bounds[node] = edit.compute(
-                    after_layer, bounds[x], edit.compute(gain, weight, bias)
-                )
+                dim = int(node.target in TRANSPOSED_CONVOLUTIONS)
+                growth = edit.compute(gain, weight, bias, dim)
+                bounds[node] = edit.compute(after_layer, bounds[x], growth)
         elif x not in bounds:
             continue
         elif node.target in _NO_LARGER:

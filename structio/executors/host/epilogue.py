@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from structio.executors.host.bounds import CLAMPS, SAFE
+from structio.executors.host.kernels import IN_PLACE
 from structio.program.passes.editing import arguments_of, aten, only_user
 from structio.torch_private.bindings import generated_binding
 from structio.torch_private.onednn import Activation
@@ -53,7 +54,7 @@ def epilogue_of(layer: fx.Node, bound: fx.Node | None) -> Epilogue:
     return Epilogue(layer)
 
 
-_IN_PLACE: dict[str, Callable[..., Tensor]] = {
+_APPLY: dict[str, Callable[..., Tensor]] = {
     "hardswish": generated_binding("hardswish_"),
     "hardtanh": generated_binding("hardtanh_"),
     "leaky_relu": generated_binding("leaky_relu_"),
@@ -62,13 +63,12 @@ _IN_PLACE: dict[str, Callable[..., Tensor]] = {
     "swish": generated_binding("silu_"),
     "tanh": Tensor.tanh_,
 }
-_gelu_in_place = generated_binding("gelu_")
 
 
 def activate(x: Tensor, name: str, scalars: tuple[float, ...], algorithm: str) -> Tensor:
     """Apply an `Activation` as a step of its own, in place."""
     if name == "gelu":
-        _gelu_in_place(x, approximate=algorithm)
+        IN_PLACE[aten.gelu.default](x, algorithm)
     elif name != "none":
-        _IN_PLACE[name](x, *scalars)
+        _APPLY[name](x, *scalars)
     return x

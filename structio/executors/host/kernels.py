@@ -23,9 +23,9 @@ Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 #: Pointwise operations that have a twin, named with an underscore, that overwrites its argument.
 POINTWISE = overloads("""
-    abs add.Tensor clamp clamp_max clamp_min cos div.Tensor elu erf exp gelu hardsigmoid hardswish
-    hardtanh leaky_relu log masked_fill.Scalar mish mul.Tensor neg pow.Tensor_Scalar reciprocal relu
-    rsqrt sigmoid silu sin sqrt sub.Tensor tanh
+    abs add.Tensor addcmul clamp clamp_max clamp_min cos div.Tensor elu erf exp gelu hardsigmoid
+    hardswish hardtanh leaky_relu log masked_fill.Scalar mish mul.Tensor neg pow.Tensor_Scalar
+    reciprocal relu rsqrt sigmoid silu sin sqrt sub.Tensor tanh
 """)
 #: Other operations that have such a twin.
 UPDATES = overloads("""
@@ -37,7 +37,7 @@ DIRECT = (
     POINTWISE
     | UPDATES
     | overloads("""
-        adaptive_avg_pool2d addcmul addmm all amax any argmax avg_pool2d baddbmm bitwise_and.Tensor
+        adaptive_avg_pool2d addmm all amax any argmax avg_pool2d baddbmm bitwise_and.Tensor
         bitwise_not bitwise_or.Tensor bmm cat clone conv1d conv2d conv3d cumsum embedding eq.Scalar
         eq.Tensor expand flip gather ge.Scalar ge.Tensor group_norm gt.Scalar gt.Tensor index_select
         layer_norm le.Scalar le.Tensor linear log_softmax.int lt.Scalar lt.Tensor matmul max_pool2d
@@ -55,6 +55,8 @@ BOXED = bindings.CAST, *overloads("""
     upsample_bilinear2d.vec upsample_nearest2d.vec
 """)  # fmt: skip
 KNOWN = DIRECT.union(BOXED)
+
+_FEW_VALUES = 1024
 
 _allocating: set[object] = set()
 
@@ -157,10 +159,22 @@ def _scatter_into(view: Operator) -> Callable[..., Tensor]:
     return scatter
 
 
+_gelu_ = _binding(aten.gelu.default, "_")
+
+
+def _gelu_in_place(x: Tensor, approximate: str = "none") -> Tensor:
+    """torch hands a contiguous tensor to oneDNN, whose fixed cost a few values do not earn back."""
+    count = x.numel()
+    few = count <= _FEW_VALUES and count % 2 == 0 and x.is_contiguous()
+    _gelu_(x.as_strided((2, count // 2), (1, 2)) if few else x, approximate=approximate)
+    return x
+
+
 #: For each operation that has one, a function that gives the same result in its first argument.
 IN_PLACE: dict[object, Callable[..., Any]] = {
     **{op: _binding(op, "_") for op in POINTWISE | UPDATES},
     **{op: _scatter_into(view) for op, view in SCATTERS.items()},
+    aten.gelu.default: _gelu_in_place,
     aten.copy.default: Tensor.copy_,
     aten.index_put.default: bindings.boxed_binding(aten.index_put_.default),
 }

@@ -14,12 +14,14 @@ from structio.executors.host.epilogue import activate
 from structio.executors.host.kernels import allocates
 from structio.executors.host.one_row import row_product
 from structio.executors.host.packed import Packed
-from structio.torch_private.onednn import Activation, Geometry, Kernel, Shape
+from structio.torch_private.onednn import Activation, Geometry, Kernel, Problem, Shape
 
 #: A matrix product earns back the cost of a call to oneDNN from this many multiplications.
-_SMALLEST_PRODUCT = 1_500_000
-#: With fewer rows than this, reading the weights takes the time.
-_FEWEST_ROWS = 32
+_SMALLEST_PRODUCT = 1_000_000
+#: Where rows vary and no activation is fused, it has the writing of kernels to earn back too.
+_SMALLEST_VARYING_PRODUCT = 32_000_000
+#: From this many weights, reading them takes long enough whatever the rows.
+_LARGE_MATRIX = 150_000
 #: Where the rows vary, the weight is packed for this many.
 _TYPICAL_ROWS = 128
 #: How many larger counts of rows are tried before a weight is packed in a second layout.
@@ -33,7 +35,7 @@ _Choice = tuple[Kernel, int, Tensor]
 
 
 def is_large(rows: int, weights: int) -> bool:
-    return max(rows, _FEWEST_ROWS) * weights >= _SMALLEST_PRODUCT
+    return weights >= _LARGE_MATRIX or rows * weights >= _SMALLEST_PRODUCT
 
 
 def rounded(rows: int) -> int:
@@ -99,8 +101,10 @@ def packed_linear(
     if rows == 1 and (one_row := matrix.one_row):
         result = one_row(x.contiguous()).view(shape)
         return activate(result if bias is None else result.add_(bias), *activation)
-    if matrix.plain is not None and not is_large(rows, matrix.size):
-        return activate(torch.nn.functional.linear(x, matrix.plain, bias), *activation)
+    if matrix.plain is not None:
+        bare = varying and activation[0] == "none"
+        if rows * matrix.size < (_SMALLEST_VARYING_PRODUCT if bare else _SMALLEST_PRODUCT):
+            return activate(torch.nn.functional.linear(x, matrix.plain, bias), *activation)
     if not rows:
         return x.new_empty(shape)
     fused = activation if bound < SAFE else _NO_ACTIVATION
@@ -125,12 +129,14 @@ class Filter:
     """A convolution's weight. One along a single dimension runs on an image of one row."""
 
     def __init__(self, weight: Tensor, geometry: Geometry, varying: bool) -> None:
-        padding, stride, dilation, groups = geometry
+        padding, stride, dilation, groups, extras = geometry
         if weight.dim() == 3:
-            weight = weight.unsqueeze(2)
-            padding, stride, dilation = (0, *padding), (1, *stride), (1, *dilation)
+            weight, extras = weight.unsqueeze(2), extras and (0, *extras)
+            geometry = Geometry((0, *padding), (1, *stride), (1, *dilation), groups, extras)
         steady = varying and weight.nbytes >= _STEADY_BYTES
-        self.packed = Packed([weight], Geometry(padding, stride, dilation, groups), steady=steady)
+        self.packed = Packed(
+            [weight.transpose(0, 1) if extras else weight], geometry, steady=steady
+        )
         self._latest: tuple[object, tuple[Kernel, Tensor] | None] = None, None
 
     def for_image(
@@ -145,13 +151,15 @@ class Filter:
         return choice
 
     def _fits(self, image: Shape) -> bool:
-        shape, (padding, _, dilation, groups) = self.packed.shape, self.packed.geometry
-        sides = zip(image[2:], shape[2:], padding, dilation, strict=True)
-        return (
-            0 not in image
-            and image[1] == shape[1] * groups
-            and all(size + 2 * pad > step * (taps - 1) for size, taps, pad, step in sides)
-        )
+        shape, geometry = self.packed.shape, self.packed.geometry
+        result = Problem(image, shape, geometry, False, _NO_ACTIVATION).result
+        return min(*image, *result) > 0 and image[1] == shape[1] * geometry.groups
+
+    def on_torch(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        padding, stride, dilation, groups, extras = self.packed.geometry
+        weight = self.packed.dense().transpose(0, 1) if extras else self.packed.dense()
+        transposed = bool(extras), extras or [0] * len(stride)
+        return torch.convolution(x, weight, bias, stride, padding, dilation, *transposed, groups)
 
 
 @allocates
@@ -164,10 +172,7 @@ def packed_convolution(
     fused = activation if bound < SAFE else _NO_ACTIVATION
     choice = weight.for_image(shape, bias is not None, fused)
     if choice is None:
-        padding, stride, dilation, groups = weight.packed.geometry
-        plain = torch.conv2d if len(shape) == 4 else torch.conv3d
-        result = plain(x, weight.packed.dense(), bias, stride, padding, dilation, groups)
-        return activate(result, *activation)
+        return activate(weight.on_torch(x, bias), *activation)
     kernel, packed = choice
     x = x.resolve_neg() if x.is_neg() else x
     result = kernel(x.contiguous(memory_format=_CHANNELS_LAST[len(shape)]), packed, bias)

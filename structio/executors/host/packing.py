@@ -21,9 +21,9 @@ from structio.executors.host.layers import (
     packed_linear,
 )
 from structio.executors.host.layouts import lone_convolutions
-from structio.executors.host.windows import per_side, reads_only_padding
+from structio.executors.host.windows import covers_its_result, per_side, reads_only_padding
 from structio.program import Program, origin_of, spec_of, varies
-from structio.program.operators import CONVOLUTIONS
+from structio.program.operators import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from structio.program.passes.editing import (
     Editor,
     arguments_of,
@@ -35,7 +35,7 @@ from structio.program.passes.editing import (
 )
 from structio.program.passes.layers import is_plain_linear
 from structio.program.passes.weight_only import weight_only_nodes
-from structio.torch_private import onednn
+from structio.torch_private import onednn, onednn_direct
 from structio.torch_private.onednn import Geometry
 
 #: Where the rows vary, a weight that is large at this many is left to choose as it runs.
@@ -50,7 +50,7 @@ def lower_to_onednn(program: Program) -> None:
     if not onednn.is_available():
         return
     known = weight_only_nodes(program)
-    alone = lone_convolutions(program, CONVOLUTIONS)
+    alone = lone_convolutions(program, {*CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS})
     candidates = (node for node in calls(program, _LOWERINGS) if node not in alone)
     layers = dict.fromkeys(node for node in candidates if _suits(node, known))
     bounds = bound_layers(program, layers, known)
@@ -64,8 +64,14 @@ def _suits(node: fx.Node, known: set[fx.Node]) -> bool:
         node.args[0] not in known
         and all(s.dtype == torch.float32 and s.device.type == "cpu" for s in specs)
         and all(s.numel != 0 for s in specs)
-        and (not reads_only_padding(node) if node.target in CONVOLUTIONS else is_plain_linear(node))
+        and _is_usual(node)
     )
+
+
+def _is_usual(node: fx.Node) -> bool:
+    if node.target in TRANSPOSED_CONVOLUTIONS:
+        return covers_its_result(node) and onednn_direct.is_available()
+    return not reads_only_padding(node) if node.target in CONVOLUTIONS else is_plain_linear(node)
 
 
 def _lower_linear(node: fx.Node, known: set[fx.Node], bound: fx.Node | None) -> None:
@@ -137,7 +143,8 @@ def _geometry(named: dict[str, Any], kernel: Sequence[int]) -> Geometry | None:
         padding = tuple(span // 2 for span in spans)
     else:
         padding = (0,) * len(kernel) if named["padding"] == "valid" else each("padding")
-    return Geometry(padding, each("stride"), each("dilation"), named["groups"])
+    extras = each("output_padding") if "output_padding" in named else None
+    return Geometry(padding, each("stride"), each("dilation"), named["groups"], extras)
 
 
 def _lower_convolution(node: fx.Node, known: set[fx.Node], bound: fx.Node | None) -> None:
@@ -146,7 +153,7 @@ def _lower_convolution(node: fx.Node, known: set[fx.Node], bound: fx.Node | None
     geometry = _geometry(named, shape_of(weight)[2:])
     if geometry is None or weight not in known or len(shape) != len(shape_of(weight)):
         return
-    if bias is not None and shape_of(bias) != shape_of(weight)[:1]:
+    if bias is not None and shape_of(bias) != (shape_of(weight)[bool(geometry.transposed)],):
         return
     rows, size = math.prod([shape[0], *shape[2:]]), spec_of(weight).numel
     if geometry == Geometry() and shape_of(weight)[2:] == (1, 1):
@@ -170,5 +177,5 @@ def _as_product(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None
 
 _LOWERINGS: dict[object, Callable[[fx.Node, set[fx.Node], fx.Node | None], None]] = {
     aten.linear.default: _lower_linear,
-    **dict.fromkeys(CONVOLUTIONS, _lower_convolution),
+    **dict.fromkeys([*CONVOLUTIONS, *TRANSPOSED_CONVOLUTIONS], _lower_convolution),
 }

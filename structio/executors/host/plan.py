@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from structio.executors.host.arithmetic import shorten_arithmetic
 from structio.executors.host.attention import fuse_attention
 from structio.executors.host.buffers import plan_buffers
 from structio.executors.host.code import Code, Tick, generate
@@ -10,6 +11,7 @@ from structio.executors.host.layouts import drop_copies, pin_layouts
 from structio.executors.host.linear import lower_small_linear
 from structio.executors.host.packing import lower_to_onednn
 from structio.executors.host.per_row import use_row_kernels
+from structio.executors.host.recurrent import lower_recurrent
 from structio.executors.host.widening import widen_products
 from structio.ops import per_row, quantized
 from structio.program import Program, passes
@@ -31,9 +33,11 @@ _REWRITES: tuple[Pass, ...] = (
     passes.fold_batch_norm,
     passes.expand_batch_norm,
     passes.compute_only_used_rows,
+    shorten_arithmetic,
     passes.share_common_subexpressions,
     passes.merge_projections,
     passes.split_large_batches,
+    lower_recurrent,
     lower_to_onednn,
     passes.remove_dead_code,
     lower_small_linear,

@@ -35,6 +35,20 @@ def reads_only_padding(node: fx.Node) -> bool:
     return any(map(_is_blind, sizes, results, kernel, strides, paddings, dilations))
 
 
+def covers_its_result(node: fx.Node) -> bool:
+    """Whether a transposed convolution is of the usual kind, whose taps reach every output."""
+    named = arguments_of(node)
+    kernel = shape_of(named["weight"])[2:]
+    if varies(kernel) or any(map(is_number, node.all_input_nodes)) or named["groups"] != 1:
+        return False
+    names = "stride", "padding", "output_padding", "dilation"
+    sides = zip(kernel, *(per_side(named[name], len(kernel)) for name in names), strict=True)
+    return all(
+        stride <= taps and extra <= padding < taps and dilation == 1
+        for taps, stride, padding, extra, dilation in sides
+    )
+
+
 def _may_be_blind(taps: int, stride: int, padding: int, dilation: int) -> bool:
     """An input that is longer than the padding is always reached, by the first window or a step."""
     for size in range(1, padding + dilation + stride + 1):

@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -149,6 +150,28 @@ def test_convolutions_take_any_size(seed, monkeypatch, either_route):
         agree(compiled, model, torch.randn(draw.choice([0, 1, 1, 1, 3]), channels, *sides))
 
 
+@pytest.mark.parametrize(
+    "seed", [*range(15), *(pytest.param(n, marks=pytest.mark.slow) for n in range(15, 300))]
+)
+def test_transposed_convolutions_take_any_size(seed, monkeypatch):
+    monkeypatch.setattr(packing, "lone_convolutions", lambda *_: set())
+    draw = random.Random(seed)
+    rank, inputs, outputs = draw.randint(1, 3), draw.choice([1, 3, 20]), draw.choice([1, 3, 32])
+    stride = [draw.randint(1, 3) for _ in range(rank)]
+    kernel = [step + draw.randint(0, 2) for step in stride]
+    padding = [draw.randrange(taps) for taps in kernel]
+    extra = [draw.randint(0, min(pad, step - 1)) for pad, step in zip(padding, stride, strict=True)]
+    kind = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)[rank - 1]
+    layer = kind(inputs, outputs, kernel, stride, padding, extra, bias=seed % 3 > 0)
+    model = nn.Sequential(layer, draw.choice(ACTIVATIONS))
+    compiled, spy = spied(model, dynamic=True)
+    agree(compiled, model, torch.randn(2, inputs, *[6] * rank))
+    assert count(spy.executable.program)["packed_convolution"] == onednn_direct.is_available()
+    for _ in range(6):
+        sides = [draw.choice([1, 1, 2, 3, 9]) for _ in range(rank)]
+        agree(compiled, model, torch.randn(draw.choice([0, 1, 1, 1, 3]), inputs, *sides))
+
+
 def test_convolutions_are_packed_where_sizes_vary():
     model = nn.Sequential(nn.Conv2d(3, 32, 3, 2, 1), nn.SiLU(), nn.Conv2d(32, 48, 3, padding=1))
     compiled, spy = spied(model, dynamic=True)
@@ -172,3 +195,13 @@ def test_a_lazy_negation_is_honoured(layer, monkeypatch):
     x = torch.randn(1, 6, 500, 32).permute(0, 3, 1, 2)
     for negated in (x, x.contiguous()):
         agree(spied(layer)[0], layer, torch._neg_view(negated))
+
+
+def test_threads_bring_new_sizes_at_once():
+    layers = nn.Conv2d(8, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 32, 1), nn.Linear(400, 400)
+    model = nn.Sequential(*layers)
+    compiled, _ = spied(model, dynamic=True)
+    inputs = [torch.randn(1, 8, 2 + n % 5, 400) for n in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(compiled, inputs))
+    torch.testing.assert_close(results, list(map(model, inputs)), rtol=1e-4, atol=1e-4)
