@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -85,6 +86,9 @@ def probes_for(place: Place, obj: Any, versions: Versions, seen: Contents, busy:
     form = place.form
     if form.cls in _DICTS and not seen.items and not seen.attributes:
         return Probes([(obj,)])
+    if type(obj) is weakref.ref and "target" in seen.attributes:
+        target = seen.attributes["target"]
+        return Probes(others=[(lambda: obj() is target,)])
     attributes: list[tuple[Any, str, Any]] = []
     shells: list[tuple[Any, Sequence[Any]]] = []
     if form.cls is Namespace and busy and place.wanted is not None:
