@@ -126,6 +126,12 @@ def test_the_fastest_that_agrees_wins(enter):
     assert only_variant(compiled).run in rivals["fast"].bound
 
 
+def test_at_a_lower_precision_a_rival_is_held_to_the_float_result(enter):
+    enter(), enter(Rival(0.1, lambda outputs: [x * 1.1 for x in outputs]), "wrong")
+    text = settled(nn.Linear(256, 256), x := randn(4, 256), precision="int8").explain(x)
+    assert "rival won" in text and "wrong lost: its results differ" in text
+
+
 def test_the_loser_is_freed_and_destroy_frees_the_winner(enter):
     rival, model, x = enter(), nn.Conv2d(8, 8, 3), randn(1, 8, 9, 9)
     gc.disable()

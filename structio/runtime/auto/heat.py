@@ -23,8 +23,9 @@ _CLOSE, _PATIENCE = 1.1, 1.0
 _UNDISTURBED, _GRACE = 0.85, 1.0
 #: The longest that OpenMP's threads spin by default, and how long each look at them takes.
 _SPIN, _GLANCE = 0.25, 0.005
-#: At a lower precision, a rival may be this many times as far from float32 as the host is.
-_COARSER = 2
+#: At a lower precision, a rival may be this many times as far from float32 as the host is, and
+#: this much more, since the host's own error is sometimes small by luck.
+_COARSER, _FLOOR = 2, 0.005
 
 
 def estimated_seconds(calls: float) -> float:
@@ -62,18 +63,20 @@ class Heat:
             return outputs, (self._clock() - start) / 1e9
 
     def agrees(self, rival: Variant) -> bool:
-        return all(self._agrees(self._run(rival, s)[0], s) for s in self.samples.values())
-
-    def _agrees(self, outputs: Sequence[Tensor], sample: Sample) -> bool:
+        runs = ((self._run(rival, sample)[0], sample) for sample in self.samples.values())
         if not self._lowered:
-            return sample.agrees(outputs, FINE)
+            return all(sample.agrees(outputs, FINE) for outputs, sample in runs)
         # Executors round to 8 or 16 bits in their own ways, so each is held to the float program.
-        with sample.rehearsal():
-            truths = self._program.run(sample.weights, *sample.inputs)
-        return len(outputs) == len(truths) and all(
-            _error(theirs, truth) <= _COARSER * _error(ours, truth) + 1e-3
-            for theirs, ours, truth in zip(outputs, sample.expected, truths, strict=True)
-        )
+        theirs, ours = [], []
+        for outputs, sample in runs:
+            with sample.rehearsal():
+                truths = self._program.run(sample.weights, *sample.inputs)
+            if len(outputs) != len(truths):
+                return False
+            theirs.append([*map(_error, outputs, truths)])
+            ours.append([*map(_error, sample.expected, truths)])
+        by_output = zip(zip(*theirs, strict=True), zip(*ours, strict=True), strict=True)
+        return all(max(mine) <= _COARSER * max(hosts) + _FLOOR for mine, hosts in by_output)
 
     def time(
         self, entrants: Mapping[str, Variant], excuses: dict[str, str]
