@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +12,20 @@ import torch
 from torch import Tensor
 
 from structio.archive.container import replacing, resolve
-from structio.dims import ANY
 from structio.errors import ArchiveError, DeviceError, Error, SignatureError
 from structio.executors.portable import to_exported_program, with_alarms
 from structio.exporting.boundary import Flattener, Rebuilder
 from structio.exporting.interface import Interface, interface_of
-from structio.exporting.masks import for_any_padding, run_once
+from structio.exporting.masks import run_once
 from structio.exporting.precision import at_precision
-from structio.options import Int8
-from structio.program import origin_of, spec_of
-from structio.program.passes.editing import operand_of
-from structio.program.requirements import fixes_number, split_requirements
-from structio.program.sizes import READ_SIZE, varies
+from structio.exporting.tracing import general_trace
+from structio.program import spec_of
+from structio.program.sizes import varies
 from structio.runtime.agreement import Sample
 from structio.runtime.engine import Engine
-from structio.runtime.pipeline.rewriting import with_tensors
-from structio.runtime.variant import neutral_modes, size_cause
+from structio.runtime.variant import neutral_modes
 from structio.runtime.wrapper import CompiledModel
 from structio.signature.binding import Call
-from structio.signature.varying import varying_dimensions
 from structio.trace.result import Trace
 
 #: The name under which each format keeps the description of the inputs and outputs.
@@ -54,52 +49,9 @@ def export(compiled: CompiledModel[..., Any], /, *args: Any, **kwargs: Any) -> "
         )
     with engine.lock:
         call = engine.bind(args, kwargs)
-        trace = _trace(engine, call, args, kwargs)
-        _refuse_fixed_sizes(trace, call)
+        trace = general_trace(engine, call, args, kwargs)
         with neutral_modes():
             return Exported(engine, call, trace)
-
-
-def _trace(engine: Engine, call: Call, args: Any, kwargs: Any) -> Trace:
-    if engine.subject.stored:
-        return engine.prepare(args, kwargs).trace
-    calibrated = isinstance(engine.options.precision, Int8)
-    if calibrated and engine.dynamic:
-        raise ArchiveError(
-            "Int8(samples) quantizes for fixed shapes. Export without Options(dynamic=...), or "
-            'with precision="int8".'
-        )
-
-    def trace(call: Call) -> Trace:
-        # Following the numbers that values give makes a file that serves more inputs.
-        found = engine.subject.trace(call, lambda: "it is being exported", varying=not calibrated)
-        found.outputs.clear()
-        return found
-
-    def retrace(tensors: Mapping[int, Tensor]) -> tuple[Trace, Call]:
-        other = engine.bind(*with_tensors(engine.subject.bind(args, kwargs), tensors))
-        return trace(other), other
-
-    return for_any_padding(trace(call), call, retrace)
-
-
-def _refuse_fixed_sizes(trace: Trace, call: Call) -> None:
-    """A wrapper would trace again for another value of a size that was declared. A file cannot."""
-    structure = call.flat.structure
-    dims = varying_dimensions(structure)
-    sources = dict(zip(trace.program.inputs, trace.inputs, strict=True))
-    for check in filter(fixes_number, split_requirements(trace.program).checks):
-        size = operand_of(operand_of(check))
-        if size.target is READ_SIZE and origin_of(check).line:
-            index: Any = sources[operand_of(size)]
-            dim: Any = size.args[1]
-            declared = dims.get(index, {}).get(dim, [ANY])[0]
-            if declared.name and declared.low != declared.high:
-                raise ArchiveError(
-                    f"Dimension {dim} of {structure.node_paths[index]} was declared to vary, but "
-                    f"{origin_of(check)} fixes it. If that line tests for this very size, export "
-                    f"with another. {size_cause(check).remedy}"
-                )
 
 
 class Exported:

@@ -66,7 +66,7 @@ def _padding_checks(trace: Trace, call: Call) -> dict[fx.Node, int]:
     sources: dict[fx.Node, Outside] = dict(zip(program.inputs, trace.inputs, strict=True))
     for check in program.graph.find_nodes(op="call_function", target=CHECK_VALUE):
         tested = check.args[0]
-        read = sources.keys() & _ancestors(tested, sizes=False)
+        read = sources.keys() & ancestors(tested, sizes=False)
         if spec_of(tested).dtype is not torch.bool or len(read) != 1:
             continue
         mask, source = values[node := read.pop()], sources[node]
@@ -78,7 +78,7 @@ def _padding_checks(trace: Trace, call: Call) -> dict[fx.Node, int]:
     return found
 
 
-def _ancestors(node: fx.Node, sizes: bool = True) -> set[fx.Node]:
+def ancestors(node: fx.Node, sizes: bool = True) -> set[fx.Node]:
     found, pending = {node}, [node]
     while pending:
         if (node := pending.pop()).target is not READ_SIZE or sizes:
@@ -88,7 +88,7 @@ def _ancestors(node: fx.Node, sizes: bool = True) -> set[fx.Node]:
 
 
 def _evaluate(node: fx.Node, given: dict[fx.Node, Tensor]) -> Tensor:
-    needed, values = _ancestors(node), dict(given)
+    needed, values = ancestors(node), dict(given)
     for step in node.graph.nodes:
         if step in needed and step not in values:
             args, kwargs = fx.node.map_arg((step.args, step.kwargs), values.__getitem__)
@@ -116,7 +116,7 @@ def _without_checks(trace: Trace, call: Call, masks: set[int]) -> Trace:
 
 def _serves(general: Trace, special: Trace, call: Call) -> bool:
     """Whether `general` gives what `special` does, on the call of that and on others like it."""
-    if _outline(general) != _outline(special):
+    if outline(general) != outline(special):
         return False
     tensors = {
         _key(source): tensor
@@ -146,7 +146,7 @@ def _key(source: Outside) -> object:
     return source if isinstance(source, int) else source.path
 
 
-def _outline(trace: Trace) -> object:
+def outline(trace: Trace) -> object:
     """Describe all that a trace does besides computing."""
     leaves = {
         index: (output, outside and _key(outside), rest)

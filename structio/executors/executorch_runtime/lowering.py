@@ -72,7 +72,8 @@ def _lower(
     exported = to_exported_program(
         alarmed._replace(program=program), weights, [x.cpu() for x in examples]
     )
-    with compiling(), any_size(), warnings.catch_warnings():
+    # Some of its passes draw random numbers.
+    with compiling(), any_size(), torch.random.fork_rng([]), warnings.catch_warnings():
         # They are about ExecuTorch's own use of torch.
         warnings.simplefilter("ignore", FutureWarning)
         _require_bounds(exported, program)

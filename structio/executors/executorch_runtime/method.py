@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from structio.errors import import_extra
+from structio.errors import Error, import_extra
 from structio.executors.protocol import Run
 
 #: Every method in a process shares one pool of threads and XNNPACK's one workspace.
@@ -16,7 +16,13 @@ _lock = threading.Lock()
 
 @functools.cache
 def load_runtime() -> Any:
-    runtime = import_extra("executorch.runtime", "executorch").Runtime.get()
+    try:
+        runtime = import_extra("executorch.runtime", "executorch").Runtime.get()
+    except ImportError as error:
+        raise Error(
+            f"This ExecuTorch does not load with torch {torch.__version__}: {error}. "
+            "ExecuTorch 1.5 goes with torch 2.14."
+        ) from error
     # Importing it registers the kernels that quantize.
     import_extra("executorch.kernels.quantized", "executorch")
     return runtime

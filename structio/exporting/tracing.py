@@ -1,0 +1,70 @@
+"""Trace a call so that its one program serves as many other calls as it can."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from structio.dims import ANY
+from structio.errors import ArchiveError
+from structio.exporting.masks import for_any_padding
+from structio.exporting.single import for_size_one
+from structio.options import Int8
+from structio.program import origin_of
+from structio.program.passes.editing import operand_of
+from structio.program.requirements import fixes_number, split_requirements
+from structio.program.sizes import READ_SIZE
+from structio.runtime.engine import Engine
+from structio.runtime.pipeline.rewriting import with_tensors
+from structio.runtime.variant import size_cause
+from structio.signature.binding import Call
+from structio.signature.varying import varying_dimensions
+from structio.trace.result import Trace
+
+
+def general_trace(engine: Engine, call: Call, args: Any, kwargs: Any) -> Trace:
+    if engine.subject.stored:
+        return engine.prepare(args, kwargs).trace
+    calibrated = isinstance(engine.options.precision, Int8)
+    if calibrated and engine.dynamic:
+        raise ArchiveError(
+            "Int8(samples) quantizes for fixed shapes. Export without Options(dynamic=...), or "
+            'with precision="int8".'
+        )
+
+    def trace(call: Call) -> Trace:
+        # Following the numbers that values give makes a file that serves more inputs.
+        found = engine.subject.trace(call, lambda: "it is being exported", varying=not calibrated)
+        found.outputs.clear()
+        return found
+
+    def retrace(tensors: Mapping[int, Tensor]) -> tuple[Trace, Call]:
+        other = engine.bind(*with_tensors(engine.subject.bind(args, kwargs), tensors))
+        return trace(other), other
+
+    def with_any_mask(changes: Mapping[int, Tensor]) -> Trace:
+        first = retrace(changes) if changes else (trace(call), call)
+        return for_any_padding(*first, lambda masks: retrace({**changes, **masks}))
+
+    found = for_size_one(with_any_mask({}), call, with_any_mask)
+    _refuse_fixed_sizes(found, call)
+    return found
+
+
+def _refuse_fixed_sizes(trace: Trace, call: Call) -> None:
+    """A wrapper would trace again for another value of a size that was declared. A file cannot."""
+    structure = call.flat.structure
+    dims = varying_dimensions(structure)
+    sources = dict(zip(trace.program.inputs, trace.inputs, strict=True))
+    for check in filter(fixes_number, split_requirements(trace.program).checks):
+        size = operand_of(operand_of(check))
+        if size.target is READ_SIZE and origin_of(check).line:
+            index: Any = sources[operand_of(size)]
+            dim: Any = size.args[1]
+            declared = dims.get(index, {}).get(dim, [ANY])[0]
+            if declared.name and declared.low != declared.high:
+                raise ArchiveError(
+                    f"Dimension {dim} of {structure.node_paths[index]} was declared to vary, but "
+                    f"{origin_of(check)} fixes it. If that line tests for this very size, export "
+                    f"with another. {size_cause(check).remedy}"
+                )

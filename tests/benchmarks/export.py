@@ -1,0 +1,65 @@
+"""The time from a model to a file, beside torch's own exporters.
+
+python -m tests.benchmarks.export [mobilenet_v2] [pretrained_minilm] [decoder_step]
+
+Imports are left out: each exporter has first written a file of a small model.
+"""
+
+import copy
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+import structio
+from tests.benchmarks.timing import duration, once, print_table
+from tests.exporting import test_real_models as cases
+
+
+def with_structio(path, model, dynamic, call):
+    compiled = structio.inferenceModel(model, structio.Options(dynamic=dynamic))
+    structio.export(compiled, **call).save(path)
+
+
+def with_torch(path, model, dynamic, call):
+    sizes = {name: dynamic.get(name) for name in call} if dynamic else None
+    if path.suffix == ".onnx":
+        torch.onnx.export(model, (), path, kwargs=call, dynamic_shapes=sizes, verbose=False)
+    else:
+        torch.export.save(torch.export.export(model, (), call, dynamic_shapes=sizes), path)
+
+
+COLUMNS = {
+    "structio, .onnx": (with_structio, ".onnx"),
+    "torch.onnx.export": (with_torch, ".onnx"),
+    "structio, .pt2": (with_structio, ".pt2"),
+    "torch.export": (with_torch, ".pt2"),
+}
+
+
+def row(folder, model, dynamic, call):
+    for export, suffix in COLUMNS.values():
+        try:
+            path = Path(folder, f"model{suffix}")
+            yield duration(once(export, path, model, dynamic, copy.deepcopy(call))[0])
+        except Exception:
+            if export is with_structio:
+                raise
+            yield "refuses"
+
+
+def main(names):
+    with tempfile.TemporaryDirectory() as folder:
+        small = torch.nn.Linear(2, 2).eval()
+        list(row(folder, small, {"input": {0: torch.export.Dim("n")}}, {"input": torch.ones(3, 2)}))
+        rows = []
+        for name in names or ["mobilenet_v2", "pretrained_minilm", "decoder_step"]:
+            model, dynamic, calls, _ = getattr(cases, name)()
+            # The second call has no size of 1, which torch's exporters would fix.
+            rows.append([name, *row(folder, model, dynamic, calls[1])])
+    print_table(["Model", *COLUMNS], rows)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,346 @@
+"""What `export` makes of a call: names, state, sizes, checks, masks and refusals."""
+
+import copy
+import dataclasses
+import json
+import math
+import os
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn, ones, randn, tensor
+from torch.export import Dim
+
+import structio
+from structio import ArchiveError, SignatureError, ops
+from structio.exporting import onnx_file
+from tests.exporting.runners import open_file
+from tests.helpers import Fn, assert_same
+
+FORMATS = [".pt2", ".onnx", pytest.param(".pte", marks=pytest.mark.slow)]
+
+
+def export(model, *args, **options):
+    return structio.export(structio.inferenceModel(model, structio.Options(**options)), *args)
+
+
+class Opened:
+    """An exported model in a file, which is called as the model is."""
+
+    def __init__(self, path, model, *args, **options):
+        self.model, self.exported = model, export(model, *args, **options)
+        self.exported.save(path)
+        self.run = open_file(path)
+
+    def __call__(self, *args):
+        return self.exported.rebuild_outputs(self.run(self.exported.flatten_inputs(*args)))
+
+    def matches_eager(self, *args):
+        with torch.no_grad():
+            assert_same(self(*args), copy.deepcopy(self.model)(*copy.deepcopy(args)))
+
+    def fails(self, *inputs):
+        with pytest.raises(Exception, match=r"path|assert|Guard|fail|FAIL|range|zero|INVALID"):
+            self.run(inputs)
+
+
+@pytest.fixture(params=FORMATS)
+def opened(request, tmp_path):
+    if request.param == ".pte":
+        pytest.importorskip("executorch.runtime", exc_type=ImportError)
+    return lambda *args, **options: Opened(tmp_path / f"model{request.param}", *args, **options)
+
+
+@dataclasses.dataclass
+class Batch:
+    image: torch.Tensor
+    extras: dict
+
+
+def test_names_come_from_paths_and_weights_keep_theirs():
+    def body(self, batch):
+        hidden = self.layers(batch.image)
+        return {"logits": hidden, "parts": [hidden + batch.extras["a b"], None], "kind": "cat"}
+
+    model = Fn(body, layers=nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))).eval()
+    model.forward = lambda batch: body(model, batch)
+    batch = Batch(randn(2, 3), {"a b": randn(4), "a_b": randn(1)})
+    exported = export(model, batch)
+    assert exported.input_names == ["batch_image", "batch_extras_a_b", "batch_extras_a_b_2"]
+    assert exported.output_names == ["logits", "parts_0"]
+    program = exported.program
+    assert list(program.graph_signature.user_inputs) == exported.input_names
+    assert program.state_dict.keys() == model.state_dict().keys() - {"layers.1.num_batches_tracked"}
+    assert {node.target.namespace for node in program.graph.nodes if callable(node.target)} == {
+        "aten"
+    }
+    outputs = program.module()(*exported.flatten_inputs(batch))
+    assert_same(exported.rebuild_outputs(outputs), model(batch))
+
+
+def test_every_tensor_of_the_result_is_an_output_in_its_own_shape(opened):
+    def body(self, x, gaps, unused):
+        y = x @ self.table
+        views = y, y[1], y[:, 1], (y * 2).t(), y[0].expand(2, 3), gaps[1:, 0], self.table[1]
+        return *views, x, y, y.sum().numpy(), 3
+
+    def arguments():
+        return randn(2, 3), randn(3, 8)[:, ::2], randn(0)
+
+    opened(Fn(body, table=randn(3, 3)), *arguments()).matches_eager(*arguments())
+
+
+def test_state_and_writes_are_inputs_and_outputs(opened):
+    class Running(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3))
+            self.hidden = (ones(2), ones(1))
+
+        def forward(self, x, log, notes):
+            self.total += x
+            self.hidden = (self.hidden[0] * 2, self.hidden[1] + x[0])
+            log.mul_(2)
+            notes["last"] = notes["last"] + self.total
+            return self.total * self.hidden[1]
+
+    model, args = Running(), (randn(3), ones(2), {"last": ones(3)})
+    file, twin, theirs = opened(model, *args), Running(), copy.deepcopy(args)
+    exported = file.exported
+    state = ["log", "notes_last", "total", "hidden_0", "hidden_1"]
+    assert exported.updates == {f"new_{name}": name for name in state}
+    values = dict(zip(exported.input_names, exported.flatten_inputs(*args), strict=True))
+    for _ in range(3):
+        outputs = file.run(list(values.values()))
+        named = dict(zip(exported.output_names, outputs, strict=True))
+        values.update({name: named[output] for output, name in exported.updates.items()})
+        assert_same(exported.rebuild_outputs(outputs), twin(*theirs))
+    expected = [theirs[1], theirs[2]["last"], twin.total, *twin.hidden]
+    assert_same([values[name] for name in state], expected)
+    assert_same((vars(model)["hidden"], model.total), (Running().hidden, torch.zeros(3)))
+    assert_same(args[1:], (ones(2), {"last": ones(3)}))
+
+
+def test_a_returned_argument_is_built_anew():
+    def step(x, cache):
+        cache["keys"].append(x * 2)
+        return x + 1, cache
+
+    exported, cache = export(step, ones(2), {"keys": [ones(3)]}), {"keys": [randn(3)]}
+    x = randn(2)
+    result = exported.rebuild_outputs(exported.program.module()(*exported.flatten_inputs(x, cache)))
+    assert len(cache["keys"]) == 1
+    assert_same(result, step(x, cache))
+
+
+def test_an_input_that_fails_a_check_is_an_error(opened):
+    def body(self, x, index, divisor, scale):
+        assert (x < 100).all()
+        y = x.relu() if x.sum() > 0 else -x
+        return y * float(scale), self.table(index), index // divisor
+
+    good = [ones(3), tensor([0, 3]), tensor([1, 2]), tensor(0.0)]
+    file = opened(Fn(body, table=nn.Embedding(4, 2)), *good)
+    file.matches_eager(ones(3) * 2, tensor([2, 1]), tensor([-3, 1]), tensor(0.0))
+    bad = [(0, -ones(3)), (0, ones(3) * 200), (1, tensor([0, 4])), (1, tensor([-1, 0]))]
+    for position, value in [*bad, (2, tensor([1, 0])), (3, tensor(-0.0)), (3, tensor(math.nan))]:
+        file.fails(*good[:position], value, *good[position + 1 :])
+
+
+def test_sizes_vary_within_their_bounds_and_checks(opened):
+    def function(x, y):
+        z = x * 2 if x.shape[0] % 2 == 0 else x * 3
+        return z, z[1:].t(), y.sum(), x.shape[0] + 1
+
+    n = Dim("n", min=2, max=10)
+    file = opened(function, randn(4, 3), randn(3), dynamic={"x": {0: n + 1}, "y": {0: n}})
+    for rows in (4, 10):
+        file.matches_eager(randn(rows, 3), randn(rows - 1))
+    for rows, count in ((5, 4), (4, 5), (2, 1), (12, 11)):
+        file.fails(randn(rows, 3), randn(count))
+        with pytest.raises(SignatureError):
+            file.exported.flatten_inputs(randn(rows, 3), randn(count))
+
+
+def test_an_example_of_size_one_does_not_fix_it(opened):
+    dims = {0: Dim("batch", max=4), 1: Dim("tokens", max=6)}
+    file = opened(
+        lambda x, y: x + y.sum(), randn(1, 2), randn(1, 2), dynamic={"x": dims, "y": dims}
+    )
+    for shape in ((1, 1), (4, 6), (3, 1)):
+        file.matches_eager(randn(shape), randn(shape))
+    for first, second in (((2, 3), (1, 3)), ((2, 3), (2, 4)), ((1, 7), (1, 7))):
+        file.fails(randn(first), randn(second))
+
+
+def test_files_describe_their_sizes(tmp_path):
+    rows = {0: Dim("rows", min=2, max=9)}
+    exported = export(lambda x: {"twice": x * 2}, randn(3, 4), dynamic={"x": rows})
+    (bounds,) = exported.program.range_constraints.values()
+    assert (bounds.lower, bounds.upper) == (2, 9)
+    exported.save(tmp_path / "m.onnx"), exported.save(tmp_path / "m.pt2")
+    model, extra = onnx.load(tmp_path / "m.onnx"), {"structio.json": ""}
+    for end in (*model.graph.input, *model.graph.output):
+        assert [d.dim_param or d.dim_value for d in end.type.tensor_type.shape.dim] == ["rows", 4]
+    torch.export.load(tmp_path / "m.pt2", extra_files=extra)
+    assert extra["structio.json"] == model.metadata_props[0].value
+    assert json.loads(extra["structio.json"]) == {
+        "inputs": [{"name": "x", "dtype": "float32", "shape": ["rows", 4]}],
+        "outputs": [{"name": "twice", "dtype": "float32", "shape": ["rows", 4]}],
+        "sizes": {"rows": {"min": 2, "max": 9}},
+        "updates": {},
+    }
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_numbers_and_sizes_that_values_give(tmp_path, suffix):
+    def function(x, k):
+        return x[x > 0] * k, x * x.max().item()
+
+    file = Opened(tmp_path / f"m{suffix}", function, tensor([1.0, -1, 2]), 3, dynamic=True)
+    assert file.exported.input_names == ["x", "k"]
+    file.matches_eager(tensor([1.0, 4, 2, -3, 5]), 7)
+
+
+@pytest.mark.parametrize("example", [[1, 1, 1], [1, 1, 0]])
+def test_a_short_cut_for_masks_without_padding_is_dropped(tmp_path, example):
+    def attend(x, mask):
+        return (x if mask.all() else x.masked_fill(mask == 0, -math.inf)).softmax(-1)
+
+    file = Opened(tmp_path / "m.onnx", attend, randn(3), tensor(example))
+    for mask in ([1, 1, 1], [0, 1, 1], [1, 0, 0]):
+        file.matches_eager(randn(3), tensor(mask))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, mask: x * 2 if mask.all() else x * mask,
+        lambda x, mask: x.clamp(max=50) if mask.all() else x * mask,
+        lambda x, mask: x * mask if mask[-1] == 0 else x,
+    ],
+)
+def test_a_real_branch_on_a_mask_stays_a_check(tmp_path, function):
+    file = Opened(tmp_path / "m.onnx", function, torch.zeros(8), tensor([1] * 7 + [0]))
+    file.matches_eager(randn(8), tensor([1] * 6 + [0, 0]))
+    file.fails(randn(8), tensor([1] * 8))
+
+
+def test_device_operations_become_aten(opened):
+    def function(a, b, scores):
+        return ops.batch_matmul(a, b), ops.nop(scores), ops.dynamic_slice(a, 2, tensor([1]), 2, 1)
+
+    def arguments(batch):
+        return randn(batch, 1, 3, 4), randn(1, 3, 4, 2), randn(batch, 5)
+
+    rows = {0: Dim("rows", max=8)}
+    file = opened(function, *arguments(2), dynamic={"a": rows, "scores": rows})
+    file.matches_eager(*arguments(5))
+
+
+@pytest.mark.parametrize("precision", ["int8", "samples", "float16"])
+def test_precision_applies(opened, precision):
+    layers = nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 256)
+    model, x = nn.Sequential(*layers).eval(), randn(2, 3, 8, 8)
+    precision = structio.Int8([x, randn(x.shape)]) if precision == "samples" else precision
+    compiled = structio.inferenceModel(model, structio.Options(precision=precision))
+    actual, rounded, exact = opened(model, x, precision=precision)(x), compiled(x), model(x)
+    # ONNX Runtime's CPU kernels keep float16 in float32.
+    slack = 2e-3 if precision == "float16" else (rounded - exact).abs().max() / 2
+    assert (actual - rounded).abs().max() <= slack
+
+
+def test_flatten_inputs_checks_the_call():
+    model = Fn(lambda self, x, y=None, flag=False: x * self.gain + y, gain=2)
+    compiled = structio.inferenceModel(model)
+    x = randn(2)
+    exported = structio.export(compiled, x, y=x, flag=True)
+    assert not compiled.isCompiled()
+    assert_same(exported.flatten_inputs(x, flag=True, y=x), [x])
+    with pytest.raises(SignatureError, match=r"(?s)Shape mismatch.*Value mismatch for flag"):
+        exported.flatten_inputs(randn(3), y=x, flag=False)
+    with pytest.raises(SignatureError, match="y was the same object"):
+        exported.flatten_inputs(x, y=x + 1, flag=True)
+    with pytest.raises(SignatureError, match="a list of 1 tensors: output"):
+        exported.rebuild_outputs(x)
+    assert_same(exported.rebuild_outputs([np.ones(2, "f")]), ones(2))
+    model.gain = 3
+    with pytest.raises(SignatureError, match="gain changed from 2 to 3"):
+        exported.flatten_inputs(x, y=x, flag=True)
+
+
+def _count(self, x):
+    self.calls += 1
+    return x * self.calls
+
+
+def _grow(self, x):
+    self.seen = torch.cat([self.seen, x])
+    return self.seen.sum()
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "text"),
+    [
+        (Fn(_count, calls=0), {}, "changes model.calls in more than the values"),
+        (Fn(_grow, seen=ones(1)), {}, "changes model.seen in more than the values"),
+        (lambda x: None, {}, "returns no tensor"),
+        (torch.exp, {"device_iterations": 2}, "without deviceIterations"),
+        (lambda x: x * len(x), {"dynamic": {"x": [Dim("n")]}}, r"test_exported.py:\d+ fixes it"),
+    ],
+)
+def test_what_no_file_can_hold_is_refused(model, options, text):
+    with pytest.raises(ArchiveError, match=text):
+        export(model, ones(2), **options)
+
+
+@pytest.mark.parametrize(
+    ("function", "suffix"),
+    [
+        (lambda x: x + torch.rand(2), ".onnx"),
+        (lambda x: structio.ipu_print_tensor(x) + 1, ".pt2"),
+        (lambda x: torch.special.zeta(x, x), ".onnx"),
+        pytest.param(lambda x: torch.special.zeta(x, x), ".pte", marks=pytest.mark.slow),
+    ],
+)
+def test_what_a_format_cannot_hold_is_refused_with_the_line(tmp_path, function, suffix):
+    path = tmp_path / f"m{suffix}"
+    path.write_text("the file from before")
+    with pytest.raises(ArchiveError, match=r"cannot (hold|run) .* at .*test_exported.py:\d+"):
+        export(function, ones(2) + 1).save(path)
+    assert (os.listdir(tmp_path), path.read_text()) == ([path.name], "the file from before")
+
+
+def test_misuse_is_explained(tmp_path):
+    with pytest.raises(structio.Error, match=r"what inferenceModel\(\) returns, not a Linear"):
+        structio.export(nn.Linear(1, 1), ones(1))
+    with pytest.raises(ArchiveError, match=r"ends in .pt2, .onnx, .pte"):
+        export(torch.exp, ones(1)).save(tmp_path / "model.bin")
+
+
+def test_large_weights_go_beside_an_onnx_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_file, "MAX_INLINE_BYTES", 1000)
+    for _ in range(2):
+        file = Opened(tmp_path / "m.onnx", nn.Linear(64, 64), randn(2, 64))
+        file.matches_eager(randn(2, 64))
+        assert sorted(path.suffix for path in tmp_path.iterdir()) == [".data", ".onnx"]
+    assert (tmp_path / "m.onnx").stat().st_size < 4000
+    Opened(tmp_path / "m.onnx", nn.Linear(2, 2), randn(2))
+    assert os.listdir(tmp_path) == ["m.onnx"]
+
+
+def test_a_loaded_model_exports(tmp_path):
+    model, x = nn.Linear(3, 2), randn(4, 3)
+    structio.inferenceModel(model).compileAndExport(tmp_path / "m.structio", x)
+    exported = structio.export(structio.load(tmp_path / "m.structio"), x)
+    assert_same(exported.program.module()(*exported.flatten_inputs(x))[0], model(x))
+
+
+def test_export_works_in_any_mode():
+    model, x = nn.Linear(3, 2), randn(4, 3)
+    with torch.inference_mode():
+        program = export(model, x * 1).program
+    assert_same(program.module()(x)[0], model(x))
+    assert model.weight.requires_grad
