@@ -20,6 +20,7 @@ from structio.runtime.variant import inputs_of, weights_of
 from structio.signature.binding import Call
 from structio.state.places import Place
 from structio.trace.result import Outside, Trace
+from structio.tree.structure import DATA, Node, Structure
 
 CHECK_VALUE = torch.ops.structio.check_value.default
 #: Traces the call with these tensors in place of the arguments at these nodes.
@@ -154,11 +155,19 @@ def outline(trace: Trace) -> object:
     }
     writes = {output: _key(trace.inputs[i]) for output, i in trace.program.writes.items()}
     edits = [(_key(target), edit.set_keys, edit.set_names) for target, edit in trace.edits]
-    constants = [
-        node._replace(meta=node.meta.path) if isinstance(node.meta, Place) else node
-        for node in trace.result.nodes
-    ]
-    return leaves, writes, edits, dataclasses.replace(trace.result, nodes=tuple(constants))
+    return (
+        leaves,
+        writes,
+        edits,
+        Structure(tuple(map(_bare, trace.result.nodes)), trace.result.same),
+    )
+
+
+def _bare(node: Node) -> Node:
+    """Leave out a tensor's shape, and name a part of the model by its path."""
+    if node.kind in DATA:
+        return node._replace(meta=None)
+    return node._replace(meta=node.meta.path) if isinstance(node.meta, Place) else node
 
 
 def _sample(trace: Trace, tensors: Mapping[object, Tensor]) -> Sample:

@@ -14,9 +14,8 @@ from structio.errors import ArchiveError, DeviceError
 from structio.executors.onnx_runtime.form import (
     ELEMENT_TYPES,
     INT8_KERNELS,
-    INT8_WEIGHT_LIMIT,
     INVALID,
-    Recipe,
+    standalone_recipe,
 )
 from structio.executors.onnx_runtime.translate import translate
 from structio.executors.portable import Alarmed, identifiers, with_alarms
@@ -39,13 +38,8 @@ def standalone_model(interface: Interface) -> tuple[Any, list[Tensor]]:
     alarmed = with_alarms(decomposed(interface.program, keep=INT8_KERNELS))
     refuse_effects(alarmed.program, ".onnx")
     program, messages = _with_size_alarms(alarmed)
-    narrow = tuple(
-        index
-        for index, weight in enumerate(interface.weights)
-        if weight.dtype is torch.int8 and not (weight.int().abs() > INT8_WEIGHT_LIMIT).any()
-    )
     try:
-        model = onnx.load_from_string(translate(program, Recipe(narrow=narrow, careful=True)).model)
+        model = onnx.load_from_string(translate(program, standalone_recipe(interface.weights)).model)
     except DeviceError as error:
         raise ArchiveError(
             f"{first_line(error)} Write that step with other operations, or save a .pt2 file."

@@ -228,6 +228,17 @@ def test_a_real_branch_on_a_mask_stays_a_check(tmp_path, function):
     file.fails(randn(8), tensor([1] * 8))
 
 
+def test_a_size_of_one_is_taken_only_if_it_makes_no_difference(tmp_path):
+    def model(factor):
+        return lambda x: x * (2 if x.shape[0] > 1 else factor)
+
+    dynamic = {"x": [Dim("n")]}
+    same = Opened(tmp_path / "m.onnx", model(2), randn(3), dynamic=dynamic)
+    same.matches_eager(randn(1))
+    same.fails(randn(0))
+    Opened(tmp_path / "m.onnx", model(3), randn(3), dynamic=dynamic).fails(randn(1))
+
+
 def test_device_operations_become_aten(opened):
     def function(a, b, scores):
         return ops.batch_matmul(a, b), ops.nop(scores), ops.dynamic_slice(a, 2, tensor([1]), 2, 1)

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from structio import ops
 from structio.errors import DeviceError, Error
 from structio.executors.disk_cache import DiskCache
 from structio.executors.executorch_runtime import nans
 from structio.executors.executorch_runtime.lowering import File, lower
 from structio.executors.executorch_runtime.method import can_run, load_method, load_runtime
+from structio.executors.executorch_runtime.quantized import PATTERNS
 from structio.executors.portable import Alarmed
 from structio.executors.protocol import Context, Executable, Run
 from structio.executors.staging import BindStage, Stage, Staged, add_guards, needs_host
@@ -45,12 +47,13 @@ class ExecuTorch:
         )
         if (given := self.partitioners) is not None:
             given = (*given,) if isinstance(given, list | tuple) else (given,)
-            if any(isinstance(x, type) or not hasattr(x, "partition") for x in given):
+            if any(isinstance(x, type | str) or not hasattr(x, "partition") for x in given):
                 raise Error(f"partitioners takes a list of ExecuTorch's partitioners: {given!r}.")
             object.__setattr__(self, "partitioners", given)
 
     def compile(self, program: Program, context: Context) -> Executable:
         load_runtime()
+        program = ops.decompose(program, keep=PATTERNS)
         compile_stage = functools.partial(self._compile_stage, DiskCache.of(context))
         return Staged(add_guards(program, self._on_host), compile_stage, self._on_host)
 

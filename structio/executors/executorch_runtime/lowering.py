@@ -9,18 +9,16 @@ from torch import Tensor
 
 from structio.errors import DeviceError, Error, import_extra
 from structio.executors.executorch_runtime.assertions import keep_assertions
-from structio.executors.executorch_runtime.method import load_method, load_runtime
+from structio.executors.executorch_runtime.mending import mend
+from structio.executors.executorch_runtime.method import can_run, load_method, load_runtime
 from structio.executors.executorch_runtime.quantized import with_conversions
 from structio.executors.portable import Alarmed, to_exported_program
 from structio.executors.portable.torch_export import first_line
 from structio.executors.staging.modules import compiling
 from structio.executors.staging.split import single_operations
 from structio.program import Program, TensorSpec, has_side_effect, origin_of, passes, spec_of
-from structio.program.passes.editing import Editor
 from structio.program.sizes import is_number
 from structio.torch_private.exporting import any_size
-
-aten = torch.ops.aten
 
 _XNNPACK = "executorch.backends.xnnpack"
 
@@ -49,11 +47,14 @@ def lower(
     """Each of `notes` becomes a method that returns its text. None stands for XNNPACK."""
     load_runtime()
     try:
-        return _lower(alarmed, weights, examples, partitioners, notes)
+        file = _lower(alarmed, weights, examples, partitioners, notes)
+        if can_run(file.backends):
+            load_method(file.data)  # Only now does a missing kernel show.
     except Error:
         raise
     except Exception as error:
         raise blame(alarmed.program, error) from error
+    return file
 
 
 def _lower(
@@ -94,17 +95,7 @@ def _prepared(program: Program, weights: Sequence[Tensor]) -> tuple[Program, lis
     """Do once what depends on weights alone: a back end takes a layer only if those are stored."""
     program, folds = passes.split_weight_only(program)
     tensors = [x for fold in folds for x in fold.make(*(weights[i] for i in fold.indices))]
-    for node in program.operations:
-        # The runtime's kernels want contiguous tensors, and no program depends on a layout.
-        if node.kwargs.get("memory_format") is not None:
-            node.update_kwarg("memory_format", torch.contiguous_format)
-        if node.target is aten.scaled_dot_product_attention.default:
-            # Its decomposition has another layout, of which the views that follow cannot be taken.
-            layout: Any = {"memory_format": torch.contiguous_format}
-            node.replace_all_uses_with(
-                copy := Editor(node.next).call(aten.clone.default, node, **layout),
-                lambda user: user is not copy,
-            )
+    mend(program)
     return program, [x.cpu() for x in tensors]
 
 
@@ -148,7 +139,13 @@ def blame(program: Program, error: Exception) -> DeviceError:
         try:
             load_method(_lower(Alarmed(alone, []), [], tensors, (), None).data)(*tensors)
         except Exception as refusal:
+            name = "::".join(str(node.target).split(".")[:2])
             return DeviceError(
-                f"ExecuTorch cannot run {node.target} at {origin_of(node)}: {first_line(refusal)}"
+                f"ExecuTorch cannot run {node.target} at {origin_of(node)}: {first_line(refusal)}\n"
+                "Write that step with other operations. The executor, but not a file, can also "
+                f"have torch run it: ExecuTorch(host_operations=[{name!r}])."
             )
-    return DeviceError(f"ExecuTorch cannot run the program: {first_line(error)}")
+    return DeviceError(
+        f"ExecuTorch cannot run the program: {first_line(error)}\n"
+        "If a back end is at fault, leave it out: Options(executor=ExecuTorch(partitioners=[]))."
+    )

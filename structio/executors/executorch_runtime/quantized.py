@@ -23,6 +23,11 @@ _RANGE = quantized.LOW, quantized.HIGH, torch.int8
 #: The scale of a tensor that nothing ties to a float.
 _FREE_SCALE = 2.0**-4
 _LAYERS = (quantized.conv2d, quantized.linear)
+#: The operations that back ends have patterns for.
+PATTERNS = (
+    *(quantized.quantize, quantized.dequantize, *_LAYERS, quantized.add),
+    *(quantized.mean, quantized.avg_pool2d, quantized.max_pool2d),
+)
 
 
 class _Scales:

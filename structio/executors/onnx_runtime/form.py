@@ -1,5 +1,6 @@
 """What the executor and the translator share. Unlike the translator, it is quick to import."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -81,3 +82,13 @@ def cannot_run(node: fx.Node, reason: Exception) -> DeviceError:
         f"ONNX Runtime cannot run {node.target} at {origin_of(node)}: {str(reason).rstrip('.')}.\n"
         f"To have torch run it, list it as in OnnxRuntime(host_operations=[{name!r}])."
     )
+
+
+def is_narrow(weight: torch.Tensor) -> bool:
+    return not ((weight > INT8_WEIGHT_LIMIT) | (weight < -INT8_WEIGHT_LIMIT)).any()
+
+
+def standalone_recipe(weights: Sequence[torch.Tensor]) -> Recipe:
+    """Return the recipe for a file, which has no second model to turn to."""
+    narrow = (i for i, w in enumerate(weights) if w.dtype is torch.int8 and is_narrow(w))
+    return Recipe(narrow=tuple(narrow), careful=True)

@@ -14,7 +14,7 @@ from torch import fx
 from structio.errors import DeviceError, import_extra
 from structio.executors.disk_cache import DiskCache
 from structio.executors.onnx_runtime.binding import generate_run
-from structio.executors.onnx_runtime.form import INT8_WEIGHT_LIMIT, Recipe, Translation, cannot_run
+from structio.executors.onnx_runtime.form import Recipe, Translation, cannot_run, is_narrow
 from structio.executors.onnx_runtime.optimizers import disabled_optimizers
 from structio.executors.onnx_runtime.session import (
     CPU,
@@ -59,7 +59,7 @@ class CompiledStage:
         narrow = tuple(
             i
             for i, tensor in enumerate(tensors)
-            if tensor.dtype is torch.int8 and i not in live and _is_narrow(tensor)
+            if tensor.dtype is torch.int8 and i not in live and is_narrow(tensor)
         )
         native_half = provider_names(self._settings.providers) != [CPU]
         form = Recipe(live, narrow, native_half, careful=program.exact)
@@ -157,10 +157,6 @@ def _translate(program: Program, form: Recipe) -> Translation:
     from structio.executors.onnx_runtime.translate import translate
 
     return translate(program, form)
-
-
-def _is_narrow(weight: torch.Tensor) -> bool:
-    return not ((weight > INT8_WEIGHT_LIMIT) | (weight < -INT8_WEIGHT_LIMIT)).any()
 
 
 def _is_multiplied(weight: fx.Node) -> bool:

@@ -2,11 +2,18 @@
 
 from collections.abc import Collection
 
+import torch
 from torch import fx
 
 from structio import ops
 from structio.program import Program
 from structio.program.sizes import READ_NUMBER, is_number, varies
+
+#: These are one ATen operation each, at any size.
+_RENAMED = {
+    torch.ops.structio.batch_matmul.default: torch.ops.aten.matmul.default,
+    torch.ops.structio.nop.default: torch.ops.aten.clone.default,
+}
 
 
 def involves_sizes(node: fx.Node) -> bool:
@@ -24,5 +31,9 @@ def reads_values(node: fx.Node) -> bool:
 
 def decomposed(program: Program, keep: Collection[object] = ()) -> Program:
     """Expand structio's operations, except where that would fix a size."""
+    if any(node.target in _RENAMED for node in program.operations):
+        program = program.copy()
+        for node in program.operations:
+            node.target = _RENAMED.get(node.target, node.target)
     varying = (node.target for node in program.operations if involves_sizes(node))
     return ops.decompose(program, keep={*keep, *varying})

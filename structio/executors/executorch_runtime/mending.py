@@ -1,0 +1,87 @@
+"""Rewrite the operations that ExecuTorch, or XNNPACK within it, gets wrong or refuses."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from structio.program import Program, spec_of
+from structio.program.operators import families
+from structio.program.passes.editing import Editor, is_tensor, operand_of, packet_of
+
+aten = torch.ops.aten
+
+
+def _integer_division(node: fx.Node) -> None:
+    """The portable kernels go through floats, or take the wrong sign, in all but `floor_divide`."""
+    spec, editor = spec_of(node), Editor(node)
+    truncates = packet_of(node) is aten.fmod or node.kwargs.get("rounding_mode") == "trunc"
+    if spec.dtype.is_floating_point or (packet_of(node) is aten.div and not truncates):
+        return
+    call = functools.partial(editor.call, like=spec)
+    test = functools.partial(editor.call, like=spec._replace(dtype=torch.bool))
+    a, b = (
+        editor.cast(x, spec.dtype)
+        if is_tensor(x)
+        else editor.call(aten.scalar_tensor.default, x, like=spec.dense(()), dtype=spec.dtype)
+        for x in node.args[:2]
+    )
+    quotient = call(aten.floor_divide.default, a, b)
+    if truncates:
+        inexact = test(aten.ne.Tensor, a, call(aten.mul.Tensor, quotient, b))
+        raised = test(aten.logical_and.default, inexact, test(aten.lt.Scalar, quotient, 0))
+        quotient = call(aten.add.Tensor, quotient, editor.cast(raised, spec.dtype))
+    if packet_of(node) is not aten.div:
+        quotient = call(aten.sub.Tensor, a, call(aten.mul.Tensor, quotient, b))
+    _replace(node, quotient)
+
+
+def _sign(node: fx.Node) -> None:
+    """The sign of NaN is 0."""
+    x, spec, editor = operand_of(node), spec_of(node), Editor(node)
+    if spec.dtype.is_floating_point:
+        like = spec._replace(dtype=torch.bool)
+        sides = (editor.call(test, x, 0, like=like) for test in (aten.gt.Scalar, aten.lt.Scalar))
+        _replace(node, editor.call(aten.sub.Tensor, *(editor.cast(s, spec.dtype) for s in sides)))
+
+
+def _batched(node: fx.Node) -> None:
+    """XNNPACK takes an image without a batch dimension, and then fails on it."""
+    x, editor = operand_of(node), Editor(node)
+    if len(spec_of(x).shape) == 3:
+        wide = editor.call(aten.unsqueeze.default, x, 0, shape=(1, *spec_of(x).shape))
+        shape = (1, *spec_of(node).shape)
+        target: Any = node.target
+        result = editor.call(target, wide, *node.args[1:], shape=shape, **node.kwargs)
+        _replace(node, editor.call(aten.select.int, result, 0, 0, like=spec_of(node)))
+
+
+def _contiguous(node: fx.Node) -> None:
+    """Attention is decomposed to another layout, of which the views that follow cannot be taken."""
+    layout: Any = {"memory_format": torch.contiguous_format}
+    copy = Editor(node.next).call(aten.clone.default, node, **layout)
+    node.replace_all_uses_with(copy, lambda user: user is not copy)
+
+
+def _replace(node: fx.Node, new: fx.Node) -> None:
+    node.replace_all_uses_with(new)
+    node.graph.erase_node(node)
+
+
+_MENDS: dict[object, Callable[[fx.Node], None]] = {
+    **dict.fromkeys(families("remainder fmod div"), _integer_division),
+    **dict.fromkeys(families("conv2d max_pool2d avg_pool2d"), _batched),
+    aten.sign.default: _sign,
+    aten.scaled_dot_product_attention.default: _contiguous,
+}
+
+
+def mend(program: Program) -> None:
+    for node in program.operations:
+        # The runtime's kernels want contiguous tensors, and no program depends on a layout.
+        if node.kwargs.get("memory_format") is not None:
+            node.update_kwarg("memory_format", torch.contiguous_format)
+        if node.target in _MENDS:
+            _MENDS[node.target](node)
