@@ -4,6 +4,7 @@ Each becomes a flag, and one output is read from a table of one row, at the row 
 give. If any is raised there is no such row, and the run fails.
 """
 
+import collections
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -83,26 +84,28 @@ def _as_tensor(add: Add, value: Any) -> fx.Node:
 
 def _bounds(add: Add, placeholders: list[fx.Node], ranges: Any) -> Iterator[fx.Node]:
     """Yield what the exporter assumed of the inputs' sizes. The runtime checks only their bytes."""
+    sizes = [
+        (node, dim, size.node.expr)
+        for node in placeholders
+        for dim, size in enumerate(getattr(node.meta["val"], "shape", ()))
+        if not isinstance(size, int)
+    ]
+    uses = collections.Counter(symbol for *_, size in sizes for symbol in size.free_symbols)
     known: dict[Any, fx.Node] = {}
-    for node in placeholders:
-        for dim, size in enumerate(getattr(node.meta["val"], "shape", ())):
-            if isinstance(size, int):
-                continue
-            expression = size.node.expr
-            if expression.is_Symbol and expression not in known:
-                known[expression] = _as_tensor(add, add(aten.sym_size.int, node, dim))
-                continue
-            actual = _measure(add, node, dim)
-            offset, rest = expression.as_coeff_Add()
-            left = add(aten.sub.Tensor, actual, int(offset))
-            terms = rest.as_coefficients_dict() if rest else {}
-            for symbol, scale in sorted(terms.items(), key=lambda term: term[0] not in known):
-                if symbol not in known:
-                    known[symbol] = add(
-                        aten.div.Tensor_mode, left, int(scale), rounding_mode="floor"
-                    )
-                left = add(aten.sub.Tensor, left, add(aten.mul.Tensor, known[symbol], int(scale)))
-            yield add(aten.eq.Scalar, left, 0)
+    for node, dim, size in sorted(sizes, key=lambda each: not each[2].is_Symbol):
+        if size.is_Symbol and size not in known:
+            alone = uses[size] == 1 and add(aten.sym_size.int, node, dim)
+            known[size] = _as_tensor(add, alone) if alone else _measure(add, node, dim)
+            continue
+        offset, rest = size.as_coeff_Add()
+        left = _measure(add, node, dim)
+        left = add(aten.sub.Tensor, left, int(offset)) if offset else left
+        terms = rest.as_coefficients_dict() if rest else {}
+        for symbol, scale in sorted(terms.items(), key=lambda term: term[0] not in known):
+            if symbol not in known:
+                known[symbol] = add(aten.floor_divide.default, left, _as_tensor(add, int(scale)))
+            left = add(aten.sub.Tensor, left, known[symbol], alpha=int(scale))
+        yield add(aten.eq.Scalar, left, 0)
     for symbol in filter(ranges.__contains__, known):
         yield add(aten.ge.Scalar, known[symbol], int(ranges[symbol].lower))
         yield add(aten.le.Scalar, known[symbol], int(ranges[symbol].upper))
