@@ -11,7 +11,7 @@ from structio.errors import DeviceError, Error, import_extra
 from structio.executors.executorch_runtime.assertions import keep_assertions
 from structio.executors.executorch_runtime.mending import mend
 from structio.executors.executorch_runtime.method import can_run, load_method, load_runtime
-from structio.executors.executorch_runtime.quantized import with_conversions
+from structio.executors.executorch_runtime.quantized import mark_patterns, with_conversions
 from structio.executors.portable import Alarmed, to_exported_program
 from structio.executors.portable.torch_export import first_line
 from structio.executors.staging.modules import compiling
@@ -79,6 +79,7 @@ def _lower(
         warnings.simplefilter("ignore", FutureWarning)
         _require_bounds(exported, program)
         keep_assertions(exported)
+        mark_patterns(exported.graph)
         edge = exir.to_edge_transform_and_lower(
             exported,
             partitioner=list(partitioners),

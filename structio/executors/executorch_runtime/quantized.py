@@ -95,6 +95,22 @@ def with_conversions(
     return program, [used[node] for node in program.weights]
 
 
+def mark_patterns(graph: fx.Graph) -> None:
+    """Arm's partitioners take only the operations that carry the mark of Arm's own quantizer."""
+    inside: set[fx.Node] = set()
+    for node in graph.nodes:
+        if getattr(node.target, "namespace", "") == "quantized_decomposed":
+            inside.update([node] * ("dequantize" in str(node.target)))
+        elif node.all_input_nodes and inside.issuperset(node.all_input_nodes):
+            inside.add(node)
+    for node in reversed(graph.nodes):
+        ends = (user in inside or ".quantize_per" in str(user.target) for user in node.users)
+        if node in inside and node.users and all(ends):
+            node.meta["custom"] = {"_arm_annotation_info": {"quantized": True}}
+        else:
+            inside.discard(node)
+
+
 class _Speller:
     def __init__(self, program: Program, weights: Sequence[Tensor], float_bias: bool) -> None:
         self.float_bias = float_bias
