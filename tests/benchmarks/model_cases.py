@@ -78,6 +78,31 @@ def whisper_encoder():
     return Flat(model, lambda model, x: model(x).last_hidden_state), (torch.randn(1, 80, 3000),)
 
 
+def normed_mlp():
+    def block():
+        return nn.Linear(96, 192), nn.GELU(), nn.Linear(192, 96), nn.LayerNorm(96)
+
+    return nn.Sequential(*block(), *block(), *block()), (torch.randn(1, 96),)
+
+
+def streaming(kind, width):
+    """One step of two recurrent layers."""
+
+    def call(model, x, *state):
+        y, state = model(x, state if kind is nn.LSTM else state[0])
+        return (y, *state) if kind is nn.LSTM else (y, state)
+
+    state = [torch.randn(2, 1, width) for _ in range(1 + (kind is nn.LSTM))]
+    return Flat(kind(40, width, 2), call), (torch.randn(1, 1, 40), *state)
+
+
+def small_bert():
+    config = transformers.BertConfig(
+        hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=512
+    )
+    return Flat(transformers.BertModel(config), lambda model, ids: model(ids)[0]), tokens(1, 64)[:1]
+
+
 def from_torchvision(name):
     """Random weights, with batch norm's statistics taken from one batch."""
     model = torchvision.models.get_model(name)
@@ -85,7 +110,7 @@ def from_torchvision(name):
     return model, images(1)
 
 
-TUNED = {
+MAIN = {
     f"{name}-{batch}": partial(build, batch)
     for name, build, larger in (
         ("mlp", mlp, 32),
@@ -98,11 +123,22 @@ TUNED = {
     for batch in (1, larger)
 }
 
-#: Timed only once the executor was written.
-UNTUNED = {
+OTHERS = {
     "t5_small-2": t5,
     "whisper_encoder-1": whisper_encoder,
     "efficientnet_b0-1": partial(from_torchvision, "efficientnet_b0"),
     "densenet121-1": partial(from_torchvision, "densenet121"),
     "swin_t-1": partial(from_torchvision, "swin_t"),
 }
+
+#: With random weights. Fixed costs decide these.
+SMALL = {
+    "normed_mlp-1": normed_mlp,
+    "lstm_step-1": partial(streaming, nn.LSTM, 128),
+    "gru_step-1": partial(streaming, nn.GRU, 128),
+    "small_bert-1": small_bert,
+    "mobilenet_v3-1": partial(from_torchvision, "mobilenet_v3_small"),
+    "shufflenet-1": partial(from_torchvision, "shufflenet_v2_x1_0"),
+    "deit_tiny-1": lambda: (timm.create_model("deit_tiny_patch16_224"), images(1)),
+}
+SETS = {"main": MAIN, "others": OTHERS, "small": SMALL}

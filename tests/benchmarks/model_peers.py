@@ -43,9 +43,16 @@ def onnx_runtime(model, inputs, **settings):
     return lambda *xs: session.run(None, {n: x.numpy() for n, x in zip(names, xs, strict=True)})
 
 
+def settled(model, inputs):
+    compiled = structio.inferenceModel(model, structio.Options(executor="auto"))
+    compiled.compile(*inputs)
+    return compiled
+
+
 PEERS = {
     "structio": lambda model, inputs: structio.inferenceModel(model),
     "auto": auto,
+    "auto": settled,
     "eager": lambda model, inputs: model,
     "compile": lambda model, inputs: torch.compile(model),
     "compile-frozen": compile_frozen,
@@ -54,7 +61,7 @@ PEERS = {
     "jit.trace": torch.jit.trace,
     "export": lambda model, inputs: torch.export.export(model, inputs).module(),
 }
-#: These only capture the model, so only their first result is of interest.
+#: These only capture the model, so only their first results are of interest.
 TIMED_ONCE = {"jit.trace", "export"}
 
 
@@ -70,11 +77,13 @@ class Trial:
         torch.manual_seed(0)
         model, self.inputs = build()
         self.model = model.eval()
+        for tensor in model.parameters():
+            tensor.sum()  # A checkpoint that is mapped is read now, and not by the first peer's call.
 
     def start(self):
         def first():
             self.run = PEERS[self.peer](self.model, self.inputs)
-            return self.run(*self.inputs)
+            return [self.run(*self.inputs) for _ in range(3)][-1]
 
         gc.collect()
         try:
@@ -83,7 +92,7 @@ class Trial:
             if self.peer in ("structio", "eager"):
                 raise
             return {"error": f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"}
-        for _ in range(0 if self.peer in TIMED_ONCE else 3):
+        for _ in range(0 if self.peer in TIMED_ONCE else 1):
             outputs = self.run(*self.inputs)
         outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
         tensors = (*self.model.parameters(), *self.model.buffers())

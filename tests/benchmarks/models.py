@@ -1,6 +1,7 @@
-"""Whole models on structio and its peers: first result, steady time and peak memory.
+"""Whole models on structio and its peers: first three results, steady time and peak memory.
 
-    python -m tests.benchmarks.models [--models NAME ...] [--peers NAME ...] [--keep FOLDER]
+    python -m tests.benchmarks.models [--set NAME | --models NAME ...] [--peers NAME ...]
+        [--keep FOLDER]
 
 Each peer has a process of its own, and they take turns. Every output is checked against eager's.
 With --keep, figures and torch.compile's caches stay in a folder, so that a run can be made in
@@ -17,12 +18,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.benchmarks.model_cases import TUNED, UNTUNED
+from tests.benchmarks.model_cases import SETS
 from tests.benchmarks.model_peers import PEERS, TIMED_ONCE, Worker
 from tests.benchmarks.timing import duration, print_table
 
-CASES = TUNED | UNTUNED
+CASES = {name: build for cases in SETS.values() for name, build in cases.items()}
 ROUNDS = 9
+#: The peers that start in seconds. torch.compile takes about half a minute for each model.
+QUICK = ["structio", "jit-frozen", "onnxruntime", "jit.trace", "export"]
 
 
 def measure(case, peers, folder, seconds):
@@ -61,7 +64,7 @@ def report(results):
     megabytes = lambda size: f"{size / 2**20:.0f} MiB"  # noqa: E731
     for title, key, spell in (
         ("Steady time", "steady", duration),
-        ("First result", "first", duration),
+        ("First three results", "first", duration),
         ("Peak memory", "memory", megabytes),
     ):
         peers = [p for p in PEERS if any(key in row.get(p, ()) for row in results.values())]
@@ -98,13 +101,13 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--models", nargs="+", choices=CASES, metavar="NAME", help=" ".join(CASES))
-    parser.add_argument("--untuned", action="store_true", help="run the second set of models")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--set", choices=SETS, default="main", help="which models to run")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=QUICK)
     parser.add_argument("--keep", type=Path, metavar="FOLDER")
     parser.add_argument("--seconds", type=float, default=1.0, help="steady timing for each peer")
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    cases = options.models or list(UNTUNED if options.untuned else TUNED)
+    cases = options.models or list(SETS[options.set])
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).resolve()
         folder.mkdir(parents=True, exist_ok=True)

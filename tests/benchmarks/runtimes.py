@@ -33,10 +33,10 @@ MODELS = {
 
 
 def build(name):
-    from tests.benchmarks.model_cases import TUNED
+    from tests.benchmarks.model_cases import MAIN
 
     torch.manual_seed(0)
-    model, inputs = TUNED[name]()
+    model, inputs = MAIN[name]()
     return model.eval(), tuple(inputs)
 
 

@@ -39,7 +39,9 @@ def sentences(largest, count):
         return model(input_ids=ids, attention_mask=mask).last_hidden_state
 
     tokenizer, source = transformers.AutoTokenizer.from_pretrained(MINILM), real_sentences()
-    texts = (list(itertools.islice(source, random.randint(1, largest))) for _ in range(count))
+    # A batch without padding takes another path, which the first call warms up.
+    sizes = [1, *(random.randint(1, largest) for _ in range(count - 1))]
+    texts = (list(itertools.islice(source, size)) for size in sizes)
     batches = (tokenizer(each, padding=True, return_tensors="pt") for each in texts)
     calls = [(batch["input_ids"], batch["attention_mask"]) for batch in batches]
     axes = {0: "rows", 1: "tokens"} if largest > 1 else {1: "tokens"}
