@@ -39,7 +39,9 @@ def standalone_model(interface: Interface) -> tuple[Any, list[Tensor]]:
     refuse_effects(alarmed.program, ".onnx")
     program, messages = _with_size_alarms(alarmed)
     try:
-        model = onnx.load_from_string(translate(program, standalone_recipe(interface.weights)).model)
+        model = onnx.load_from_string(
+            translate(program, standalone_recipe(interface.weights)).model
+        )
     except DeviceError as error:
         raise ArchiveError(
             f"{first_line(error)} Write that step with other operations, or save a .pt2 file."

@@ -69,7 +69,7 @@ def _lower(
         module = f"{_XNNPACK}.partition.xnnpack_partitioner"
         partitioners = [import_extra(module, "executorch").XnnpackPartitioner()]
     xnnpack = any(type(each).__module__.startswith(_XNNPACK) for each in partitioners)
-    program, weights = with_conversions(*_prepared(alarmed.program, weights), float_bias=xnnpack)
+    program, weights = with_conversions(*_prepared(alarmed.program, weights), xnnpack)
     exported = to_exported_program(
         alarmed._replace(program=program), weights, [x.cpu() for x in examples]
     )
@@ -146,7 +146,10 @@ def blame(program: Program, error: Exception) -> DeviceError:
                 "Write that step with other operations. The executor, but not a file, can also "
                 f"have torch run it: ExecuTorch(host_operations=[{name!r}])."
             )
+    cause: BaseException = error
+    while cause.__cause__:
+        cause = cause.__cause__
     return DeviceError(
-        f"ExecuTorch cannot run the program: {first_line(error)}\n"
+        f"ExecuTorch cannot run the program: {first_line(cause)}\n"
         "If a back end is at fault, leave it out: Options(executor=ExecuTorch(partitioners=[]))."
     )

@@ -59,14 +59,16 @@ class _Scales:
         return ratio if root is None else ratio * _FREE_SCALE
 
 
-def _ratios(node: fx.Node) -> list[tuple[fx.Node, float]] | None:
+def _ratios(node: fx.Node, xnnpack: bool) -> list[tuple[fx.Node, float]] | None:
     """Return each int8 operand's scale over the result's, or None if back ends have no pattern."""
     if node.target in _LAYERS:
         return []
     if node.target is quantized.add:
         a = arguments_of(node)
         return [(a["a"], a["a_multiplier"]), (a["b"], abs(a["b_multiplier"]))]
-    if node.target in (quantized.mean, quantized.avg_pool2d):
+    if node.target is quantized.mean and not xnnpack:
+        return [(operand_of(node), arguments_of(node)["multiplier"])]
+    if node.target in (quantized.mean, quantized.avg_pool2d) and xnnpack:
         a = arguments_of(node)
         sizes = a.get("kernel") or [spec_of(a["x"]).shape[dim] for dim in a["dims"]]
         return [(a["x"], a["multiplier"] * math.prod(sizes))]
@@ -76,16 +78,17 @@ def _ratios(node: fx.Node) -> list[tuple[fx.Node, float]] | None:
 
 
 def with_conversions(
-    program: Program, weights: Sequence[Tensor], float_bias: bool
+    program: Program, weights: Sequence[Tensor], xnnpack: bool
 ) -> tuple[Program, list[Tensor]]:
     """Return the program in ExecuTorch's `quantized_decomposed` operations, and its weights.
 
-    XNNPACK takes a layer only if its bias is stored as floats. Others want it in int32.
+    XNNPACK wants a bias stored as floats, and has means. Arm's back ends want a bias in int32, and
+    have sums.
     """
     if not any(node.target is quantized.quantize for node in program.operations):
         return program, list(weights)
     program = program.copy()
-    speller = _Speller(program, weights, float_bias)
+    speller = _Speller(program, weights, xnnpack)
     for node in program.operations:
         speller.spell(node)
     used = {node: tensor for node, tensor in speller.weights.items() if node.users}
@@ -112,8 +115,8 @@ def mark_patterns(graph: fx.Graph) -> None:
 
 
 class _Speller:
-    def __init__(self, program: Program, weights: Sequence[Tensor], float_bias: bool) -> None:
-        self.float_bias = float_bias
+    def __init__(self, program: Program, weights: Sequence[Tensor], xnnpack: bool) -> None:
+        self.xnnpack = xnnpack
         self.graph, self.ops = program.graph, torch.ops.quantized_decomposed
         self.weights = dict(zip(program.weights, weights, strict=True))
         self.scales, self.zeros = _Scales(), dict[fx.Node, int]()
@@ -123,7 +126,7 @@ class _Speller:
                 held = node if node.target is quantized.quantize else operand_of(node)
                 self.tied.update([node] * self.scales.tie(held, arguments_of(node)["scale"], None))
         for node in program.operations:
-            ratios = _ratios(node)
+            ratios = _ratios(node, xnnpack)
             if ratios is not None and all(self.scales.tie(x, r, node) for x, r in ratios):
                 self.tied.add(node)
 
@@ -179,7 +182,9 @@ class _Speller:
         if target is quantized.linear:
             return call(aten.linear.default, x, *self._layer(node, a))
         if target is quantized.mean:
-            return call(aten.mean.dim, x, *named("dims keepdim"))
+            return call(
+                aten.mean.dim if self.xnnpack else aten.sum.dim_IntList, x, *named("dims keepdim")
+            )
         if target is quantized.avg_pool2d:
             return call(aten.avg_pool2d.default, x, *named("kernel stride padding"))
         if target is quantized.max_pool2d:
@@ -200,7 +205,7 @@ class _Speller:
             return Editor(node).call(target, stored, *grid, 0, -high, high, spec.dtype, like=like)
 
         weight = real(a["weight"], sums / self.scales[a["x"]])
-        if self.float_bias:
+        if self.xnnpack:
             return [weight, self._weight((self.weights[a["bias"]] * sums).float())]
         return [weight, real(a["bias"], sums)]
 
