@@ -181,4 +181,5 @@ def test_int8_mobilenet_v2_goes_whole_to_ethos_u(tmp_path, target):
     assert portable_operations(lowering.File((), data)) == {
         "quantized_decomposed::quantize_per_tensor",
         "quantized_decomposed::dequantize_per_tensor",
+        "dim_order_ops::_clone_dim_order",
     }
