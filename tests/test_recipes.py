@@ -86,7 +86,6 @@ def test_saving_a_pipeline_loses_nothing(tmp_path):
         assert_same(getattr(loaded, name).state_dict(), original.state_dict(), 0)
 
 
-@pytest.mark.filterwarnings("ignore:.*has been traced")
 @pytest.mark.parametrize("count", [2, pytest.param(20, marks=slow)])
 def test_adapters_are_switched_disabled_added_and_merged(count):
     model, ids = with_adapters(None, count), torch.randint(3, 90, (2, 5))

@@ -50,7 +50,8 @@ class Family:
             return {id(weight.obj) for weight in trace.weights if isinstance(weight, Place)}
 
         own = weights(trace)
-        return not trace.changes_model and all(own != weights(v.trace) for v in self.variants)
+        others = (variant.trace for variant in self.variants if variant.trace is not trace)
+        return not trace.changes_model and own not in map(weights, others)
 
     def check_room(self, name: str, cause: Cause | None, dynamic: bool) -> None:
         if cause is None or (dynamic and cause.hurdle is Hurdle.SIZES):

@@ -141,8 +141,7 @@ class Engine:
                         with self._unless_refused(cache, call):
                             variant, outputs = self._add_variant(cache, call, search, failures)
                         self.on_variant(search.family)
-                        if not search.family.instead:
-                            self._warn_of_waste(variant.cause)
+                        self._warn_of_waste(search.family, variant)
                         held.enter_context(variant.answering(outputs))
                         traced = True
                     else:
@@ -167,8 +166,10 @@ class Engine:
             return contextlib.nullcontext()
         return cache.remembering_refusals(call.flat.structure)
 
-    def _warn_of_waste(self, cause: Cause | None) -> None:
-        counts = self.counts
+    def _warn_of_waste(self, family: Family, variant: Variant) -> None:
+        counts, cause = self.counts, variant.cause
+        if family.instead or (_is_state(cause) and family.has_other_weights(variant.trace)):
+            return
         self._traces += 1
         often = counts.runs < counts.misses * CALLS_PER_TRACE
         if counts.warned or self._traces < _MANY_TRACES or not often or self.options.buckets:

@@ -65,7 +65,17 @@ class _Submodules(MutableMapping[str, Any]):
         return len(self._table)
 
     def copy(self) -> dict[str, Any]:
-        return dict(self)
+        return {name: self[name] for name in self._table}
+
+    # Unlike a mapping's own views, a dict's can be reversed.
+    def keys(self) -> Any:
+        return self._table.keys()
+
+    def values(self) -> Any:
+        return self.copy().values()
+
+    def items(self) -> Any:
+        return self.copy().items()
 
 
 class Twins:

@@ -10,7 +10,7 @@ import torch
 
 from structio.program import TensorSpec
 from structio.program.layout import arrangement, same_layout
-from structio.state.places import Place
+from structio.state.places import Place, state_form
 from structio.state.probes import (
     Probes,
     ProbeTable,
@@ -60,13 +60,14 @@ class State:
         gradients: bool = False,
         volatile: bool = False,
         growing: Collection[Place] = (),
+        moving: Collection[Place] = (),
     ) -> None:
         """`specs` has the tensors that the model looked at. It only added to the lists `appended`.
 
         With `gradients`, `requires_grad` matters. A `volatile` state has no quick test. The
-        tensors that are `growing` may have any sizes.
+        tensors that are `growing` may have any sizes. Each call changes or replaces the places
+        that are `moving`, so they are compared each time, and no probes are made for them.
         """
-        self._volatile = volatile
         self._specs = specs
         self._growing = {place: _form(place.obj) for place in growing}
         self._appended = frozenset(appended)
@@ -76,19 +77,27 @@ class State:
         #: How often each place has been compared slowly.
         self._alarms: collections.Counter[Place] = collections.Counter()
         self._by_id = {id(place.obj): place for place in places}
+        #: Each comes after the place that holds it.
+        self._moving: list[Place] = []
+        self._moving_tensors = specs.keys() & moving
         for place in places:
             if place.has_contents and place not in self._appended:
                 relied = place.relied_on(place.before)
-                if place.untouched():
+                if place in moving:
+                    self._moving.append(place)
+                elif place.untouched():
                     probes = probes_for(place, place.obj, place.versions, relied, busy=False)
+                    self._probes[place] = probes
                 else:  # It is suspect until `rematch` has looked.
-                    probes = Probes(others=[(never,)])
-                self._probes[place] = probes
+                    self._probes[place] = Probes(others=[(never,)])
                 self._expected[place] = place.before = _without_objects(place, relied)
                 place.versions = []
         self._table = ProbeTable(self._probes)
         self.unchanged: Test = never
+        self._volatile = volatile or bool(self._moving or self._moving_tensors)
+        #: The quick tests of the places that are not moving: of the tensors, and of all.
         self._tensors_unchanged: Test = never
+        self._rest_unchanged: Test = never
 
     def only_appends_to(self, place: Place) -> bool:
         return place in self._appended
@@ -98,10 +107,13 @@ class State:
         moves: dict[Place, Any] = {}
         votes: collections.Counter[Place] = collections.Counter()
         probes: dict[Place, Probes] = {}
-        pending = list(dict.fromkeys(self._table.suspects()))
+        quiet = self._rest_unchanged()
+        pending = [] if quiet else list(dict.fromkeys(self._table.suspects()))
+        later = dict.fromkeys(self._moving)
         try:
-            while pending:
-                place = pending.pop()
+            while pending or later:
+                place = pending.pop() if pending else next(iter(later))
+                later.pop(place, None)
                 for child, value in self._compare(place, moves.get(place, place.obj), probes):
                     if value is not child.obj and child not in moves:
                         self._admit(child, value)
@@ -109,13 +121,16 @@ class State:
                         pending += [child] * (child in self._expected)
                     votes[child] += child in moves and value is moves[child]
             self._check_sharing(moves, votes)
-            if not self._tensors_unchanged() or not moves.keys().isdisjoint(self._specs):
-                for place, spec in self._specs.items():
-                    self._check_tensor(place, moves.get(place, place.obj), spec)
+            replaced = any(p in self._specs and p not in self._moving_tensors for p in moves)
+            steady = not replaced and (quiet or self._tensors_unchanged())
+            for place in self._moving_tensors if steady else self._specs:
+                self._check_tensor(place, moves.get(place, place.obj), self._specs[place])
         except _Differs as differs:
             return Changed(*differs.args)
-        if moves:
-            self.unchanged = self._tensors_unchanged = never
+        if probes or not (quiet and steady):
+            self.unchanged = self._rest_unchanged = never
+        if replaced:
+            self._tensors_unchanged = never
         for place in moves:
             self._by_id.pop(id(place.obj), None)
         for place, value in moves.items():
@@ -128,12 +143,14 @@ class State:
 
     def arm(self) -> None:
         """Make `unchanged` hold for the state that `rematch` last accepted."""
-        tensors = list({id(place.obj): place.obj for place in self._specs}.values())
-        extra: list[Test] = [never] if self._volatile else []
-        if tensors:
-            self._tensors_unchanged = functools.partial(tensor_guard(tensors), *tensors)
-            extra.append(self._tensors_unchanged)
-        self.unchanged = self._table.test(extra)
+        if self._rest_unchanged is never:
+            still = (place.obj for place in self._specs if place not in self._moving_tensors)
+            extra: list[Test] = []
+            if tensors := list({id(tensor): tensor for tensor in still}.values()):
+                self._tensors_unchanged = functools.partial(tensor_guard(tensors), *tensors)
+                extra.append(self._tensors_unchanged)
+            self._rest_unchanged = self._table.test(extra)
+        self.unchanged = never if self._volatile else self._rest_unchanged
 
     def _compare(
         self, place: Place, obj: Any, probes: dict[Place, Probes]
@@ -144,11 +161,12 @@ class State:
         # Versions are read first, so that a change during the comparison shows next time.
         versions = place.versions_of(obj)
         old, new = self._expected[place], place.relied_on(place.form.open(obj))
-        self._alarms[place] += 1
-        probes[place] = probes_for(place, obj, versions, new, self._alarms[place] > _QUIET)
-        if not holds(probes[place]):
-            # They would fail on every call, as for an object whose `getattr` makes values anew.
-            probes[place] = thorough_probes(place, obj, new)
+        if place in self._probes:
+            self._alarms[place] += 1
+            probes[place] = probes_for(place, obj, versions, new, self._alarms[place] > _QUIET)
+            if not holds(probes[place]):
+                # They would fail on every call, as for an object whose `getattr` makes values anew.
+                probes[place] = thorough_probes(place, obj, new)
         same_keys = place.step in HOOK_TABLES or same_constant(old[:2], new[:2])
         if len(old.items) != len(new.items) or not same_keys:
             raise _Differs(place.path, "holds other items")
@@ -162,8 +180,10 @@ class State:
                 children.append((place.links[step], value))
                 continue
             was = old.items[step] if isinstance(step, int) else old.attributes[step]
-            if not same_constant(was, value):
-                raise _Differs(place.path_to(step), f"changed from {show(was)} to {show(value)}")
+            if was is not value and not same_constant(was, value):
+                # Every call may come here, and spelling a tensor takes milliseconds.
+                now = f"a {type_name(type(value))}" if state_form(value) else show(value)
+                raise _Differs(place.path_to(step), f"changed from {show(was)} to {now}")
         return children
 
     @staticmethod

@@ -11,10 +11,12 @@ import functools
 import logging
 
 import torch
+import transformers
 
 from structio import Options, inferenceModel
 from tests import libraries
 from tests.benchmarks.timing import duration, print_table, side_by_side
+from tests.helpers import assert_same
 
 #: The requests of each job, by number.
 REQUESTS = {
@@ -38,8 +40,7 @@ REQUESTS = {
 
 def serve(job, model, numbers):
     torch.manual_seed(0)
-    for number in numbers:
-        job.request(model, number)
+    return [job.request(model, number) for number in numbers]
 
 
 def rows(name, executors, pretrained):
@@ -52,6 +53,10 @@ def rows(name, executors, pretrained):
 
     models |= {each: job.wrapped(job.model, functools.partial(wrap, each)) for each in executors}
     calls = {key: functools.partial(serve, job, m, REQUESTS[name]) for key, m in models.items()}
+    if name != "faster_rcnn":  # Rounding may swap its boxes.
+        expected = calls["eager"]()
+        for executor in executors:
+            assert_same(calls[executor](), expected, 2e-3)
     times = side_by_side(calls, seconds=0.5, rounds=3)
     for executor, held in wrappers.items():
         traces = sum(each.cache_info().traces for each in held)
@@ -68,6 +73,7 @@ def main():
     parser.add_argument("--small", action="store_true", help="use no pretrained weights")
     given = parser.parse_args()
     logging.getLogger("structio").setLevel(logging.ERROR)
+    transformers.logging.set_verbosity_error()
     libraries.NEW_TOKENS = 32
     with torch.no_grad():
         names = given.jobs or REQUESTS

@@ -102,7 +102,7 @@ def test_bad_name_is_refused(name, message):
         inferenceModel(Codec(), Options(methods=[name]))
 
 
-@pytest.mark.filterwarnings("ignore:.*has been traced")
+@pytest.mark.filterwarnings("error")
 def test_any_number_of_adapters_share_one_executable():
     adapters = nn.ModuleDict({f"a{i}": nn.Linear(2, 2) for i in range(20)})
     model = Fn(lambda m, x: m.adapters[m.active](x), adapters=adapters, active="")
@@ -138,7 +138,7 @@ class Stack(nn.Module):
         self.named = nn.ModuleDict({"first": self.layers[0], "last": nn.Linear(2, 2)})
 
     def walk(self, x):
-        for layer in (*self.layers[:2], self.layers[-1], *self.named.values()):
+        for layer in (*self.layers[:2], self.layers[-1], *reversed(self.named.values())):
             x = layer(x)
         return x, self.named["first"] is self.layers[0]
 

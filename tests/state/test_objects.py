@@ -582,3 +582,30 @@ def test_reordered_ordered_dict_is_a_variant():
     assert [compiled(torch.tensor(0)) for _ in range(2)] == [1, 1]
     table.move_to_end("a")
     assert compiled(torch.tensor(0)) == 2
+
+
+def test_state_that_each_call_replaces_is_followed_beside_other_changes():
+    def body(m, x):
+        m.state = (m.layer(m.state[0]) + x, [m.state[1][0] * m.scale])
+        return m.state
+
+    def build():
+        torch.manual_seed(0)
+        start = torch.ones(2), [torch.ones(1)]
+        return Fn(body, layer=torch.nn.Linear(2, 2), scale=2, state=start)
+
+    changes = {
+        2: lambda m: setattr(m, "scale", 3),
+        4: lambda m: setattr(m.layer, "bias", torch.nn.Parameter(torch.ones(2))),
+        6: lambda m: m.state[1].insert(0, torch.zeros(1)),
+        8: lambda m: m.state[0].unsqueeze_(0),
+        10: lambda m: setattr(m.layer, "bias", None),
+    }
+    model, eager = build(), build()
+    compiled = inferenceModel(model)
+    for step in range(12):
+        for each in (model, eager) if step in changes else ():
+            changes[step](each)
+        with torch.no_grad():
+            assert_same(compiled(torch.ones(2)), eager(torch.ones(2)))
+    assert compiled.cache_info().traces == 5

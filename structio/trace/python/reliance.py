@@ -46,7 +46,9 @@ def relied_state(
                 "follow. Pass its next value as an argument."
             )
     specs = {p: TensorSpec.of(p.obj) for p in places if p.is_tensor and id(p.obj) in seen}
-    return State(places, specs, logs, gradients, growing=[p for p in specs if id(p.obj) in growing])
+    grown = [place for place in specs if id(place.obj) in growing]
+    moving = replaced_places(edits).union(place for place, _ in edits)
+    return State(places, specs, logs, gradients, growing=grown, moving=moving)
 
 
 def _is_log(snapshot: Snapshot, place: Place, edit: Edit) -> bool:
