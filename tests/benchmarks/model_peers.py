@@ -43,16 +43,9 @@ def onnx_runtime(model, inputs, **settings):
     return lambda *xs: session.run(None, {n: x.numpy() for n, x in zip(names, xs, strict=True)})
 
 
-def settled(model, inputs):
-    compiled = structio.inferenceModel(model, structio.Options(executor="auto"))
-    compiled.compile(*inputs)
-    return compiled
-
-
 PEERS = {
     "structio": lambda model, inputs: structio.inferenceModel(model),
     "auto": auto,
-    "auto": settled,
     "eager": lambda model, inputs: model,
     "compile": lambda model, inputs: torch.compile(model),
     "compile-frozen": compile_frozen,
@@ -78,7 +71,7 @@ class Trial:
         model, self.inputs = build()
         self.model = model.eval()
         for tensor in model.parameters():
-            tensor.sum()  # A checkpoint that is mapped is read now, and not by the first peer's call.
+            tensor.sum()  # A mapped checkpoint is read now, and not in the first call.
 
     def start(self):
         def first():

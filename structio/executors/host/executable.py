@@ -8,6 +8,7 @@ from structio.executors.host.constants import Unfoldable, load_constants
 from structio.executors.host.cuda_graph import Graphs
 from structio.executors.host.heap import keep_heap_for, release_free_memory
 from structio.executors.host.plan import Plan, make_plan
+from structio.executors.host.slicing import in_parts, temporary_growth
 from structio.executors.host.timing import time_plan
 from structio.executors.protocol import Context, Run
 from structio.executors.timing import Inputs, Timing
@@ -52,7 +53,7 @@ class Host:
 class HostExecutable:
     def __init__(self, program: Program, graphs: Graphs | None = None) -> None:
         self._source, self._graphs = program, graphs
-        self._plan = make_plan(program)
+        self._plan, self._growth = make_plan(program), temporary_growth(program)
         #: By the weights that they leave unfolded.
         self._plans: dict[frozenset[int], Plan] = {frozenset(): self._plan}
 
@@ -70,6 +71,7 @@ class HostExecutable:
             release_free_memory()
         keep_heap_for(plan.program)
         run = plan.code.with_constants(constants)
+        run = in_parts(run, self._growth) if self._growth else run
         return self._graphs.wrap(run, plan.program, constants) if self._graphs else run
 
     def time_operations(self, weights: Weights, calls: Inputs) -> list[list[Timing]]:

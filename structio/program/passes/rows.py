@@ -69,6 +69,11 @@ def _by_image(node: fx.Node, dim: int) -> Sources:
     return {0: dim} if dim < len(shape_of(node)) - 2 else None
 
 
+def _mean(node: fx.Node, dim: int) -> Sources:
+    reduced, rank = arguments_of(node)["dim"], len(shape_of(operand_of(node)))
+    return {0: dim} if reduced and rank and all(each % rank > dim for each in reduced) else None
+
+
 def _by_sample(node: fx.Node, dim: int) -> Sources:
     named = arguments_of(node)
     # Without a batch, the first dimension is the channels.
@@ -82,6 +87,7 @@ _RULES: dict[object, Callable[[fx.Node, int], Sources]] = {
     aten.linear.default: _linear,
     aten.layer_norm.default: _norm,
     aten.rms_norm.default: _norm,
+    aten.mean.dim: _mean,
     aten.permute.default: _permute,
     aten.reshape.default: _reshape,
     aten.scaled_dot_product_attention.default: _attention,

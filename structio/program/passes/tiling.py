@@ -8,11 +8,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import fx
 
 from structio.program.graph import Program, TensorSpec, origin_of, spec_of
-from structio.program.passes.editing import Editor, aten, is_pointwise, operand_of, shape_of
+from structio.program.passes.editing import (
+    Editor,
+    aten,
+    is_pointwise,
+    is_tensor,
+    operand_of,
+    shape_of,
+)
 from structio.program.passes.rows import sources_of_rows
 from structio.program.passes.weight_only import weight_only_nodes
+from structio.program.sizes import READ_SIZE, is_number, varies
 
-_LARGEST_BYTES = 16 << 20
+LARGEST_BYTES = 16 << 20
 _MOST_PARTS = 64
 
 
@@ -22,7 +30,7 @@ def _size(node: fx.Node) -> int:
 
 
 def split_large_batches(program: Program) -> None:
-    if program.dynamic or all(_size(node) <= _LARGEST_BYTES for node in program.operations):
+    if program.dynamic or all(_size(node) <= LARGEST_BYTES for node in program.operations):
         return
     known = weight_only_nodes(program)
     for stretch in list(
@@ -37,7 +45,7 @@ def _stretches(nodes: Sequence[fx.Node], known: set[fx.Node]) -> Iterator[list[f
     stretch: dict[fx.Node, None] = {}
     waiting: set[fx.Node] = set()
     for node in (node for node in nodes if node not in known):
-        large = _size(node) > _LARGEST_BYTES
+        large = _size(node) > LARGEST_BYTES
         # An activation stays with its layer, to be fused.
         if stretch and not waiting and not _continues(node, next(reversed(stretch))):
             yield list(stretch)
@@ -64,7 +72,7 @@ def _part_count(stretch: Sequence[fx.Node]) -> int | None:
             for position, x in enumerate(node.args)
         ):
             return None
-    fewest = -(-2 * max(map(_size, stretch)) // _LARGEST_BYTES)
+    fewest = -(-2 * max(map(_size, stretch)) // LARGEST_BYTES)
     batch = shape_of(stretch[0])[0]
     counts = range(min(fewest, batch), min(4 * fewest, _MOST_PARTS) + 1)
     return next((count for count in counts if count > 1 and batch % count == 0), None)
@@ -94,3 +102,49 @@ def _split(stretch: Sequence[fx.Node], count: int) -> None:
             node.replace_all_uses_with(whole)
     for node in reversed(stretch):
         node.graph.erase_node(node)
+
+
+def samples_are_independent(program: Program) -> bool:
+    """Whether a program takes one batch, of any size, and treats each sample by itself."""
+    inputs = program.inputs
+    if len(inputs) != 1 or program.writes or not varies(batch := shape_of(inputs[0])[:1]):
+        return False
+    if batch[0] in shape_of(inputs[0])[1:]:
+        return False
+    known, batched = weight_only_nodes(program), set(inputs)
+    for node in (node for node in program.operations if node not in known):
+        if is_number(node):
+            if _reads_batch(node, batched) and not all(_is_led_by(u, node) for u in node.users):
+                return False
+            if node.target is not READ_SIZE and any(map(is_tensor, node.args)):
+                return False
+            continue
+        spec = node.meta.get("spec")
+        if not isinstance(spec, TensorSpec) or spec.shape[:1] != batch:
+            return False
+        sources = sources_of_rows(node, 0)
+        if sources is None or {*sources.values()} != {0}:
+            return False
+        # Each use of the batch must be one of the sources.
+        others = [x for position, x in enumerate(node.args) if position not in sources], node.kwargs
+        read_whole: list[fx.Node] = []
+        fx.node.map_arg(others, read_whole.append)
+        if not batched.isdisjoint(read_whole):
+            return False
+        batched.add(node)
+    return batched.issuperset(program.outputs)
+
+
+def _reads_batch(node: fx.Node, batched: set[fx.Node]) -> bool:
+    x, *dims = node.args
+    return (
+        node.target is READ_SIZE
+        and x in batched
+        and dims[0] in (0, -len(shape_of(operand_of(node))))
+    )
+
+
+def _is_led_by(user: fx.Node, size: fx.Node) -> bool:
+    """Whether a node only gives `size` to its result's first dimension."""
+    sizes = user.args[1] if user.target is aten.reshape.default else None
+    return isinstance(sizes, Sequence) and size not in sizes[1:]

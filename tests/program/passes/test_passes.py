@@ -188,7 +188,7 @@ def test_only_the_rows_that_are_used_are_computed(causal, take, rows):
 
 @pytest.mark.parametrize(("middle", "parts"), [(torch.relu, 4), (lambda y: y - y.mean(0), 1)])
 def test_large_batches_are_split_where_samples_are_independent(middle, parts, monkeypatch):
-    monkeypatch.setattr(tiling, "_LARGEST_BYTES", 8192)
+    monkeypatch.setattr(tiling, "LARGEST_BYTES", 8192)
     model = Fn(
         lambda m, x: F.max_pool2d(middle(m.conv(x) + x[:, :1]), 2).sum(0), conv=nn.Conv2d(2, 16, 1)
     )
