@@ -31,7 +31,7 @@ from structio.signature.binding import Call
 from structio.signature.fast_check import MISS
 from structio.signature.varying import loosened
 from structio.state.weights import WeightStore
-from structio.torch_private.dispatch import dispatch_mode_count
+from structio.torch_private.dispatch import dispatch_mode_count, in_jit_trace
 from structio.trace.conditions import Cause, Conditions, Hurdle
 from structio.trace.result import Trace
 from structio.tree.structure import Structure
@@ -100,6 +100,8 @@ class Engine:
         self.destroy()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if in_jit_trace():  # It would miss all that an executor does outside torch's operations.
+            return self.subject.call(*args, **kwargs)
         failures: tuple[Rejected, ...] = ()
         entries = self.cache.fast
         for entry in entries:

@@ -24,6 +24,7 @@ autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 autocast_disabled: Callable[[], contextlib.AbstractContextManager[None]] = _C._DisableAutocast
 function_modes_off: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+in_jit_trace: Callable[[], bool] = _C._is_tracing
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 pop_function_mode: Callable[[], TorchFunctionMode] = _C._pop_torch_function_stack
 push_function_mode: Callable[[TorchFunctionMode], None] = _C._push_on_torch_function_stack

@@ -18,6 +18,7 @@ from structio.program.passes.editing import (
 )
 from structio.program.passes.rows import sources_of_rows
 from structio.program.passes.weight_only import weight_only_nodes
+from structio.program.requirements import CHECK_THAT
 from structio.program.sizes import READ_SIZE, is_number, varies
 
 LARGEST_BYTES = 16 << 20
@@ -113,6 +114,8 @@ def samples_are_independent(program: Program) -> bool:
         return False
     known, batched = weight_only_nodes(program), set(inputs)
     for node in (node for node in program.operations if node not in known):
+        if node.target is CHECK_THAT:
+            continue
         if is_number(node):
             if _reads_batch(node, batched) and not all(_is_led_by(u, node) for u in node.users):
                 return False

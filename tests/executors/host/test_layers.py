@@ -205,3 +205,11 @@ def test_threads_bring_new_sizes_at_once():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(compiled, inputs))
     torch.testing.assert_close(results, list(map(model, inputs)), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+def test_torchs_own_tracer_sees_the_model():
+    model = nn.Linear(500, 400).requires_grad_(False)
+    compiled, _ = spied(model)
+    agree(compiled, model, torch.randn(8, 500))
+    agree(torch.jit.trace(lambda x: compiled(x), torch.randn(8, 500)), model, torch.randn(8, 500))
