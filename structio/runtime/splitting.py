@@ -74,7 +74,7 @@ class Splits:
 def _leading_to(root: Module, cause: Cause) -> list[Module]:
     """List the modules to split below `root`: all like the one at fault, and those above them."""
     modules = dict(root.named_modules(remove_duplicate=False))
-    culprit = type(modules.get(cause.module or None))  # type: ignore[arg-type]
+    culprit = type(modules.get(cause.module)) if cause.module else None
     names = [name for name, module in modules.items() if type(module) is culprit]
     above = {name[:end] for name in names for end, c in enumerate(f"{name}.") if c == "."}
     return [modules[name] for name in above if name and _can_split(modules[name])]
