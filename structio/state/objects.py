@@ -105,7 +105,7 @@ class State:
     def rematch(self) -> Changed | None:
         """Compare the state with the trace's. If they agree, point each place at its object."""
         moves: dict[Place, Any] = {}
-        votes: collections.Counter[Place] = collections.Counter()
+        votes: dict[Place, int] = collections.defaultdict(int)
         probes: dict[Place, Probes] = {}
         quiet = self._rest_unchanged()
         pending = [] if quiet else list(dict.fromkeys(self._table.suspects()))
@@ -119,7 +119,8 @@ class State:
                         self._admit(child, value)
                         moves[child] = value
                         pending += [child] * (child in self._expected)
-                    votes[child] += child in moves and value is moves[child]
+                    if child in moves and value is moves[child]:
+                        votes[child] += 1
             self._check_sharing(moves, votes)
             replaced = any(p in self._specs and p not in self._moving_tensors for p in moves)
             steady = not replaced and (quiet or self._tensors_unchanged())
@@ -159,7 +160,7 @@ class State:
         if type(obj) is not place.form.cls and not isinstance(obj, type):
             raise _Differs(place.path, f"is now a {type_name(type(obj))}")
         # Versions are read first, so that a change during the comparison shows next time.
-        versions = place.versions_of(obj)
+        versions = place.versions_of(obj) if place in self._probes else ()
         old, new = self._expected[place], place.relied_on(place.form.open(obj))
         if place in self._probes:
             self._alarms[place] += 1
@@ -167,7 +168,8 @@ class State:
             if not holds(probes[place]):
                 # They would fail on every call, as for an object whose `getattr` makes values anew.
                 probes[place] = thorough_probes(place, obj, new)
-        same_keys = place.step in HOOK_TABLES or same_constant(old[:2], new[:2])
+        bare = old.meta is new.meta and old.keys is new.keys
+        same_keys = bare or place.step in HOOK_TABLES or same_constant(old[:2], new[:2])
         if len(old.items) != len(new.items) or not same_keys:
             raise _Differs(place.path, "holds other items")
         if old.attributes.keys() != new.attributes.keys():
@@ -194,7 +196,7 @@ class State:
         if place.rigid or featureless:
             raise _Differs(place.path, "is another object")
 
-    def _check_sharing(self, moves: dict[Place, Any], votes: collections.Counter[Place]) -> None:
+    def _check_sharing(self, moves: dict[Place, Any], votes: dict[Place, int]) -> None:
         taken: set[int] = set()
         for place, value in moves.items():
             if votes[place] < place.referrers:

@@ -299,7 +299,7 @@ def _grow(self, x):
         (Fn(_grow, seen=ones(1)), {}, "changes model.seen in more than the values"),
         (lambda x: None, {}, "returns no tensor"),
         (torch.exp, {"device_iterations": 2}, "without deviceIterations"),
-        (lambda x: x * [*x][0], {"dynamic": {"x": [Dim("n")]}}, r"test_exported.py:\d+ fixes it"),
+        (lambda x: sum(x), {"dynamic": {"x": [Dim("n")]}}, r"test_exported.py:\d+ fixes it"),
     ],
 )
 def test_what_no_file_can_hold_is_refused(model, options, text):
