@@ -30,29 +30,29 @@ _SCALES = (1.0, 1e3)
 _MAX_MASKS = 4
 
 
-def for_any_padding(trace: Trace, call: Call, retrace: Retrace) -> Trace:
-    """Return a trace of the call without its checks for padding, or else `trace`."""
+def for_any_padding(trace: Trace, call: Call, retrace: Retrace) -> tuple[Trace, set[int]]:
+    """Return a trace without checks for padding and the masks that they were of, or `trace`."""
     masks = set(_padding_checks(trace, call).values())
     if not 0 < len(masks) <= _MAX_MASKS:
-        return trace
+        return trace, set()
     given = dict(zip(trace.inputs, inputs_of(trace, call), strict=True))
     own = frozenset(mask for mask in masks if not given[mask].all())
 
     def traced(padded: frozenset[int]) -> tuple[Trace, Call]:
         if padded == own:
             return trace, call
-        return retrace({mask: _mask_like(given[mask], mask in padded) for mask in padded ^ own})
+        return retrace({mask: mask_like(given[mask], mask in padded) for mask in padded ^ own})
 
     try:
-        general = _without_checks(*traced(frozenset(masks)), masks)
+        general = without_checks(*traced(frozenset(masks)), masks)
         fewer = (c for count in range(len(masks)) for c in itertools.combinations(masks, count))
         serves = all(_serves(general, *traced(frozenset(padded))) for padded in fewer)
     except Exception:  # The model does not take the other kind of mask, so the checks stay.
-        return trace
-    return general if serves else trace
+        return trace, set()
+    return (general, masks) if serves else (trace, set())
 
 
-def _mask_like(mask: Tensor, padded: bool) -> Tensor:
+def mask_like(mask: Tensor, padded: bool) -> Tensor:
     other = torch.ones_like(mask)
     if padded:
         other[(-1,) * mask.dim()] = 0
@@ -106,7 +106,7 @@ def _probes(mask: Tensor) -> Iterator[Tensor]:
         yield probe.to(mask.dtype)
 
 
-def _without_checks(trace: Trace, call: Call, masks: set[int]) -> Trace:
+def without_checks(trace: Trace, call: Call, masks: set[int]) -> Trace:
     checks, program = _padding_checks(trace, call), trace.program.copy()
     for node, copy in zip(trace.program.operations, program.operations, strict=True):
         if checks.get(node) in masks:

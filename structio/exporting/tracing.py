@@ -7,7 +7,7 @@ from torch import Tensor
 
 from structio.dims import ANY
 from structio.errors import ArchiveError
-from structio.exporting.masks import for_any_padding
+from structio.exporting.masks import for_any_padding, mask_like, without_checks
 from structio.exporting.single import for_size_one
 from structio.options import Int8
 from structio.program import origin_of
@@ -42,11 +42,13 @@ def general_trace(engine: Engine, call: Call, args: Any, kwargs: Any) -> Trace:
         other = engine.bind(*with_tensors(engine.subject.bind(args, kwargs), tensors))
         return trace(other), other
 
-    def with_any_mask(changes: Mapping[int, Tensor]) -> Trace:
-        first = retrace(changes) if changes else (trace(call), call)
-        return for_any_padding(*first, lambda masks: retrace({**changes, **masks}))
+    def retrace_padded(tensors: Mapping[int, Tensor]) -> Trace:
+        given = {**dict(zip(call.flat.structure.leaves, call.flat.tensors, strict=True)), **tensors}
+        padded = {mask: mask_like(given[mask], padded=True) for mask in masks}
+        return without_checks(*retrace({**tensors, **padded}), masks)
 
-    found = for_size_one(with_any_mask({}), call, with_any_mask)
+    found, masks = for_any_padding(trace(call), call, retrace)
+    found = for_size_one(found, call, retrace_padded)
     _refuse_fixed_sizes(found, call)
     return found
 

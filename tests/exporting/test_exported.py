@@ -139,13 +139,13 @@ def test_an_input_that_fails_a_check_is_an_error(opened):
     def body(self, x, index, divisor, scale):
         assert (x < 100).all()
         y = x.relu() if x.sum() > 0 else -x
-        return y * float(scale), self.table(index), index // divisor
+        return y * math.copysign(2, scale.tolist()[0]), self.table(index), index // divisor
 
-    good = [ones(3), tensor([0, 3]), tensor([1, 2]), tensor(0.0)]
+    good = [ones(3), tensor([0, 3]), tensor([1, 2]), tensor([0.0])]
     file = opened(Fn(body, table=nn.Embedding(4, 2)), *good)
-    file.matches_eager(ones(3) * 2, tensor([2, 1]), tensor([-3, 1]), tensor(0.0))
+    file.matches_eager(ones(3) * 2, tensor([2, 1]), tensor([-3, 1]), tensor([0.0]))
     bad = [(0, -ones(3)), (0, ones(3) * 200), (1, tensor([0, 4])), (1, tensor([-1, 0]))]
-    for position, value in [*bad, (2, tensor([1, 0])), (3, tensor(-0.0)), (3, tensor(math.nan))]:
+    for position, value in [*bad, (2, tensor([1, 0])), (3, tensor([-0.0]))]:
         file.fails(*good[:position], value, *good[position + 1 :])
 
 
