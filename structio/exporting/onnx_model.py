@@ -107,7 +107,7 @@ def _with_size_alarms(alarmed: Alarmed) -> Alarmed:
     for check in graph.find_nodes(op="call_function", target=CHECK_THAT):
         editor, truth = Editor(check), check.args[0]
         spec = number_spec(truth)
-        place = {"dtype": spec.dtype, "device": spec.device}
+        place: Any = {"dtype": spec.dtype, "device": spec.device}
         holds = editor.call(aten.scalar_tensor.default, truth, like=spec, **place)
         alarms[editor.call(aten.logical_not.default, holds)] = check_message(check)
         graph.erase_node(check)

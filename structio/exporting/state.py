@@ -42,11 +42,11 @@ def _slots(place: Place, edit: Edit, count: int) -> list[tuple[str, Any]]:
     """Return the path at which an edit stores each value, and what is there now."""
     now = place.form.open(place.obj)
     positions = {key: position for position, key in enumerate(now.keys or ())}
-    steps = [*(positions.get(key) for key in edit.set_keys), *edit.set_names]
+    steps: list[Any] = [*(positions.get(key) for key in edit.set_keys), *edit.set_names]
     steps += range(len(now.items)) if edit.cleared else ()
     if edit.removed_keys or edit.removed_names or None in steps or len(steps) != count:
         raise _unsettled(place.path)
-    held = {**dict(enumerate(now.items)), **now.attributes}
+    held: dict[Any, Any] = dict([*enumerate(now.items), *now.attributes.items()])
     return [(place.path_to(step), held.get(step, _ABSENT)) for step in steps]
 
 

@@ -110,7 +110,7 @@ def _described(value: Any, within: set[int]) -> Any:
     inner = functools.partial(_described, within=within | {id(value)})
     if isinstance(value, list | tuple | dict):
         return [*map(inner, value.items() if isinstance(value, dict) else value)]
-    plain = type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__")
+    plain = repr(value) == object.__repr__(value) and hasattr(value, "__dict__")
     return (inner(type(value)), inner(vars(value))) if plain else repr(value)
 
 

@@ -54,7 +54,8 @@ def _batched(node: fx.Node) -> None:
         wide = editor.call(aten.unsqueeze.default, x, 0, shape=(1, *spec_of(x).shape))
         shape = (1, *spec_of(node).shape)
         target: Any = node.target
-        result = editor.call(target, wide, *node.args[1:], shape=shape, **node.kwargs)
+        keywords: Any = node.kwargs
+        result = editor.call(target, wide, *node.args[1:], shape=shape, **keywords)
         _replace(node, editor.call(aten.select.int, result, 0, 0, like=spec_of(node)))
 
 

@@ -1,6 +1,7 @@
 """What a staged runtime needs to know about the nodes of a program whose sizes vary."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import fx
@@ -10,7 +11,7 @@ from structio.program import Program
 from structio.program.sizes import READ_NUMBER, is_number, varies
 
 #: These are one ATen operation each, at any size.
-_RENAMED = {
+_RENAMED: dict[object, Any] = {
     torch.ops.structio.batch_matmul.default: torch.ops.aten.matmul.default,
     torch.ops.structio.nop.default: torch.ops.aten.clone.default,
 }
