@@ -143,7 +143,7 @@ class _Primitive:
 
     def _frame(self) -> tuple[Any, ...]:
         memories = [_Handle("memory", each, _engine(), None) for each in self._roles.values()]
-        arguments = (_Argument * len(memories))(*zip(self._roles, memories, strict=True))
+        arguments = (_Argument * len(memories))(*map(_Argument, self._roles, memories))
         return memories, _Handle("stream", _engine(), _IN_ORDER), len(memories), arguments
 
     def run(self, *tensors: Tensor) -> None:
@@ -230,7 +230,7 @@ class DirectKernel:
 
     def pack(self, weight: Tensor) -> Tensor:
         weight = weight.resolve_neg().reshape(self._grouped)
-        order = sorted(range(weight.dim()), key=lambda dim: -weight.stride(dim))
+        order = sorted(range(weight.dim()), key=weight.stride().__getitem__, reverse=True)
         # A dense weight is read where it is. The strides of sizes of one could be anything.
         weight = weight.permute(order).contiguous()
         dense = (math.prod(weight.shape[order.index(dim) + 1 :]) for dim in range(len(order)))

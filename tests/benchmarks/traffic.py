@@ -8,12 +8,13 @@ when they have been seen. The peers take turns, and every output is checked agai
 
 import argparse
 import copy
-import os
+import gc
 import random
 import time
 import warnings
 
 import torch
+import transformers
 
 import structio
 from tests.benchmarks.model_peers import onnx_runtime
@@ -31,7 +32,8 @@ def bare_session(traffic):
     varying = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in traffic.axes)
     # The exporter would fix a size of one.
     example = max(traffic.calls[:WARM_UP], key=lambda call: len(call[0]))
-    run = onnx_runtime(traffic.model, example, dynamic_shapes=(varying,))
+    # It also keeps hold of the weights, and the host would then read them unpacked.
+    run = onnx_runtime(copy.deepcopy(traffic.model), example, dynamic_shapes=(varying,))
     return lambda *inputs: torch.from_numpy(run(*inputs)[0])
 
 
@@ -89,6 +91,7 @@ def measure(case, peers):
                 raise
             remarks.append(f"{peer} failed with {type(error).__name__}")
     calls = traffic.calls[WARM_UP:]
+    gc.collect()
     rows = [[case, "start", *(duration(starts[p]) if p in runs else "-" for p in peers)]]
     for title in ("new", "seen"):
         times = one_pass(runs, calls)
@@ -110,7 +113,8 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=["host", "onnxruntime"])
     options = parser.parse_args()
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     peers = list(dict.fromkeys(["eager", *options.peers]))
     with torch.no_grad():

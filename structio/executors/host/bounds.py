@@ -21,6 +21,7 @@ SAFE = 1e36
 CLAMPS = {aten.relu.default, aten.hardtanh.default}
 _JOINS = {aten.add.Tensor, aten.cat.default}
 _NO_LARGER = {
+    aten.expand.default,
     aten.max_pool2d.default,
     aten.permute.default,
     aten.reshape.default,

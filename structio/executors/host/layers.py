@@ -14,6 +14,7 @@ from structio.executors.host.epilogue import activate
 from structio.executors.host.kernels import allocates
 from structio.executors.host.one_row import row_product
 from structio.executors.host.packed import Packed
+from structio.torch_private import onednn
 from structio.torch_private.onednn import Activation, Geometry, Kernel, Problem, Shape
 
 #: A matrix product earns back the cost of a call to oneDNN from this many multiplications.
@@ -22,6 +23,8 @@ _SMALLEST_PRODUCT = 1_000_000
 _SMALLEST_VARYING_PRODUCT = 32_000_000
 #: From this many weights, reading them takes long enough whatever the rows.
 _LARGE_MATRIX = 150_000
+#: From this many rows, torch's own product beats oneDNN's on weights that are not packed.
+_MOST_UNPACKED_ROWS = 256
 #: Where the rows vary, the weight is packed for this many.
 _TYPICAL_ROWS = 128
 #: How many larger counts of rows are tried before a weight is packed in a second layout.
@@ -113,6 +116,22 @@ def packed_linear(
     return result if fused is activation else activate(result, *activation)
 
 
+@allocates
+def unpacked_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation
+) -> Tensor:
+    """For a weight that may differ on every call."""
+    outputs, inputs = weight.shape
+    rows = x.numel() // inputs if x.size(-1) == inputs else 0
+    if rows == 1:
+        result = row_product([weight])(x.contiguous()).view(*x.shape[:-1], outputs)
+        return activate(result if bias is None else result.add_(bias), *activation)
+    if 0 < rows < _MOST_UNPACKED_ROWS and weight.is_contiguous():
+        result = onednn.linear()(x.reshape(rows, inputs), weight, bias, *activation)
+        return result.view(*x.shape[:-1], outputs)
+    return activate(torch.nn.functional.linear(x, weight, bias), *activation)
+
+
 def _with_room(x: Tensor, rows: int, count: int) -> Tensor:
     """Return the rows in memory that holds `count` of them. What the others hold has no effect."""
     x = x.resolve_neg() if x.is_neg() else x
@@ -147,7 +166,8 @@ class Filter:
         latest, choice = self._latest
         if key != latest:
             kernel = self.packed.kernel(image, biased, activation) if self._fits(image) else None
-            self._latest = key, (choice := kernel and (kernel, self.packed.made_for(kernel)))
+            choice = None if kernel is None else (kernel, self.packed.made_for(kernel))
+            self._latest = key, choice
         return choice
 
     def _fits(self, image: Shape) -> bool:

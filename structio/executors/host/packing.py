@@ -19,6 +19,7 @@ from structio.executors.host.layers import (
     is_large,
     packed_convolution,
     packed_linear,
+    unpacked_linear,
 )
 from structio.executors.host.layouts import lone_convolutions
 from structio.executors.host.windows import covers_its_result, per_side, reads_only_padding
@@ -40,8 +41,6 @@ from structio.torch_private.onednn import Geometry
 
 #: Where the rows vary, a weight that is large at this many is left to choose as it runs.
 _MANY_ROWS = 2048
-#: From this many rows, torch's own product beats oneDNN's on weights that are not packed.
-_MOST_UNPACKED_ROWS = 256
 #: torch's own kernel for a small convolution unfolds its input first.
 _SMALLEST_CONVOLUTION = 50_000
 
@@ -80,23 +79,18 @@ def _lower_linear(node: fx.Node, known: set[fx.Node], bound: fx.Node | None) -> 
     if not is_large(_MANY_ROWS if varies(rows) else rows, outputs * inputs):
         return
     if weight in known:
-        last, activation, bound = epilogue_of(node, bound)
+        last, activation, limit = epilogue_of(node, bound)
         edit = Editor(last)
         parts = _parts(weight)
         matrix = edit.compute(Matrix, parts, all(map(_is_stored, parts)))
-        arguments = matrix, _dense(edit, bias), activation, bound, varies(rows)
+        arguments: tuple[Any, ...] = matrix, _dense(edit, bias), activation, limit, varies(rows)
         result = edit.call(packed_linear, x, *arguments, shape=shape_of(node))
         result.meta["roomy"] = True
-    elif (
-        weight.op == "placeholder"
-        and spec_of(weight).stride == (inputs, 1)
-        and not varies([*shape_of(x), *shape_of(weight)])
-        and rows < _MOST_UNPACKED_ROWS
-    ):
+    elif _is_stored(weight) and not varies(shape_of(weight)) and is_large(1, outputs * inputs):
         last, activation, _ = epilogue_of(node, None)
         edit = Editor(last)
-        operands = (edit.reshape(x, (rows, inputs)), _dense(edit, weight), _dense(edit, bias))
-        result = edit.call(onednn.linear(), *operands, *activation, shape=(rows, outputs))
+        arguments = weight, _dense(edit, bias), activation
+        result = edit.call(unpacked_linear, x, *arguments, shape=shape_of(node))
     else:
         return
     _finish(edit, result, node)
@@ -112,7 +106,7 @@ def _parts(weight: fx.Node) -> list[fx.Node]:
 
 
 def _is_stored(weight: fx.Node) -> bool:
-    """Whether it is the model's own memory."""
+    """Whether it is the memory of the model or of an argument."""
     while weight.target in (aten.permute.default, aten.slice.Tensor):
         weight = operand_of(weight)
     return weight.op == "placeholder"
@@ -161,10 +155,10 @@ def _lower_convolution(node: fx.Node, known: set[fx.Node], bound: fx.Node | None
             return _as_product(node, x, weight, bias)
     elif geometry.groups == 1 and not varies(rows) and rows * size < _SMALLEST_CONVOLUTION:
         return
-    last, activation, bound = epilogue_of(node, bound)
+    last, activation, limit = epilogue_of(node, bound)
     edit = Editor(last)
     packed = edit.compute(Filter, weight, geometry, varies(rows))
-    arguments = packed, _dense(edit, bias), activation, bound
+    arguments = packed, _dense(edit, bias), activation, limit
     _finish(edit, edit.call(packed_convolution, x, *arguments, shape=shape), node)
 
 

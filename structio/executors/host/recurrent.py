@@ -29,8 +29,8 @@ class Cell:
 
     def __init__(self, parameters: Sequence[Tensor], varying: bool) -> None:
         self.input, self.hidden = (Matrix([weight], True) for weight in parameters[:2])
-        biases = [bias.resolve_neg().contiguous() for bias in parameters[2:]]
-        self.input_bias, self.hidden_bias = biases or (None, None)
+        biases: list[Tensor | None] = [bias.resolve_neg().contiguous() for bias in parameters[2:]]
+        self.input_bias, self.hidden_bias = biases or [None, None]
         self.varying = varying
 
     def gates(self, x: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class Cell:
 
 class Network:
     def __init__(self, parameters: list[Tensor], settings: Sequence[Any], varying: bool) -> None:
-        self.arguments = parameters, *settings
+        self.arguments: tuple[Any, ...] = parameters, *settings
         biased, _, _, _, self.bidirectional, self.batch_first = settings
         count = 4 if biased else 2
         starts = range(0, len(parameters), count)

@@ -3,6 +3,8 @@
 A very large temporary fits no cache, and the system hands out fresh pages for it on every call.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,7 @@ def temporary_growth(program: Program) -> float:
 
 
 def in_parts(run: Run, growth: float) -> Run:
+    @functools.wraps(run)
     def run_parts(x: Tensor) -> tuple[Tensor, ...]:
         size = x.numel() * growth
         if size <= 2 * LARGEST_BYTES or len(x) == 1:

@@ -125,7 +125,7 @@ def samples_are_independent(program: Program) -> bool:
         spec = node.meta.get("spec")
         if not isinstance(spec, TensorSpec) or spec.shape[:1] != batch:
             return False
-        sources = sources_of_rows(node, 0)
+        sources = {0: 0} if _expands_samples(node) else sources_of_rows(node, 0)
         if sources is None or {*sources.values()} != {0}:
             return False
         # Each use of the batch must be one of the sources.
@@ -136,6 +136,13 @@ def samples_are_independent(program: Program) -> bool:
             return False
         batched.add(node)
     return batched.issuperset(program.outputs)
+
+
+def _expands_samples(node: fx.Node) -> bool:
+    if node.target is not aten.expand.default:
+        return False
+    before, after = shape_of(operand_of(node)), shape_of(node)
+    return len(before) == len(after) and before[0] == after[0]
 
 
 def _reads_batch(node: fx.Node, batched: set[fx.Node]) -> bool:
@@ -149,5 +156,5 @@ def _reads_batch(node: fx.Node, batched: set[fx.Node]) -> bool:
 
 def _is_led_by(user: fx.Node, size: fx.Node) -> bool:
     """Whether a node only gives `size` to its result's first dimension."""
-    sizes = user.args[1] if user.target is aten.reshape.default else None
+    sizes = user.args[1] if user.target in (aten.reshape.default, aten.expand.default) else None
     return isinstance(sizes, Sequence) and size not in sizes[1:]

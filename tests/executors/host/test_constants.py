@@ -1,5 +1,6 @@
 """Folded and packed weights follow their sources, and are made no more often than needed."""
 
+import inspect
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -59,7 +60,9 @@ def test_only_the_written_layer_is_packed_again_and_eager_runs_cost_nothing(pack
 
 
 def matrices(run):
-    return [value for value in run.__globals__.values() if isinstance(value, Matrix)]
+    return [
+        value for value in inspect.unwrap(run).__globals__.values() if isinstance(value, Matrix)
+    ]
 
 
 def test_signatures_share_packed_weights_and_do_not_disturb_each_other(packs):

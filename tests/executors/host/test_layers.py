@@ -59,6 +59,16 @@ def test_linear_layers_take_any_rows_whatever_came_first(first, either_route):
     agree(compiled, model, torch.randn(8, 383))
 
 
+def test_weights_that_others_can_write_are_read_in_place_at_any_rows():
+    model = nn.Sequential(nn.Linear(384, 600), nn.GELU())
+    memory = model[0].weight.detach().numpy()
+    compiled, spy = spied(model, dynamic=True)
+    for shape in ((2, 1, 384), (1, 1, 384), (0, 3, 384), (2, 150, 384), (384, 1, 1), (1, 2, 192)):
+        memory *= -1
+        agree(compiled, model, torch.randn(shape))
+    assert count(spy.executable.program)["unpacked_linear"] == 1
+
+
 def test_variants_share_one_matrix_whatever_their_traced_sizes():
     def forward(m, x):
         y = m.a(x) + m.b(x)

@@ -13,6 +13,7 @@ ENDINGS = {
     "pooled": (True, lambda y: y.mean((2, 3))),
     "flattened": (True, lambda y: y.reshape(y.shape[0], 4, y.shape[2] * y.shape[3])),
     "scaled by a side": (True, lambda y: (y / y.shape[2], y)),
+    "expanded": (True, lambda y: y + y.mean(3, keepdim=True).expand_as(y)),
     "scaled by the batch": (False, lambda y: y / y.shape[0]),
     "centred": (False, lambda y: y - y.mean(0)),
     "centred in place": (False, lambda y: y - y.mean(0, keepdim=True)),
