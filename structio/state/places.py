@@ -110,7 +110,7 @@ def state_form(value: Any) -> Form | None:
     ):
         return None
     if issubclass(cls, type):
-        patchable = value.__module__.startswith(_PATCHED) and value is not torch.nn.Module
+        patchable = str(value.__module__).startswith(_PATCHED) and value is not torch.nn.Module
         return CLASS_FORM if patchable or not is_library(value.__module__) else None
     if cls is CACHED_FUNCTION and is_library(value.__module__):
         return None
@@ -139,7 +139,7 @@ def _form_by_class(cls: Any) -> Form | None:
         return attribute_form(cls, kinds.SEALED)
     if form.kind is kinds.CONSTANT:
         return None
-    top = cls.__module__.partition(".")[0]
+    top = str(cls.__module__).partition(".")[0]
     if form.kind is not kinds.TENSOR and top != "torch" and is_library(cls.__module__):
         return (
             form

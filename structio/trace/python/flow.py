@@ -94,7 +94,7 @@ class Flow:
             suspends = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
             value.read |= bool(code.co_flags & suspends)
             for name, held in list(frame.f_locals.items()):
-                empty = type(held) in (tuple, dict) and not held
+                empty = held is None or (type(held) in (tuple, dict) and not held)
                 apart = empty or issubclass(type(held), torch.Tensor) or name in code.co_freevars
                 if not apart and name not in ("self", "cls"):
                     self._variable(value, frame, name)

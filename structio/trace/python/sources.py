@@ -116,7 +116,7 @@ def native_source(function: Any) -> Source | None:
         modules = [str(function.__module__)]
     else:
         modules = [c.__module__ for c in (owner if inspect.isclass(owner) else type(owner)).__mro__]
-    found = (_look_up(_NATIVE, m.partition(".")[0], function.__name__) for m in modules)
+    found = (_look_up(_NATIVE, str(m).partition(".")[0], function.__name__) for m in modules)
     return next(filter(None, found), None)
 
 

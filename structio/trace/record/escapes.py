@@ -120,6 +120,11 @@ class Escapes(TorchFunctionMode):
             return self.recorder.aside(function, *args)
 
 
+def _unfollowed(escapes: Escapes, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call what asks for no size, and in torch 2.11 mistakes its results if a mode stays on."""
+    return func(*args, **kwargs)
+
+
 def _read(escapes: Escapes, func: Any, tensor: Tensor) -> Any:
     return escapes.privately(lambda: func(escapes.recorder.check_value(tensor)))
 
@@ -323,6 +328,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _RAW),
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _GRADIENTS),
     autograd.make_dual: _GRADIENTS,
+    **dict.fromkeys((torch.unique, torch.unique_consecutive), _unfollowed),
     **dict.fromkeys(autograd.BASE_QUERIES, _refusing("asks for a view's base. Pass that tensor")),
     **dict.fromkeys((_tensor.grad_fn.__get__, _tensor.is_leaf.__get__), _graph),
     **dict.fromkeys((Tensor.retain_grad, Tensor.register_hook), _await_gradient),

@@ -16,6 +16,7 @@ from tests.helpers import assert_same
 
 logger = logging.getLogger("user")
 VERBOSE = False
+TEMPLATE = "%s %s"
 
 
 @dataclasses.dataclass
@@ -44,6 +45,7 @@ PRINTS = {
     "f-string": lambda x: print(f"{x} and {x[0]!r}", end="\n"),
     "str": lambda x: print("x: " + str(x), repr(x)),
     "percent": lambda x: print("%s %s" % (str(x), x)),  # noqa: UP031
+    "text beside a tensor": lambda x: print(TEMPLATE % (str(x), x)),
     "format": lambda x: print("{} {}".format(x, x[0])),  # noqa: UP032
     "join": lambda x: print(", ".join(str(item) for item in x)),
     "logger": lambda x: logger.warning("%s", x),

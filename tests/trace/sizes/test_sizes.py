@@ -69,6 +69,7 @@ ONE_TRACE = {
     "printed": lambda x: print(x.shape, f"{x.size(0):3}") or x + 1,
     "mask": lambda x: (kept := x[x > 0], kept.shape[0], x[torch.where(x[:, 0] > 0)]),
     "unique": lambda x: (x * 2).round().unique(return_counts=True),
+    "unique alone": lambda x: (torch.unique(x.sign()), x.sign().unique_consecutive()),
     "repeats": lambda x: x.repeat_interleave((x[:, 0] > 0) + 1, 0),
     "item": lambda x: (x / x.abs().max().item(), x[:, : (x[0] > 0).sum()], (x > 0).sum().item()),
     "tolist": lambda x: torch.zeros(((x[:2, 0] > 0) + 1).tolist()),
