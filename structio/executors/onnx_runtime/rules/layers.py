@@ -15,6 +15,7 @@ from structio.executors.onnx_runtime.rules.layout import gathered, sliced, trans
 from structio.executors.onnx_runtime.rules.padding import without_zeros
 from structio.executors.onnx_runtime.rules.pooling import batched, slid, unbatched
 from structio.executors.onnx_runtime.rules.reductions import mean
+from structio.executors.onnx_runtime.session import load_runtime
 from structio.executors.onnx_runtime.values import (
     Shape,
     Site,
@@ -109,6 +110,11 @@ def _batch_norm(call: Site, x: Value, weight: Value, bias: Value, *rest: Any) ->
     return described(result, call.dtype, shape_of(x))
 
 
+def _variance_cancels() -> bool:
+    """Whether the kernel subtracts squares, which loses the variance of values far from zero."""
+    return tuple(map(int, load_runtime().__version__.split(".")[:2])) < (1, 27)
+
+
 @rule("layer_norm")
 def _layer_norm(
     call: Site, x: Value, shape: Ints, weight: Value, bias: Value, epsilon: float, _: bool
@@ -117,6 +123,9 @@ def _layer_norm(
     weight = _or_filled(call, weight, 1, shape)
     # The kernel adds in order, so that rounding errors pile up.
     wide = call.dtype if is_fixed(shape) and math.prod(shape) <= _LONGEST_NORM else torch.float64
+    if wide is not torch.float64 and _variance_cancels():
+        middle = op.ReduceMean(x, ints([*range(-len(shape), 0)]))
+        x = described(op.Sub(x, middle), dtype_of(x), shape_of(x))
     operands = (None if each is None else cast(each, wide) for each in (x, weight, bias))
     result = op.LayerNormalization(*operands, axis=-len(shape), epsilon=epsilon)[0]
     return cast(described(result, wide, shape_of(x)), call.dtype)
