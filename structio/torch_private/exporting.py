@@ -31,6 +31,12 @@ def any_size() -> Iterator[None]:
         yield
 
 
+def attend(*args: Any, **kwargs: Any) -> Any:
+    """Export attention. Its choice of a kernel asks whether sizes are 1, which must not stick."""
+    with torch._guards.detect_fake_mode(args).shape_env.suppress_guards():  # type: ignore[union-attr]
+        return aten.scaled_dot_product_attention.default(*args, **kwargs)
+
+
 def add_call(graph: fx.Graph, mode: Any, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """Add a call to an exported graph, with the stand-in for its result that such nodes have."""
     node = graph.call_function(target, args, kwargs)

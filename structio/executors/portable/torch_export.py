@@ -17,7 +17,7 @@ from structio.program import origin_of, spec_of
 from structio.program.requirements import CHECK_THAT
 from structio.program.sizes import varies
 from structio.torch_private.dispatch import autocast_disabled
-from structio.torch_private.exporting import ASSERT_TENSOR, any_size, assume
+from structio.torch_private.exporting import ASSERT_TENSOR, any_size, assume, attend
 
 
 def identifiers(paths: Iterable[str], taken: Collection[str] = ()) -> list[str]:
@@ -105,6 +105,8 @@ def _call(node: fx.Node, args: Any, kwargs: Mapping[str, Any]) -> Any:
         for actual, expected in zip(args[0].shape, args[1], strict=True):
             assume(actual == expected, check_message(node))
         return None
+    if target is torch.ops.aten.scaled_dot_product_attention.default:
+        return attend(*args, **kwargs)
     if target not in DECOMPOSITIONS and getattr(target, "namespace", "") == "structio":
         raise TypeError("it runs only in Python. Take it out of the model.")
     if kwargs.get("generator") is not None:
