@@ -142,6 +142,8 @@ def detr(pretrained):
         embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], out_features=["stage2"]
     )
     config = {"backbone_config": backbone, "d_model": 32, "num_queries": 5}
+    # Early releases of transformers 5 default to a pretrained backbone from timm.
+    config |= {"use_timm_backbone": False, "use_pretrained_backbone": False}
     for side in ("encoder", "decoder"):
         config |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 48}
     model = hugging_face(

@@ -76,5 +76,7 @@ def test_generation_with_a_static_cache_takes_two_signatures(through, pretrained
     for _ in range(3):
         ids = torch.randint(3, 90, (1, 5))
         assert torch.equal(generate(ids, **settings), eager.generate(ids, **settings))
+        # Early releases of transformers 5 keep the cache, and a used one is a third signature.
+        vars(model).pop("_cache", None)
     info = compiled.cache_info()
     assert (info.signatures, info.traces, info.hits) == (2, 2, 70)
