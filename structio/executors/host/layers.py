@@ -27,6 +27,8 @@ _LARGE_MATRIX = 150_000
 _MOST_UNPACKED_ROWS = 256
 #: Where the rows vary, the weight is packed for this many.
 _TYPICAL_ROWS = 128
+#: Up to this many rows, a kernel for each count saves more than it costs to write.
+_MOST_EXACT_ROWS = 64
 #: How many larger counts of rows are tried before a weight is packed in a second layout.
 _MOST_TRIES = 4
 #: Where sizes vary, a convolution's weight from this size is not worth keeping in several layouts.
@@ -65,7 +67,7 @@ class Matrix:
 
     def for_rows(self, rows: int, varying: bool, biased: bool, activation: Activation) -> _Choice:
         """Return a kernel for at least as many rows, their count, and the weight for it."""
-        rows = rounded(rows) if varying else rows
+        rows = rounded(rows) if varying and rows > _MOST_EXACT_ROWS else rows
         key = rows, biased, activation, torch.get_num_threads()
         choice = self._choices.get(key)
         if choice is None:
@@ -141,7 +143,7 @@ def _with_room(x: Tensor, rows: int, count: int) -> Tensor:
     end = (x.storage_offset() + count * inputs) * x.itemsize
     if x.is_contiguous() and end <= x.untyped_storage().nbytes():
         return x
-    return torch.cat((x.reshape(rows, inputs), x.new_zeros((count - rows, inputs)))).contiguous()
+    return torch.constant_pad_nd(x.flatten(), (0, (count - rows) * inputs))
 
 
 class Filter:
