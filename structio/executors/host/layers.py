@@ -129,8 +129,8 @@ def unpacked_linear(
         result = row_product([weight])(x.contiguous()).view(*x.shape[:-1], outputs)
         return activate(result if bias is None else result.add_(bias), *activation)
     if 0 < rows < _MOST_UNPACKED_ROWS and weight.is_contiguous():
-        result = onednn.linear()(x.reshape(rows, inputs), weight, bias, *activation)
-        return result.view(*x.shape[:-1], outputs)
+        product: Tensor = onednn.linear()(x.reshape(rows, inputs), weight, bias, *activation)
+        return product.view(*x.shape[:-1], outputs)
     return activate(torch.nn.functional.linear(x, weight, bias), *activation)
 
 
