@@ -10,7 +10,7 @@ import torch
 from structio.program import Origin
 from structio.state.libraries import is_library
 from structio.state.places import Place
-from structio.state.readers import CACHED_FUNCTION, objects_near
+from structio.state.readers import CACHED_FUNCTION, may_evict, objects_near
 from structio.trace.python.stack import body_of
 from structio.trace.sizes.numbers import SYMBOLIC, is_varying
 from structio.trace.sizes.symbols import example
@@ -94,9 +94,9 @@ def hides_symbol(holders: Iterable[Any], skipped: Any) -> bool:
 
 
 def purge_caches(places: Iterable[Place]) -> bool:
-    """Empty each `lru_cache` that has kept a symbol. Return whether there was one."""
+    """Empty each `lru_cache` that has kept a symbol. Return whether a trace relies on one."""
     caches = (place for place in places if place.form.cls is CACHED_FUNCTION)
     tainted = [p for p in caches if hides_symbol(p.form.open(p.obj).attributes.values(), ())]
     for place in tainted:
         place.obj.cache_clear()
-    return bool(tainted)
+    return not all(may_evict(place.obj) for place in tainted)

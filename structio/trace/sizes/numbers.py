@@ -8,12 +8,15 @@ import math
 import operator
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 
+from structio.state.readers import CACHED_FUNCTION, may_evict
 from structio.torch_private.dispatch import unobserved
 from structio.trace.python.bytecode import caught_by
+from structio.trace.python.stack import body_of
 from structio.trace.sizes.symbols import Function, Symbols, example, is_symbol
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
@@ -111,6 +114,13 @@ def is_varying(value: object) -> bool:
     return issubclass(type(value), SYMBOLIC) and type(vars(value).get("node")) is SymbolNode
 
 
+def _is_key_of_small_cache(frame: FrameType) -> bool:
+    """Whether `frame` is calling an `lru_cache` whose entries no trace relies on."""
+    body = body_of(frame.f_code)
+    callee = body.callee(frame, body.position(frame))
+    return type(callee) is CACHED_FUNCTION and may_evict(callee)
+
+
 class _Varying:
     node: Any
 
@@ -145,6 +155,8 @@ class _Varying:
         if is_symbol(number_in(self)) and "TypeError" in caught_by(caller):
             symbols.doubt = symbols.origin()
             raise TypeError("a size that varies cannot be hashed")
+        if self.node.symbols.enabled and _is_key_of_small_cache(sys._getframe(1)):
+            return id(self)  # The lookup misses, so the function runs and nothing is fixed.
         return hash(self.node.fixed())
 
     def __pos__(self) -> Any:
