@@ -25,20 +25,21 @@ def _mask(batch, length, padding):
     return mask
 
 
-def minilm(pretrained=False):
+def minilm(pretrained=False, shortest=1):
     def call(batch, length, padding):
         mask = _mask(batch, length, padding).flip(1)
         return {"input_ids": torch.randint(3, 90, mask.shape), "attention_mask": mask}
 
     dims = {0: Dim("batch", max=8), 1: Dim("tokens", max=64)}
-    calls = [call(1, 7, 0), call(3, 11, 4), call(8, 64, 0), call(2, 1, 0)]
+    calls = [call(1, 7, 0), call(3, 11, 4), call(8, 64, 0), call(2, shortest, 0)]
     ids, mask = calls[0].values()
     refused = [[*call(1, 65, 0).values()], [ids - 100, mask], [ids, mask.repeat(2, 1)]]
     return MODELS["minilm"](pretrained)[0], dict.fromkeys(calls[0], dims), calls, refused
 
 
 def pretrained_minilm():
-    return minilm(pretrained=True)
+    # Its .pte file refuses a single token.
+    return minilm(pretrained=True, shortest=2)
 
 
 def decoder_step():
