@@ -176,6 +176,8 @@ def faster_rcnn(pretrained):
         box_roi_pool=MultiScaleRoIAlign(["0"], 3, 2),
         rpn_post_nms_top_n_test=20,
     )
+    # Random weights give scores so close together that rounding decides the order of the boxes.
+    model.roi_heads.box_predictor.cls_score.weight.detach().mul_(30)
     return model, [(([torch.rand(3, 48, 64), torch.rand(3, 64, 56)],), {}) for _ in range(2)]
 
 

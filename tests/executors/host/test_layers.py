@@ -217,6 +217,7 @@ def test_threads_bring_new_sizes_at_once():
     torch.testing.assert_close(results, list(map(model, inputs)), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*jit.trace")
 def test_torchs_own_tracer_sees_the_model():
     model = nn.Linear(500, 400).requires_grad_(False)
