@@ -54,9 +54,9 @@ def check(name, executor, pretrained):
     with torch.no_grad():
         for number in range(40 if name in DETECTORS else 12 if name in TRACES else 6):
             actual, expected = answer(compiled, number), answer(job.model, number)
-            if name in DETECTORS:  # Rounding may swap boxes of nearly the same score.
+            if name in DETECTORS:  # Rounding may swap or suppress boxes of nearly the same score.
                 actual, expected = (found[0]["scores"][:5] for found in (actual, expected))
-            assert_same(actual, expected, 2e-3)
+            assert_same(actual, expected, 2e-2 if name in DETECTORS else 2e-3)
         eager = layers_run(lambda: answer(compiled, number))
     assert eager.isdisjoint(id(layer) for each in wrappers for layer in each.model.modules())
     assert sum(each.cache_info().traces for each in wrappers) <= TRACES.get(name, 8)
