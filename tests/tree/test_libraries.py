@@ -13,6 +13,8 @@ from tests.helpers import Fn, assert_same
 
 @pytest.fixture(scope="module")
 def pyg():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("torch_geometric needs TorchScript, which this torch does not have")
     return pytest.importorskip("torch_geometric")
 
 

@@ -91,7 +91,7 @@ def test_overlap_that_only_larger_sizes_have_is_refused():
     compiled = inferenceModel(lambda x: x[:, 1:].copy_(x[:, :-1]) + 0, Options(dynamic=True))
     compiled(randn(3, 2))
     with pytest.raises(TraceError, match="overlaps the tensor which it writes"):
-        compiled(randn(3, 4))
+        compiled(randn(3, 200))  # Longer than a kernel reads at once.
 
 
 def test_parts_that_do_not_meet_take_one_trace():
