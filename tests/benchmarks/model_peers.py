@@ -51,7 +51,7 @@ PEERS = {
     "compile-frozen": compile_frozen,
     "jit-frozen": jit_frozen,
     "onnxruntime": onnx_runtime,
-    "jit.trace": torch.jit.trace,
+    "jit.trace": lambda model, inputs: torch.jit.trace(model, inputs),
     "export": lambda model, inputs: torch.export.export(model, inputs).module(),
 }
 #: These only capture the model, so only their first results are of interest.

@@ -68,6 +68,8 @@ class Memory:
         self.blank: set[Value] = set()
         #: Whether a tensor that appears from nowhere is a kernel's own constant.
         self.inside_kernel = 0
+        #: How many views have been taken, with those that changed nothing at the traced sizes.
+        self.views = 0
         self.shadowed = False
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value, int]] = {}
         self._roots: dict[int, tuple[StorageWeakRef, Value, int]] = {}
@@ -112,6 +114,7 @@ class Memory:
         shape: Sequence[Any] | None = None,
     ) -> Value:
         """`shape` is needed where sizes vary. The program asks the view for a size that is None."""
+        self.views += 1
         parent = self.value_of(of)
         spec = TensorSpec.of(tensor)
         shift = address(tensor) - address(of)

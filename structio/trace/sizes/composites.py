@@ -63,6 +63,7 @@ def record(recorder: Composing, op: Operator, args: Args, kwargs: Kwargs) -> Any
     for tensor in given:
         memory.step_of(tensor)
     writes, start = [root.writes for root in roots], len(memory.tape.steps)
+    views = memory.views
     try:
         with sizes.symbols.paused():
             result = recorder.decompose(op, args, kwargs)
@@ -88,7 +89,8 @@ def record(recorder: Composing, op: Operator, args: Args, kwargs: Kwargs) -> Any
         sizes.fix((args, kwargs))
         return result
     memory.tape.retract(start)
-    if parts and trusted and all(map(_is_elementwise, parts)):
+    # A body that takes views may be elementwise by chance, as a sum over a size of 1 is.
+    if parts and trusted and views == memory.views and all(map(_is_elementwise, parts)):
         return _in_parts(recorder, op, args, kwargs)
     return recorder.compute(op, args, kwargs, opaque=reads_values)
 

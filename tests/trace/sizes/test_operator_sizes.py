@@ -46,7 +46,7 @@ def false_sizes(program, weights, inputs):
     return found
 
 
-def faults(variant, sample, draw):
+def faults(variant, sample, draw, start):
     traced = (sample.input, sample.args, sample.kwargs)
     constants = structio.flatten(traced)[1]
 
@@ -58,6 +58,9 @@ def faults(variant, sample, draw):
     table = {size: draw.choice([0, 1, 2, size, size + 1]) for size in range(200)}
     changes = [lambda n: n, lambda n: n + 2, lambda n: n + 2 * (n == 5), lambda n: table.get(n, n)]
     changes += [lambda n: draw.choice([1, n, n, n])]
+    if start != "given":  # At a size of 1, torch's own code takes short cuts.
+        ones = {size: 1 if start == "ones" else draw.choice([1, size]) for size in range(200)}
+        changes = [lambda n: ones.get(n, n), *changes[:2]]
     for number, size_for in enumerate(changes):
         tensors = tuple(structio.flatten(resized(traced, size_for))[0])
         try:
@@ -89,7 +92,8 @@ def faults(variant, sample, draw):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(8))
-def test_every_operator_matches_eager_at_other_sizes(part, monkeypatch):
+@pytest.mark.parametrize("start", ["given", "ones", "some ones"])
+def test_every_operator_matches_eager_at_other_sizes(start, part, monkeypatch):
     from torch.testing._internal import common_methods_invocations as database
 
     monkeypatch.setattr(database, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k))
@@ -103,7 +107,7 @@ def test_every_operator_matches_eager_at_other_sizes(part, monkeypatch):
             every = [s for s in info.sample_inputs("cpu", torch.float32) if _plain(s)]
             for variant in filter(None, (info.op, info.inplace_variant)):
                 for sample in draw.sample(every, min(len(every), 3)):
-                    problems = faults(variant, sample, draw)
+                    problems = faults(variant, sample, draw, start)
                     found += [f"{info.full_name} {sample.summary():.150} {p}" for p in problems][:1]
     print(*found, sep="\n")
     assert found == []
