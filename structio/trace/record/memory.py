@@ -68,8 +68,8 @@ class Memory:
         self.blank: set[Value] = set()
         #: Whether a tensor that appears from nowhere is a kernel's own constant.
         self.inside_kernel = 0
-        #: How many views have been taken, with those that changed nothing at the traced sizes.
-        self.views = 0
+        #: The operation of each view, even one that changed nothing at the traced sizes.
+        self.views: list[object] = []
         self.shadowed = False
         self._values: dict[int, tuple[weakref.ref[torch.Tensor], Value, int]] = {}
         self._roots: dict[int, tuple[StorageWeakRef, Value, int]] = {}
@@ -114,7 +114,7 @@ class Memory:
         shape: Sequence[Any] | None = None,
     ) -> Value:
         """`shape` is needed where sizes vary. The program asks the view for a size that is None."""
-        self.views += 1
+        self.views.append(how and how.op)
         parent = self.value_of(of)
         spec = TensorSpec.of(tensor)
         shift = address(tensor) - address(of)

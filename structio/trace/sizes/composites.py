@@ -63,14 +63,14 @@ def record(recorder: Composing, op: Operator, args: Args, kwargs: Kwargs) -> Any
     for tensor in given:
         memory.step_of(tensor)
     writes, start = [root.writes for root in roots], len(memory.tape.steps)
-    views = memory.views
+    earlier_views = len(memory.views)
     try:
         with sizes.symbols.paused():
             result = recorder.decompose(op, args, kwargs)
     except Exception:
         sizes.fix((args, kwargs))
         raise
-    parts = memory.tape.steps[start:]
+    parts, views = memory.tape.steps[start:], memory.views[earlier_views:]
     targets = {step.target for step in parts}
     reads_values = not targets.isdisjoint(CHECKS)
     if not varying and not reads_values:
@@ -83,14 +83,14 @@ def record(recorder: Composing, op: Operator, args: Args, kwargs: Kwargs) -> Any
         not tensors_in(result)
         or writes != [root.writes for root in roots]
         or not {*map(storage_id, given)}.isdisjoint(map(storage_id, tensors_in(result)))
-        or aten.squeeze.default in targets  # The rank would vary.
+        or aten.squeeze.default in views  # The rank would vary.
         or (_may_cast(parts, given) and caller_autocasts())  # A program runs without autocast.
     ):
         sizes.fix((args, kwargs))
         return result
     memory.tape.retract(start)
     # A body that takes views may be elementwise by chance, as a sum over a size of 1 is.
-    if parts and trusted and views == memory.views and all(map(_is_elementwise, parts)):
+    if parts and trusted and not views and all(map(_is_elementwise, parts)):
         return _in_parts(recorder, op, args, kwargs)
     return recorder.compute(op, args, kwargs, opaque=reads_values)
 

@@ -75,6 +75,7 @@ MODELS = {
     "suppressed": suppressed,
     "autocast": autocast_product,
     "einsum": lambda x: torch.einsum("...i,...i->...", x.sum((0, 1), keepdim=True), x),
+    "rank of a covariance": lambda x: x.new_ones(torch.cov(x, correction=0).dim()),
     "kron": lambda x: torch.kron(x, x),
     "contiguous": lambda x: x[:, :1].contiguous().add_(1),
     "to a layout": lambda x: x[:, :1].to(memory_format=torch.contiguous_format).add_(1),

@@ -86,8 +86,8 @@ def faults(variant, sample, draw, start):
             yield f"{shapes}: {error!r:.200}"
         if not number:
             program, weights, _ = compiled.program(*tensors)
-        elif len(program.inputs) == len(tensors) == 1 and tensors_in(expected):
-            yield from false_sizes(program, weights, tensors)
+        elif len(program.inputs) == len(tensors) == compiled.cache_info().traces == 1:
+            yield from false_sizes(program, weights, tensors) if tensors_in(expected) else ()
 
 
 @pytest.mark.slow
