@@ -26,7 +26,8 @@ from structio.state.weights import Weights
 from structio.torch_private.operators import Operator, schema_of
 
 #: The runtime has no kernel to sort with, and others order equal elements in their own way.
-_ORDERING = ("aten::topk", "aten::kthvalue", "aten::sort", "aten::argsort")
+_ORDERING: tuple[str, ...] = ("aten::topk", "aten::kthvalue", "aten::sort", "aten::argsort")
+_ORDERING += ("aten::max_pool2d_with_indices",)
 
 
 @dataclass(frozen=True, eq=False)

@@ -69,7 +69,9 @@ def _lower(
         module = f"{_XNNPACK}.partition.xnnpack_partitioner"
         partitioners = [import_extra(module, "executorch").XnnpackPartitioner()]
     xnnpack = any(type(each).__module__.startswith(_XNNPACK) for each in partitioners)
-    program, weights = with_conversions(*_prepared(alarmed.program, weights), xnnpack)
+    program, weights = _prepared(alarmed.program, weights)
+    mend(program, portable=not partitioners)
+    program, weights = with_conversions(program, weights, xnnpack)
     exported = to_exported_program(
         alarmed._replace(program=program), weights, [x.cpu() for x in examples]
     )
@@ -96,7 +98,6 @@ def _prepared(program: Program, weights: Sequence[Tensor]) -> tuple[Program, lis
     """Do once what depends on weights alone: a back end takes a layer only if those are stored."""
     program, folds = passes.split_weight_only(program)
     tensors = [x for fold in folds for x in fold.make(*(weights[i] for i in fold.indices))]
-    mend(program)
     return program, [x.cpu() for x in tensors]
 
 

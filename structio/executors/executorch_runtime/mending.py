@@ -1,6 +1,7 @@
 """Rewrite the operations that ExecuTorch, or XNNPACK within it, gets wrong or refuses."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -66,6 +67,21 @@ def _contiguous(node: fx.Node) -> None:
     node.replace_all_uses_with(copy, lambda user: user is not copy)
 
 
+def _pooled_nan(node: fx.Node) -> None:
+    """The portable max pool passes over a NaN, so a second pool finds the windows that have one."""
+    x, spec, editor = operand_of(node), spec_of(node), Editor(node.next)
+    if spec.dtype.is_floating_point:
+        pool: Any = node.target
+        keywords: Any = node.kwargs
+        lost = editor.call(aten.ne.Tensor, x, x, like=spec_of(x).dense()._replace(dtype=torch.bool))
+        met = editor.call(
+            pool, editor.cast(lost, spec.dtype), *node.args[1:], like=spec, **keywords
+        )
+        met = editor.call(aten.gt.Scalar, met, 0, like=spec._replace(dtype=torch.bool))
+        kept = editor.call(aten.masked_fill.Scalar, node, met, math.nan, like=spec)
+        node.replace_all_uses_with(kept, lambda user: user is not kept)
+
+
 def _replace(node: fx.Node, new: fx.Node) -> None:
     node.replace_all_uses_with(new)
     node.graph.erase_node(node)
@@ -79,7 +95,14 @@ _MENDS: dict[object, Callable[[fx.Node], None]] = {
 }
 
 
-def mend(program: Program) -> None:
+_MAX_POOLS = families("max_pool1d max_pool2d")
+
+
+def mend(program: Program, portable: bool) -> None:
+    """A program is `portable` if no back end takes any part of it."""
+    for node in program.operations:
+        if portable and node.target in _MAX_POOLS:
+            _pooled_nan(node)
     for node in program.operations:
         # The runtime's kernels want contiguous tensors, and no program depends on a layout.
         if node.kwargs.get("memory_format") is not None:
