@@ -1,5 +1,6 @@
 """`export`, and what it returns."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -14,6 +15,7 @@ from torch import Tensor
 from structio.archive.container import replacing, resolve
 from structio.errors import ArchiveError, DeviceError, Error, SignatureError
 from structio.executors.portable import to_exported_program, with_alarms
+from structio.executors.portable.torch_export import past_one
 from structio.exporting.boundary import Flattener, Rebuilder
 from structio.exporting.interface import Interface, interface_of
 from structio.exporting.masks import run_once
@@ -79,11 +81,15 @@ class Exported:
     @functools.cached_property
     def program(self) -> torch.export.ExportedProgram:
         """The program in ATen operations. It shares its weights' memory with the model."""
-        program, weights = self._interface.program, self._interface.weights
+        program, examples = self._interface.program, self._interface.examples
+        export = functools.partial(
+            to_exported_program, with_alarms(program), self._interface.weights, state=self._state
+        )
+        if larger := past_one(program, examples):
+            with contextlib.suppress(DeviceError):  # The program's checks may rule those sizes out.
+                return export(larger)
         try:
-            return to_exported_program(
-                with_alarms(program), weights, self._interface.examples, self._state
-            )
+            return export(examples)
         except DeviceError as error:
             raise ArchiveError(str(error)) from error.__cause__
 

@@ -13,7 +13,7 @@ from structio.errors import DeviceError, Error
 from structio.executors.portable.alarms import Alarmed, check_message
 from structio.executors.staging.modules import compiling
 from structio.ops.library import DECOMPOSITIONS
-from structio.program import origin_of, spec_of
+from structio.program import Program, origin_of, spec_of
 from structio.program.requirements import CHECK_THAT
 from structio.program.sizes import varies
 from structio.torch_private.dispatch import autocast_disabled
@@ -91,6 +91,21 @@ def to_exported_program(
         raise DeviceError(
             f"torch.export cannot hold{where or ' the program'}: {first_line(error)}"
         ) from error
+
+
+def past_one(program: Program, examples: Sequence[Tensor]) -> list[Tensor] | None:
+    """Return examples in which each size that varies is 2 or more, or None if these are such.
+
+    AOTInductor takes a size to be fixed if its example is 0 or 1, and does not check it afterwards.
+    """
+    larger = []
+    for node, x in zip(program.inputs, examples, strict=True):
+        for dim, size in enumerate(spec_of(node).shape):
+            if varies(size) and x.shape[dim] < 2:
+                shape = (*x.shape[:dim], 2, *x.shape[dim + 1 :])
+                x = x.expand(shape) if x.shape[dim] else x.new_zeros(shape)
+        larger.append(x)
+    return None if all(a is b for a, b in zip(larger, examples, strict=True)) else larger
 
 
 def first_line(error: BaseException) -> str:
