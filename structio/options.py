@@ -116,6 +116,8 @@ class Options:
     cache_max_bytes: int = 4 << 30
     #: "bfloat16", "float16", "int8" or an `Int8`.
     precision: str | Int8 | None = None
+    #: The submodules that `precision` leaves alone, by name.
+    keep_float: Sequence[str] = ()
     #: The sizes to which calls are padded.
     buckets: Sequence[Bucket] = ()
     #: This and the next four are PopTorch's, and are described at their setters below.
@@ -162,9 +164,8 @@ class Options:
             raise Error(f"assume_constant takes True or False, not {self.assume_constant!r}.")
         if not isinstance(self.namespace, str):
             raise Error(f"namespace takes the name of an optree namespace, not {self.namespace!r}.")
-        methods = self.methods
-        if not isinstance(methods, list | tuple) or not all(type(m) is str and m for m in methods):
-            raise Error(f"methods takes a list of names, as ['decode'], not {methods!r}.")
+        self.keep_float = _names("keep_float", self.keep_float, "lm_head")
+        methods = _names("methods", self.methods, "decode")
         self.methods = tuple(name for name in methods if name not in ("forward", "__call__"))
         if self.fallback not in (None, "eager"):
             raise Error(f"fallback takes 'eager' or None, not {self.fallback!r}.")
@@ -249,6 +250,12 @@ def read_only(options: Options) -> Options:
     for item in fields(options):
         object.__setattr__(fixed, item.name, getattr(copied, item.name))
     return fixed
+
+
+def _names(option: str, value: object, example: str) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple) or not all(type(name) is str and name for name in value):
+        raise Error(f"{option} takes a list of names, as [{example!r}], not {value!r}.")
+    return tuple(value)
 
 
 def _positive(name: str, value: object) -> int:

@@ -101,7 +101,7 @@ def _merged(saved: Options, given: Options | EditOptions | None) -> Options:
     if not isinstance(options.dynamic, bool):
         options.dynamic = declared_sizes(options.dynamic)
     default, options.methods = Options(), saved.methods
-    for name in (*SAVED_OPTIONS, "buckets", "precision", "namespace", "dynamic"):
+    for name in (*SAVED_OPTIONS, "buckets", "precision", "keep_float", "namespace", "dynamic"):
         stored, wanted = getattr(saved, name), getattr(options, name)
         if wanted == getattr(default, name):
             setattr(options, name, stored)

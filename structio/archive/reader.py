@@ -81,6 +81,7 @@ class _ManifestReader:
 
     def options(self) -> Options:
         saved = {name: self.manifest["options"][name] for name in (*SAVED_OPTIONS, "precision")}
+        saved["keep_float"] = self.manifest["options"].get("keep_float", ())
         saved["output_mode"] = OutputMode(saved["output_mode"])
         buckets = [Bucket(d, s, self.decoder.decode(pad)) for d, s, pad in self.manifest["buckets"]]
         saved["dynamic"] = _dynamic(self.manifest.get("dynamic", False))

@@ -83,7 +83,7 @@ class _ManifestWriter:
         named = dict(self._names)
         parts = {path: self._callee(callee) for path, callee in contents.parts.items()}
         paths = None if contents.paths is None else [*self._paths(contents.paths)]
-        names = (*SAVED_OPTIONS, "precision", "namespace")
+        names = (*SAVED_OPTIONS, "precision", "keep_float", "namespace")
         return {
             **main,
             "parts": parts,

@@ -1,4 +1,4 @@
-"""Apply `Options.precision` to a program and its weights.
+"""Apply `Options.precision` and `keep_float` to a program and its weights.
 
 Calls, `save`, `export`, `executor="auto"` and the `Tester` all get their programs from here.
 """
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from structio.lower.precision import with_precision
-from structio.options import Int8
+from structio.options import Int8, Options
 from structio.program import Program
 from structio.program.operators import is_view
 from structio.program.passes import Fold
@@ -41,7 +41,7 @@ class Lowering:
     def __init__(
         self,
         source: Program,
-        precision: str | Int8 | None,
+        options: Options,
         weight_limit: Callable[[], int],
         trace_sample: Callable[[int, object], tuple[Program, Sequence[Tensor], Sequence[Tensor]]],
     ) -> None:
@@ -50,7 +50,8 @@ class Lowering:
         `weight_limit` gives the largest magnitude of an int8 weight, and `trace_sample` traces the
         model on one of the samples, given its number.
         """
-        self.source, self._precision = source, precision
+        precision, kept = options.precision, options.keep_float
+        self.source, self._precision, self._kept = source, precision, kept
         self._weight_limit, self._trace_sample = weight_limit, trace_sample
         self._folds: list[Fold] | None = None
         #: Names this rewrite's result among the values that are derived from weights.
@@ -62,9 +63,10 @@ class Lowering:
         elif precision == "int8":
             from structio import quantize  # Only here, to keep it out of `import structio`.
 
-            self.program, self._folds = quantize.split_rounding(quantize.with_int8_rows(source))
+            rounding = quantize.with_int8_rows(source, kept)
+            self.program, self._folds = quantize.split_rounding(rounding)
         else:
-            self.program = with_precision(source, getattr(torch, precision))
+            self.program = with_precision(source, getattr(torch, precision), kept)
 
     @property
     def keeps_weights(self) -> bool:
@@ -91,7 +93,7 @@ class Lowering:
             # Signatures that use the same weights calibrate once.
             key = ("int8", *(quantize.identity_of(program) for program, _, _ in samples))
             calibration = weights.derive(
-                key, every, lambda *_: quantize.Calibration(samples), copy=False
+                key, every, lambda *_: quantize.Calibration(samples, self._kept), copy=False
             )
             form = quantize.WeightFormat(precision.per_channel, self._weight_limit())
             return Lowered(*quantize.convert(self.source, tensors, calibration, form))

@@ -1,5 +1,7 @@
 """Compute a float32 program's matrix products in sixteen bits."""
 
+from collections.abc import Collection
+
 import torch
 from torch import fx
 
@@ -8,6 +10,7 @@ from structio.program.operators import PRODUCTS, REARRANGING, overloads
 from structio.program.passes import simplify
 from structio.program.passes.editing import Editor, aten, is_pure, tensor_operands
 from structio.program.passes.exact import needed_exactly
+from structio.program.passes.kept import kept_nodes
 from structio.program.passes.redundancy import remove_dead_code
 from structio.program.passes.weight_only import weight_only_nodes
 
@@ -22,10 +25,10 @@ _MASKS: dict[object, slice] = {
 }
 
 
-def with_precision(program: Program, dtype: torch.dtype) -> Program:
-    """Return a program that multiplies in `dtype`, with the same weights, inputs and outputs."""
+def with_precision(program: Program, dtype: torch.dtype, keep: Collection[str]) -> Program:
+    """Return a program that multiplies in `dtype`, except in the submodules to `keep`."""
     program = simplify(program)
-    kept = weight_only_nodes(program) | needed_exactly(program)
+    kept = weight_only_nodes(program) | needed_exactly(program) | kept_nodes(program, keep)
     # For a float32 value, the same one in sixteen bits.
     low: dict[fx.Node, fx.Node] = {}
     computed_low: set[fx.Node] = set()

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -66,12 +66,14 @@ class _Observation(NamedTuple):
 class Calibration:
     """What each rewrite's tensors held while the model ran on the samples."""
 
-    def __init__(self, samples: Sequence[TracedCall]) -> None:
+    def __init__(self, samples: Sequence[TracedCall], keep: Collection[str] = ()) -> None:
+        #: The names of the submodules that stay in float.
+        self.keep = keep
         self._seen: dict[Hashable, list[_Observation]] = collections.defaultdict(list)
         selections: dict[Hashable, Selection] = {}
         for program, weights, inputs in progress.steps(samples, "calibrating"):
             if (identity := identity_of(program)) not in selections:
-                selections[identity] = select(program)
+                selections[identity] = select(program, keep)
             self._observe(selections[identity], [*weights, *inputs])
 
     def _observe(self, selection: Selection, tensors: Sequence[Tensor]) -> None:

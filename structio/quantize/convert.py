@@ -19,7 +19,7 @@ def convert(
     program: Program, weights: Sequence[Tensor], calibration: Calibration, form: WeightFormat
 ) -> tuple[Program, list[Tensor]]:
     """Return the int8 program and its weights, without the float ones that it no longer needs."""
-    selection = select(program)
+    selection = select(program, calibration.keep)
     program = selection.program
     diagnose(program, selection.groups, "Int8", "operation to quantize")
     conversion = Conversion(program, weights, *calibration.measure(selection), form)

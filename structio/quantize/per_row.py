@@ -6,7 +6,7 @@ told about outliers is told from the program's form: see `_quantize`.
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ from structio.program.passes.editing import (
     shape_of,
 )
 from structio.program.passes.exact import needed_exactly
+from structio.program.passes.kept import kept_nodes
 from structio.program.passes.layers import is_plain_linear
 from structio.program.passes.projections import merge_layers, siblings
 from structio.program.passes.weight_only import find_folds, weight_name, weight_only_nodes
@@ -53,15 +54,16 @@ _VOCABULARY = 16
 _LARGEST_BLOCK = 64
 
 
-def with_int8_rows(program: Program) -> Program:
-    """Return a program whose large linear layers run in int8, with the same weights and results."""
+def with_int8_rows(program: Program, keep: Collection[str] = ()) -> Program:
+    """Return a program whose large linear layers run in int8, outside the submodules to `keep`."""
     program = passes.apply_passes(program, _PASSES)
-    _merge_siblings(program)
+    _merge_siblings(program, keep)
     known = weight_only_nodes(program)
-    layers = [layer for layer in _layers(program, known) if _is_large([layer])]
-    # A program from an int8 file has no more to give, and an empty batch has no rows.
+    layers = [layer for layer in _layers(program, known, keep) if _is_large([layer])]
+    # A program from an int8 file has no more to give, an empty batch has no rows, and the user
+    # may have kept every layer of one part of the model.
     empty = any(0 in shape_of(x) for x in program.inputs)
-    if layers or not (empty or any(calls(program, {per_row.linear}))):
+    if layers or not (empty or keep or any(calls(program, {per_row.linear}))):
         diagnose(program, layers, 'precision="int8"', "linear layer with 65,536 weights or more")
     for node in layers:
         _quantize(node, known)
@@ -87,8 +89,8 @@ def split_rounding(program: Program) -> tuple[Program, list[Fold]]:
     return program, folds
 
 
-def _layers(program: Program, known: set[fx.Node]) -> list[fx.Node]:
-    excluded = known | needed_exactly(program)
+def _layers(program: Program, known: set[fx.Node], keep: Collection[str]) -> list[fx.Node]:
+    excluded = known | needed_exactly(program) | kept_nodes(program, keep)
     return [
         node
         for node in filter(is_plain_linear, calls(program, {aten.linear.default}))
@@ -105,12 +107,13 @@ def _is_large(layers: Sequence[fx.Node]) -> bool:
     return wide and outputs * inputs >= _FEWEST_WEIGHTS
 
 
-def _merge_siblings(program: Program) -> None:
+def _merge_siblings(program: Program, keep: Collection[str]) -> None:
     """Make one layer of those that read the same input, which is then rounded once."""
     known = weight_only_nodes(program)
-    wide = (x for x in _layers(program, known) if fixed(shape_of(x)[-1]) >= _FEWEST_CHANNELS)
-    for layers in filter(_is_large, siblings(wide, known)):
-        merge_layers(layers)
+    layers = _layers(program, known, keep)
+    wide = (x for x in layers if fixed(shape_of(x)[-1]) >= _FEWEST_CHANNELS)
+    for group in filter(_is_large, siblings(wide, known)):
+        merge_layers(group)
 
 
 class _Norm(NamedTuple):

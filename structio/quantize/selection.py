@@ -1,6 +1,7 @@
 """Decide which nodes of a program run in int8, and which tensors share a grid."""
 
 import operator
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torch import fx
@@ -8,6 +9,7 @@ from torch import fx
 from structio.program import Program, TensorSpec, passes
 from structio.program.passes.editing import connected_groups, operand_of
 from structio.program.passes.exact import needed_exactly
+from structio.program.passes.kept import kept_nodes
 from structio.program.passes.weight_only import weight_only_nodes
 from structio.quantize.builder import Rewrite, RuleKind
 from structio.quantize.rules import RULES, bounds_of
@@ -29,11 +31,12 @@ class Selection(NamedTuple):
     groups: dict[fx.Node, fx.Node]
 
 
-def select(program: Program) -> Selection:
-    """Select from a copy of `program`, in which batch norms are folded."""
+def select(program: Program, keep: Collection[str]) -> Selection:
+    """Select from a copy of `program`, in which batch norms are folded, outside `keep`."""
     program = passes.apply_passes(program, _PASSES)
     constants = weight_only_nodes(program)
-    rewrites = _worthwhile(program, _candidates(program, constants), constants)
+    excluded = constants | needed_exactly(program) | kept_nodes(program, keep)
+    rewrites = _worthwhile(program, _candidates(program, constants, excluded), constants)
     tensors = [x for node, rewrite in rewrites.items() for x in (*rewrite.operands, node)]
     moves = (rewrite for rewrite in rewrites.values() if rewrite.rule.kind is RuleKind.MOVE)
     moved = [(move.result, x) for move in moves for x in move.operands]
@@ -58,10 +61,11 @@ def _rewrite_of(node: fx.Node, constants: set[fx.Node]) -> Rewrite | None:
     return Rewrite(rule, node, tuple(operands), node) if all(map(_is_float, operands)) else None
 
 
-def _candidates(program: Program, constants: set[fx.Node]) -> dict[fx.Node, Rewrite]:
+def _candidates(
+    program: Program, constants: set[fx.Node], excluded: set[fx.Node]
+) -> dict[fx.Node, Rewrite]:
     """Find every operation that has an int8 form, with the clamp that it absorbs."""
     rewrites: dict[fx.Node, Rewrite] = {}
-    excluded = constants | needed_exactly(program)
     for node in filter(_is_float, program.operations):
         if node in excluded or (rewrite := _rewrite_of(node, constants)) is None:
             continue

@@ -37,10 +37,11 @@ class VariantBuilder:
         self.context = context
         self._executor, self._subject, self._counts = executor, subject, counts
         self._calibrates = isinstance(context.options.precision, Int8)
+        # Both of these tell apart programs that the fingerprint does not, by where they come from.
+        self._shares = not (self._calibrates or context.options.keep_float)
         #: The variants of all the wrapper's engines. Those with equal programs share an executable.
         self._peers: weakref.WeakSet[Variant]
-        # Calibration tells apart programs that the fingerprint does not: by their source lines.
-        shared = {} if self._calibrates else context.shared
+        shared = context.shared if self._shares else {}
         self._peers = shared.setdefault(VariantBuilder, weakref.WeakSet())
 
     def compile(self, variant: Variant) -> None:
@@ -118,7 +119,7 @@ class VariantBuilder:
         return verify_first_run(sample, type(self._executor).__name__, load, load_prefix)
 
     def _shared_executable(self, program: Program) -> Executable:
-        for peer in () if self._calibrates else self._peers:
+        for peer in self._peers if self._shares else ():
             other = peer.requirements.rest
             # A fingerprint takes time to compute, and most programs differ in their length.
             same_length = len(other.graph.nodes) == len(program.graph.nodes)
@@ -156,9 +157,8 @@ class VariantBuilder:
         return lowering.lower(weights)
 
     def _lowering(self, executor: Executor, program: Program) -> Lowering:
-        precision = self.context.options.precision
         weight_limit = functools.partial(trait, executor, "int8_weight_limit")
-        return Lowering(program, precision, weight_limit, self._trace_sample)
+        return Lowering(program, self.context.options, weight_limit, self._trace_sample)
 
     def _trace_sample(self, number: int, sample: object) -> Traced:
         try:

@@ -27,6 +27,7 @@ from structio.runtime.batching import Batching, check_steps
 from structio.runtime.buckets import bucketing
 from structio.runtime.call_hooks import Hooks, call_with_hooks
 from structio.runtime.engine import Engine, Validator
+from structio.runtime.keep_float import with_every_name
 from structio.runtime.methods.parts import Parts
 from structio.runtime.methods.redirects import unredirected
 from structio.runtime.methods.router import Router
@@ -48,6 +49,7 @@ class Pipeline:
     """All that a wrapper holds: the model's engine, the stages in front of it, and its parts."""
 
     def __init__(self, subject: Subject, options: Options) -> None:
+        options = with_every_name(options, subject)
         self.subject, self.options = subject, options
         self.hooks = Hooks()
         self.engine = engine = Engine(subject, options, _validators(options))

@@ -59,7 +59,7 @@ def _key(program: Program, context: Context) -> tuple[object, ...]:
     named = f"Int8({precision.per_channel})" if isinstance(precision, Int8) else precision
     libraries = str(torch.__version__), *map(_installed_at, ("structio", SHIPPED, "onnxscript"))
     machine = _processor(), os.cpu_count(), torch.get_num_threads()
-    return "auto", program, named, candidate_names(), libraries, machine
+    return "auto", program, named, context.options.keep_float, candidate_names(), libraries, machine
 
 
 def _installed_at(package: str) -> int | None:

@@ -10,6 +10,7 @@ import torch
 from structio.errors import Error, did_you_mean
 from structio.options import Int8
 from structio.runtime.engine import Engine
+from structio.runtime.keep_float import for_part
 from structio.runtime.subject import LiveModel, Stage
 from structio.torch_private.dynamo import not_compiled
 
@@ -83,7 +84,8 @@ class Parts:
                 part = self._held.get(path)
                 if part is None or part.callee != callee:
                     subject = self._stored.get(path) or LiveModel(callee, self._options)
-                    engine = Engine(subject, self._options, main=self._main)
+                    options = for_part(self._options, path, subject)
+                    engine = Engine(subject, options, main=self._main)
                     answer = self._add_stages(engine, engine.answer)
                     part = self._held[path] = _Compiled(callee, engine, answer)
         return part
