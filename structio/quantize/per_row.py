@@ -30,7 +30,12 @@ from structio.program.passes.exact import needed_exactly
 from structio.program.passes.kept import kept_nodes
 from structio.program.passes.layers import is_plain_linear
 from structio.program.passes.projections import merge_layers, siblings
-from structio.program.passes.weight_only import find_folds, weight_name, weight_only_nodes
+from structio.program.passes.weight_only import (
+    always_fold,
+    find_folds,
+    weight_name,
+    weight_only_nodes,
+)
 from structio.quantize.diagnostics import diagnose
 from structio.torch_private.bindings import CAST
 
@@ -178,6 +183,7 @@ def _quantize(node: fx.Node, known: set[fx.Node]) -> None:
     source = operand_of(node)
     norm, gated = _norm_before(source, known), _is_gated(source, known)
     x, weight, bias = _as_float32(edit, *arguments_of(node).values())
+    always_fold(weight)
     outputs, inputs = fixed_shape(weight)
     common = None
     vocabulary = outputs >= _VOCABULARY * inputs

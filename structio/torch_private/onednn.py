@@ -1,6 +1,5 @@
 """What the oneDNN inside torch can do here, and how a convolution is described to it."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,16 +24,6 @@ def is_available() -> bool:
         and torch.backends.mkldnn.enabled
         and vectors.startswith("AVX")
     )
-
-
-@functools.cache
-def multiplies_natively(dtype: torch.dtype) -> bool:
-    """Whether the processor has instructions for products of this sixteen-bit type."""
-    ops = _mkldnn
-    test = (
-        ops._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else ops._is_mkldnn_fp16_supported
-    )
-    return exists(test) and bool(test())
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -71,6 +60,10 @@ class Geometry(NamedTuple):
         return cls(each(padding), each(stride), each(dilation), groups, extras)
 
 
+#: A linear layer is a convolution with no sides, whose image is a matrix of rows.
+NO_SIDES = Geometry((), (), ())
+
+
 class Activation(NamedTuple):
     """An ATen operator's name, or "gelu_tanh", and the operator's arguments after the tensor."""
 
@@ -81,14 +74,23 @@ class Activation(NamedTuple):
 NO_ACTIVATION = Activation("none")
 
 
+class Dtypes(NamedTuple):
+    """A bias is always float32. An int8 weight has no bias, and a scale for each output instead."""
+
+    image: torch.dtype = torch.float32
+    weight: torch.dtype = torch.float32
+    result: torch.dtype = torch.float32
+
+
 class Problem(NamedTuple):
-    """A convolution in float32, by the shapes of its input and its weight."""
+    """A convolution, by the shapes of its input and its weight."""
 
     image: Shape
     weight: Shape
     geometry: Geometry
     biased: bool
     activation: Activation
+    dtypes: Dtypes = Dtypes()
 
     @property
     def result(self) -> Shape:

@@ -20,18 +20,24 @@ from structio.locks import cached_property
 from structio.torch_private.linked import linked_functions
 from structio.torch_private.onednn import (
     NO_ACTIVATION,
+    NO_SIDES,
     Activation,
+    Dtypes,
     Geometry,
     Problem,
+    Shape,
     channels_last,
 )
 
 #: The constants below are those of this major version.
 _VERSION = 3
-_CPU, _IN_ORDER, _FLOAT32, _ANY_LAYOUT, _INFERENCE, _DIRECT, _OWN_SCRATCH = 1, 1, 3, 1, 96, 1, 1
-_QUERY_NAME, _QUERY_WEIGHT, _QUERY_SCRATCH = 8, 131, 136
-_SOURCE, _RESULT, _WEIGHT, _BIAS, _SCRATCH = 1, 17, 33, 41, 80
-_OUT_OF_MEMORY, _DIRECT_TRANSPOSED = 1, 0xA
+_CPU, _IN_ORDER, _ANY_LAYOUT, _INFERENCE, _DIRECT, _OWN_SCRATCH = 1, 1, 1, 96, 1, 1
+_QUERY_NAME, _QUERY_SOURCE, _QUERY_WEIGHT, _QUERY_RESULT, _QUERY_SCRATCH = 8, 129, 131, 133, 136
+_SOURCE, _RESULT, _WEIGHT, _BIAS, _SCRATCH, _SCALES = 1, 17, 33, 41, 80, 4096
+_OUT_OF_MEMORY, _UNIMPLEMENTED, _DIRECT_TRANSPOSED = 1, 3, 0xA
+_DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3, torch.int8: 5, torch.uint8: 6}
+#: A matrix is packed in the layout that oneDNN prefers for this many rows.
+TYPICAL_ROWS = 128
 #: The older kernels take channels in blocks as wide as a vector of AVX2 or of AVX-512.
 _BLOCK = {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability())
 #: Each activation's number, and its parameters if it is given none.
@@ -54,6 +60,7 @@ _STATUS = """
     deconvolution_forward_primitive_desc_create memory_desc_equal primitive_desc_query
     post_ops_append_eltwise post_ops_create primitive_attr_create primitive_attr_set_post_ops
     primitive_attr_set_scratchpad_mode primitive_create reorder_primitive_desc_create stream_create
+    matmul_primitive_desc_create primitive_attr_set_scales_mask
 """
 _PROTOTYPES = {
     **dict.fromkeys(_STATUS.split(), ctypes.CFUNCTYPE(c_int)),
@@ -81,12 +88,16 @@ def is_available() -> bool:
         return False
     values = torch.arange(18, dtype=torch.float32, device="cpu").sin()
     x, weight, bias = values[:12].view(4, 3), values[12:].view(2, 3), values[:2]
-    problem = Problem((1, 3, 4, 1), (2, 3, 1, 1), Geometry(), True, Activation("tanh"))
+    problem = Problem((4, 3), (2, 3), NO_SIDES, True, Activation("tanh"))
     with contextlib.suppress(RuntimeError):
         kernel = Kernel(problem)
-        result = kernel(x, kernel.pack(weight.view(problem.weight)), bias)[0, :, :, 0].T
+        result = kernel(x, kernel.pack(weight), bias)
         return result.allclose(((x[:, None] * weight).sum(2) + bias).tanh(), atol=1e-4)
     return False
+
+
+class NoKernel(RuntimeError):
+    """oneDNN has no fast kernel for a problem on this processor."""
 
 
 def _call(name: str, *arguments: object) -> None:
@@ -95,7 +106,7 @@ def _call(name: str, *arguments: object) -> None:
 
 def _check(status: int, name: str) -> None:
     if status:
-        error = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
+        error = {_OUT_OF_MEMORY: MemoryError, _UNIMPLEMENTED: NoKernel}.get(status, RuntimeError)
         raise error(f"oneDNN's {name} failed with status {status}.")
 
 
@@ -124,14 +135,16 @@ def _sizes(values: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
     return (ctypes.c_int64 * 12)(*values)
 
 
-def _strided(shape: Sequence[int], strides: Sequence[int]) -> _Handle:
-    arguments = len(shape), _sizes(shape), _FLOAT32, _sizes(strides)
+def _strided(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype = torch.float32
+) -> _Handle:
+    arguments = len(shape), _sizes(shape), _DTYPES[dtype], _sizes(strides)
     return _Handle("memory_desc", *arguments, maker="memory_desc_create_with_strides")
 
 
-def _tagged(shape: Sequence[int], tag: str) -> _Handle:
+def _tagged(shape: Sequence[int], tag: str, dtype: torch.dtype) -> _Handle:
     maker, layout = ("tag", _ANY_LAYOUT) if tag == "any" else ("string_tag", tag.encode())
-    arguments = len(shape), _sizes(shape), _FLOAT32, layout
+    arguments = len(shape), _sizes(shape), _DTYPES[dtype], layout
     return _Handle("memory_desc", *arguments, maker=f"memory_desc_create_with_{maker}")
 
 
@@ -179,15 +192,24 @@ class _Primitive:
         self._idle.append(frame)
 
 
-def _query(description: _Handle, what: int) -> c_void_p:
+def _query(description: _Handle, what: int, index: int = 0) -> c_void_p:
     """The result lasts as long as `description` does."""
-    return c_void_p(_library()["primitive_desc_query_md"](description, what, 0))
+    return c_void_p(_library()["primitive_desc_query_md"](description, what, index))
+
+
+def _name(description: _Handle) -> str:
+    name = ctypes.c_char_p()
+    _call("primitive_desc_query", description, _QUERY_NAME, 0, ctypes.byref(name))
+    return (name.value or b"").decode()
 
 
 @functools.lru_cache(maxsize=64)
-def _attributes(activation: Activation) -> _Handle:
+def _attributes(activation: Activation, scaled_dim: int | None = None) -> _Handle:
+    """`scaled_dim` is the dimension of the weight along which it has scales, if it has any."""
     attributes = _Handle("primitive_attr")
     _call("primitive_attr_set_scratchpad_mode", attributes, _OWN_SCRATCH)
+    if scaled_dim is not None:
+        _call("primitive_attr_set_scales_mask", attributes, _WEIGHT, 1 << scaled_dim)
     if activation != NO_ACTIVATION:
         number, defaults = _ACTIVATIONS[activation.name]
         alpha, beta = (*(activation.scalars or defaults), 0, 0)[:2]
@@ -204,46 +226,99 @@ def _rearrange(source: Tensor, before: c_void_p, target: Tensor, after: c_void_p
     return target
 
 
-class Kernel:
-    """Solves one problem. Its code is generated when it is first called.
+def _image(shape: Shape, dtype: torch.dtype) -> _Handle:
+    return _strided(shape, channels_last(shape), dtype)
 
-    With `one_layout` it comes from an older family of kernels, which reads the same layout of the
-    weight for every shape, and is about a tenth slower.
+
+def _grouped(problem: Problem) -> Shape:
+    (outputs, *rest), groups = problem.weight, problem.geometry.groups
+    return (groups, outputs // groups, *rest) if groups > 1 else problem.weight
+
+
+def _convolution(problem: Problem, layout: str) -> _Handle:
+    image, weight, (padding, stride, dilation, _, extras), biased, activation, dtypes = problem
+    after = padding if extras is None else [*map(operator.sub, padding, extras)]
+    kind, method = (
+        ("convolution", _DIRECT) if extras is None else ("deconvolution", _DIRECT_TRANSPOSED)
+    )
+    return _Handle(
+        "primitive_desc",
+        *(_engine(), _INFERENCE, method),
+        _image(image, dtypes.image),
+        _tagged(_grouped(problem), layout, dtypes.weight),
+        _strided(weight[:1], [1]) if biased else None,
+        _image(problem.result, dtypes.result),
+        *map(_sizes, (stride, [step - 1 for step in dilation], padding, after)),
+        _attributes(activation, 0 if dtypes.weight == torch.int8 else None),
+        maker=f"{kind}_forward_primitive_desc_create",
+    )
+
+
+def _product(problem: Problem, rows: int, weight: c_void_p) -> _Handle:
+    (outputs, inputs), dtypes = problem.weight, problem.dtypes
+    return _Handle(
+        "primitive_desc",
+        *(_engine(), _image((rows, inputs), dtypes.image), weight),
+        _image((1, outputs), torch.float32) if problem.biased else None,
+        _image((rows, outputs), dtypes.result),
+        _attributes(problem.activation, 1 if dtypes.weight == torch.int8 else None),
+        maker="matmul_primitive_desc_create",
+    )
+
+
+def _packed_product(problem: Problem) -> _Handle | None:
+    """Return a matrix product that reads one layout of the weight for any number of rows.
+
+    Those whose names start with "brg" do. The others rearrange the weight on every call.
+    """
+    dtypes = problem.dtypes
+    # The products that widen a sixteen-bit weight give wrong results for long rows.
+    if dtypes.image == torch.float32 != dtypes.weight:
+        return None
+    typical = _product(problem, TYPICAL_ROWS, _tagged(problem.weight[::-1], "any", dtypes.weight))
+    if not _name(typical).startswith("brg"):
+        return None
+    product = _product(problem, problem.image[0], _query(typical, _QUERY_WEIGHT))
+    return product if _name(product).startswith("brg") else None
+
+
+def _describe(problem: Problem, one_layout: bool) -> tuple[_Handle, Shape | None]:
+    """Choose an implementation, and give the shape in which it takes the weight.
+
+    A linear layer runs as a matrix product, which takes the weight transposed and gives None for
+    its shape, or else as a 1x1 convolution.
+    """
+    if problem.geometry == NO_SIDES:
+        if product := _packed_product(problem):
+            return product, None
+        (rows, inputs), outputs = problem.image, problem.weight[0]
+        image, weight = (1, inputs, rows, 1), (outputs, inputs, 1, 1)
+        problem = problem._replace(image=image, weight=weight, geometry=Geometry())
+    _, stride, _, groups, extras = problem.geometry
+    if one_layout and _BLOCK and groups == 1 and extras is None and problem.dtypes == Dtypes():
+        # In oneDNN's notation, outputs (a) and inputs (b) are cut into blocks.
+        older = _convolution(problem, f"AB{'cde'[: len(stride)]}{_BLOCK}b{_BLOCK}a")
+        if _name(older).startswith("jit"):
+            return older, problem.weight
+    return _convolution(problem, "any"), _grouped(problem)
+
+
+class Kernel:
+    """Solves one problem, or raises `NoKernel`. Its code is generated when it is first called.
+
+    With `one_layout`, a convolution comes from an older family of kernels, which reads the same
+    layout of the weight for every shape, and is about a tenth slower.
     """
 
     def __init__(self, problem: Problem, one_layout: bool = False) -> None:
-        image, weight, (padding, stride, dilation, groups, extras), biased, activation = problem
-        self.problem, self._shape = problem, problem.result
+        self.problem, self._shape, self._dtype = problem, problem.result, problem.dtypes.result
         self._strides = channels_last(self._shape)
-        self._grouped = (groups, weight[0] // groups, *weight[1:]) if groups > 1 else weight
-        source, result = _strided(image, channels_last(image)), _strided(self._shape, self._strides)
-        bias = _strided(weight[:1], [1]) if biased else None
-        after = padding if extras is None else [*map(operator.sub, padding, extras)]
-        window = [*map(_sizes, (stride, [step - 1 for step in dilation], padding, after))]
-        kind, method = (
-            ("convolution", _DIRECT) if extras is None else ("deconvolution", _DIRECT_TRANSPOSED)
-        )
-        layouts = ["any"]
-        if one_layout and _BLOCK and groups == 1 and extras is None:
-            # In oneDNN's notation, outputs (a) and inputs (b) are cut into blocks.
-            layouts.insert(0, f"AB{'cde'[: len(stride)]}{_BLOCK}b{_BLOCK}a")
-        for tag in layouts:
-            operands = source, _tagged(self._grouped, tag), bias, result
-            self._description = _Handle(
-                "primitive_desc",
-                *(_engine(), _INFERENCE, method, *operands, *window, _attributes(activation)),
-                maker=f"{kind}_forward_primitive_desc_create",
-            )
-            name = ctypes.c_char_p()
-            _call("primitive_desc_query", self._description, _QUERY_NAME, 0, ctypes.byref(name))
-            #: The name of oneDNN's implementation. Those of the older family start with "jit".
-            self.name = (name.value or b"").decode()
-            if self.name.startswith("jit"):
-                break
+        self._description, self._weight_shape = _describe(problem, one_layout)
+        #: The name of oneDNN's implementation.
+        self.name = _name(self._description)
+        if self.name.startswith("ref") or self.name.endswith(":any"):
+            raise NoKernel("oneDNN has only its reference kernel, which is very slow.")
         self._weight = _query(self._description, _QUERY_WEIGHT)
-        self._roles = {_SOURCE: source, _WEIGHT: self._weight, _RESULT: result}
-        if bias is not None:
-            self._roles[_BIAS] = bias
 
     def has_layout_of(self, other: "Kernel") -> bool:
         """Whether this kernel can use a weight that the other has packed."""
@@ -251,32 +326,61 @@ class Kernel:
 
     @cached_property
     def _run(self) -> Callable[..., None]:
-        return _Primitive(self._description, self._roles).run
+        description, problem = self._description, self.problem
+        roles = {
+            _SOURCE: _query(description, _QUERY_SOURCE),
+            _WEIGHT: self._weight,
+            _RESULT: _query(description, _QUERY_RESULT),
+        }
+        if problem.biased:
+            roles[_BIAS] = _query(description, _QUERY_WEIGHT, 1)
+        elif problem.dtypes.weight == torch.int8:
+            roles[_SCALES | _WEIGHT] = _strided(problem.weight[:1], [1])
+        return _Primitive(description, roles).run
+
+    def _as_taken(self, weight: Tensor) -> Tensor:
+        return weight.T if self._weight_shape is None else weight.reshape(self._weight_shape)
 
     def pack(self, weight: Tensor) -> Tensor:
-        weight = weight.resolve_neg().reshape(self._grouped)
+        weight = self._as_taken(weight.resolve_neg())
+        shape = weight.shape
         order = sorted(range(weight.dim()), key=weight.stride().__getitem__, reverse=True)
         # A dense weight is read where it is. The strides of sizes of one could be anything.
-        weight = weight.permute(order).contiguous()
+        weight = weight.permute(order).contiguous().to(self.problem.dtypes.weight)
         dense = (math.prod(weight.shape[order.index(dim) + 1 :]) for dim in range(len(order)))
-        plain = _strided(self._grouped, list(dense))
+        plain = _strided(shape, list(dense), weight.dtype)
         size = _library()["memory_desc_get_size"](self._weight)
         packed = torch.empty(size, dtype=torch.uint8, device="cpu")
         return _rearrange(weight, plain, packed, self._weight)
 
     def unpack(self, packed: Tensor) -> Tensor:
-        weight = torch.empty(self._grouped, dtype=torch.float32, device="cpu")
-        plain = _strided(weight.shape, weight.stride())
-        return _rearrange(packed, self._weight, weight, plain).view(self.problem.weight)
+        weight = torch.empty(self.problem.weight, dtype=self.problem.dtypes.weight, device="cpu")
+        view = self._as_taken(weight)
+        _rearrange(packed, self._weight, view, _strided(view.shape, view.stride(), view.dtype))
+        return weight
 
-    def __call__(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, packed: Tensor, vector: Tensor | None) -> Tensor:
         """Read the image channels-last from where `x` starts, and give a channels-last result.
 
-        Nothing is checked: the bias must be contiguous, and neither may be a lazy negation.
+        `vector` is the bias or the scales. Nothing is checked: it must be contiguous, each tensor
+        must have the problem's dtype, and none may be a lazy negation.
         """
-        result = torch.empty_strided(self._shape, self._strides, dtype=torch.float32, device="cpu")
-        if bias is None:
+        result = torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device="cpu")
+        if vector is None:
             self._run(x, packed, result)
         else:
-            self._run(x, packed, result, bias)
+            self._run(x, packed, result, vector)
         return result
+
+
+@functools.cache
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether the processor has instructions for products of this sixteen-bit type.
+
+    torch's own test also passes where oneDNN emulates them, at a third of float32's speed.
+    """
+    shape, dtypes = (TYPICAL_ROWS, TYPICAL_ROWS), Dtypes(dtype, dtype, dtype)
+    with contextlib.suppress(NoKernel):
+        problem = Problem(shape, shape, NO_SIDES, False, NO_ACTIVATION, dtypes)
+        return is_available() and Kernel(problem).name.startswith("brg")
+    return False

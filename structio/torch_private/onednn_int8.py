@@ -46,6 +46,20 @@ class Convolution:
         return result
 
 
+class Linear:
+    """`linear(x, weight) * scale` in float32, for a matrix of any number of rows."""
+
+    def __init__(self, weight: Tensor, scale: Tensor) -> None:
+        packed = _onednn.qlinear_prepack(weight.contiguous(), None)
+        weight_zero = scale.new_zeros(len(scale), dtype=torch.int64)
+        result = 1.0, 0, torch.float32, "none", (), ""
+        self._arguments = 1.0, 0, packed, scale, weight_zero, None, *result
+
+    def __call__(self, x: Tensor) -> Tensor:
+        result: Tensor = _onednn.qlinear_pointwise.default(x, *self._arguments)
+        return result
+
+
 def int8_max_pool2d(x: Tensor, *window: object) -> Tensor:
     """Pool a uint8 image."""
     result: Tensor = torch.ops.quantized.max_pool2d.default(

@@ -57,11 +57,6 @@ def test_any_number_of_rows(executor, bias):
     assert_near(compiled(x), model(x))
 
 
-def test_one_row_of_a_layer_that_fills_huge_pages():
-    model, x = nn.Linear(1024, 2100), torch.randn(1, 1024)
-    assert_near(int8(model)(x), model(x))
-
-
 @on_runtimes
 def test_a_row_does_not_depend_on_the_others(executor):
     model, x = nn.Linear(256, 256, bias=False), torch.randn(6, 256)

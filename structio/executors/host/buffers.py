@@ -19,6 +19,7 @@ from structio.executors.host.kernels.operators import (
     with_strides,
     written_input,
 )
+from structio.executors.host.kernels.per_row import int8_linear_per_row
 from structio.program import CHECKS, Program, TensorSpec, is_number, spec_of, varies
 from structio.program.operators import DISJOINT_VIEWS, is_view
 from structio.program.passes.editing import (
@@ -215,7 +216,7 @@ class BufferPlanner:
             elif temporary and buffer not in taken and _covers(node, buffer):
                 taken.add(buffer)
                 # A packed layer's storage may have spare rows, which the caller must not see.
-                has_spare_rows = buffer.root.target is packed_linear
+                has_spare_rows = buffer.root.target in (packed_linear, int8_linear_per_row)
                 yield trimmed if has_spare_rows else torch.Tensor.contiguous, (node,), {}
             else:
                 yield torch.clone, (node,), {"memory_format": torch.contiguous_format}

@@ -24,6 +24,11 @@ def keep_live(program: Program, indices: Iterable[int]) -> None:
         weights[index].meta["live"] = True
 
 
+def always_fold(node: fx.Node) -> None:
+    """Have a weight-only step computed in advance however large it is, as its users shrink it."""
+    node.meta["folded"] = True
+
+
 def keep_finite(product: fx.Node) -> None:
     """Have `Fold.make` raise if this product of a weight and a scale makes a finite value infinite.
 
@@ -61,7 +66,8 @@ def weight_only_nodes(program: Program) -> set[fx.Node]:
             continue
         size = _nbytes(node)
         largest = max(map(known.__getitem__, sources), default=0)
-        if size <= max(ALWAYS_KEPT_BYTES, largest, sum(map(_nbytes, sources))):
+        limit = max(ALWAYS_KEPT_BYTES, largest, sum(map(_nbytes, sources)))
+        if size <= limit or "folded" in node.meta:
             known[node] = max(size, largest)
     return set(known)
 

@@ -112,7 +112,7 @@ def test_a_state_dict_that_is_kept_stops_the_packing_of_linear_layers_until_it_g
     assert sorted(packs) == [(2, 8, 1, 1), (8, 8, 3, 3)]
     del state
     agree(compiled, model, x)
-    assert packs[2:] == [(120, 1800, 1, 1)]
+    assert packs[2:] == [(120, 1800)]
 
 
 def test_work_on_weights_waits_for_the_check_that_guards_it():
@@ -142,7 +142,7 @@ def test_weights_from_pretrained_are_packed_and_followed(packs, tmp_path):
     earlier = model(ids).detach()
     compiled, _ = spied(model)
     torch.testing.assert_close(compiled(ids), earlier, rtol=1e-4, atol=1e-4)
-    assert packs == [(768, 256, 1, 1)]
+    assert packs == [(768, 256)]
     bert.encoder.layer[0].attention.self.value.weight.data.mul_(30)
     agree(compiled, model, ids)
     assert len(packs) == 2

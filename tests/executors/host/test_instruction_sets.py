@@ -19,7 +19,7 @@ HOST = "tests/executors/host"
 LEVELS = ["DEFAULT", "AVX2", "AVX512"]
 #: For each limit on oneDNN: torch's level, and the tests that it can make a difference to.
 LIMITS = {
-    "AVX512_CORE": ("AVX512", [f"{HOST}/kernels/test_int8.py"]),
+    "AVX512_CORE": ("AVX512", [f"{HOST}/kernels/test_int8.py", f"{HOST}/kernels/test_per_row.py"]),
     "AVX2": (
         "AVX2",
         [

@@ -1,13 +1,15 @@
 """Linear layers and convolutions on oneDNN, for inputs of any size.
 
 oneDNN generates a kernel for each shape of input, and chooses a layout of the weight for each
-kernel. Rearranging a weight into that layout is called packing. A linear layer runs as a 1x1
-convolution, whose kernel is the faster of the two. Where no kernel can be trusted, or oneDNN cannot
-be called directly, torch's own operator runs the layer.
+kernel. Rearranging a weight into that layout is called packing. Where no kernel can be trusted, or
+oneDNN cannot be called directly, torch's own operator runs the layer.
+
+A layer in sixteen bits keeps its weight in them, and takes its bias in float32.
 
 An activation is applied inside the kernel unless the `bound` on the result leaves room for NaN.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -16,12 +18,21 @@ from torch import Tensor
 from structio.executors.host.kernels.bounds import SAFE
 from structio.executors.host.kernels.one_row import row_product
 from structio.executors.host.kernels.operators import activate, allocates
-from structio.executors.host.kernels.validation import checked_kernel, convolve
+from structio.executors.host.kernels.validation import SIXTEEN_BITS, checked_kernel, convolve
 from structio.locks import cached_property, new_lock
 from structio.torch_private import onednn
-from structio.torch_private.onednn import NO_ACTIVATION, Activation, Geometry, Problem, Shape
-from structio.torch_private.onednn_direct import Kernel
+from structio.torch_private.onednn import (
+    NO_ACTIVATION,
+    NO_SIDES,
+    Activation,
+    Dtypes,
+    Geometry,
+    Problem,
+    Shape,
+)
+from structio.torch_private.onednn_direct import TYPICAL_ROWS, Kernel, multiplies_natively
 
+FLOATS = torch.float32, *SIXTEEN_BITS
 #: A matrix product earns back the cost of a call to oneDNN from this many multiplications.
 _SMALLEST_PRODUCT = 1_000_000
 #: Where rows vary and no activation is fused, it must also earn back generating the kernels.
@@ -30,8 +41,8 @@ _SMALLEST_VARYING_PRODUCT = 32_000_000
 _LARGE_MATRIX = 150_000
 #: From this many rows, torch's own product beats oneDNN's on weights that are not packed.
 _MOST_UNPACKED_ROWS = 256
-#: Where the rows vary, the weight is packed for this many.
-_TYPICAL_ROWS = 128
+#: With fewer rows, reading a sixteen-bit weight takes the time, and widening it would double that.
+FEWEST_WIDENED_ROWS = 4
 #: Up to this many rows, a kernel for each count saves more than it costs to generate.
 _MOST_EXACT_ROWS = 64
 #: How many larger counts of rows are tried before a weight is packed in a second layout.
@@ -39,6 +50,11 @@ _MOST_TRIES = 4
 #: Where sizes vary, a convolution's weight from this size is not worth keeping in several layouts.
 _ONE_LAYOUT_BYTES = 1 << 20
 
+#: By the dtype of the weight.
+_DTYPES = {
+    **{dtype: Dtypes(dtype, dtype, dtype) for dtype in FLOATS},
+    torch.int8: Dtypes(torch.uint8, torch.int8, torch.float32),
+}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 #: A kernel, and the weight as it is packed for it. None leaves the layer to torch.
 _Choice = tuple[Kernel, Tensor] | None
@@ -70,7 +86,7 @@ class PackedWeight:
         self, parts: Sequence[Tensor], geometry: Geometry, *, keep: bool, one_layout: bool
     ) -> None:
         self._parts, self.geometry, self._keep, self._one_layout = parts, geometry, keep, one_layout
-        self.shape = sum(map(len, parts)), *parts[0].shape[1:]
+        self.shape, self.dtype = (sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype
         #: The packed copies, each with the kernel that packed it.
         self.copies: list[tuple[Kernel, Tensor]] = []
         self._lock = new_lock()
@@ -79,12 +95,13 @@ class PackedWeight:
         with self._lock:
             if not self._parts:
                 kernel, packed = self.copies[0]
-                return kernel.unpack(packed)
+                return kernel.unpack(packed).to(self.dtype)
             return torch.cat(list(self._parts)) if len(self._parts) > 1 else self._parts[0]
 
     def _choose(self, image: Shape, biased: bool, activation: Activation, pack: bool) -> _Choice:
         """Find the kernel for an image. Unless it may `pack`, it must read a copy that exists."""
-        problem = Problem(tuple(image), self.shape, self.geometry, biased, Activation(*activation))
+        dtypes, fused = _DTYPES[self.dtype], Activation(*activation)
+        problem = Problem(tuple(image), self.shape, self.geometry, biased, fused, dtypes)
         kernel = checked_kernel(problem, self._one_layout, torch.get_num_threads())
         if kernel is None:
             return None
@@ -106,16 +123,17 @@ class LinearWeight(PackedWeight):
     def __init__(self, parts: Sequence[Tensor], stored: bool) -> None:
         self.outputs, self.inputs = sum(map(len, parts)), parts[0].size(1)
         self.size = self.outputs * self.inputs
-        self.is_small = not is_large(1, self.size)
-        filters = [part[:, :, None, None] for part in parts]
-        super().__init__(filters, Geometry(), keep=stored or self.is_small, one_layout=False)
-        self.one_row = None if self.is_small else row_product(parts)
+        # In other dtypes, torch's products are no match for oneDNN's at any size.
+        is_float32 = parts[0].dtype == torch.float32
+        self.is_small = is_float32 and not is_large(1, self.size)
+        super().__init__(parts, NO_SIDES, keep=stored or self.is_small, one_layout=False)
+        self.one_row = row_product(parts) if is_float32 and not self.is_small else None
         self._choices: dict[tuple[object, ...], _Choice] = {}
 
     @cached_property
     def matrix(self) -> Tensor:
         """The weight as torch's operators take it."""
-        return self.dense().flatten(1)
+        return self.dense()
 
     def for_rows(self, rows: int, varying: bool, biased: bool, activation: Activation) -> _Choice:
         """Return a kernel for at least this many rows."""
@@ -130,18 +148,22 @@ class LinearWeight(PackedWeight):
         return choice
 
     def _search(self, rows: int, varying: bool, biased: bool, activation: Activation) -> _Choice:
-        """Prefer a kernel for a few more rows to a second packed copy."""
+        """Prefer a kernel for a few more rows to a second packed copy.
+
+        One row is the exception, since a language model runs it for every token.
+        """
 
         def choose(count: int, pack: bool) -> _Choice:
-            return self._choose((1, self.inputs, count, 1), biased, activation, pack)
+            return self._choose((count, self.inputs), biased, activation, pack)
 
-        if not self.copies:
-            choose(_TYPICAL_ROWS if varying else rows, pack=True)
-        count = rows
-        for _ in range(_MOST_TRIES + 1):
-            if choice := choose(count, pack=False):
-                return choice
-            count = round_up_rows(count + 1)
+        if rows > 1:
+            if varying and not self.copies:
+                choose(TYPICAL_ROWS, pack=True)
+            count = rows
+            for _ in range(_MOST_TRIES + 1 if self.copies else 0):
+                if choice := choose(count, pack=False):
+                    return choice
+                count = round_up_rows(count + 1)
         return choose(rows, pack=True)
 
 
@@ -158,7 +180,7 @@ def packed_linear(
     *leading, inputs = x.shape
     if inputs != weight.inputs:
         raise RuntimeError(f"A layer of {weight.inputs} inputs was given {inputs}.")
-    rows, shape = x.numel() // inputs, (*leading, weight.outputs)
+    rows, shape = math.prod(leading), (*leading, weight.outputs)
     if rows == 1 and (one_row := weight.one_row):
         result = one_row(x.contiguous()).view(shape)
         return activate(result if bias is None else result.add_(bias), *activation)
@@ -171,10 +193,14 @@ def packed_linear(
     fused = activation if bound < SAFE else NO_ACTIVATION
     choice = weight.for_rows(rows, varying, bias is not None, fused)
     if choice is None:
-        return activate(torch.nn.functional.linear(x, weight.matrix, bias), *activation)
+        return unpacked_linear(x, weight.matrix, bias, activation)
     kernel, packed = choice
     problem = kernel.problem
-    result = kernel(_with_room(x, rows, problem.image[2]), packed, bias).resize_(shape)
+    if widens := problem.dtypes.image != weight.dtype:
+        x = x.float()
+    result = kernel(with_room(x, rows, problem.image[0]), packed, bias).resize_(shape)
+    if widens:
+        result = result.to(weight.dtype)
     return result if problem.activation == activation else activate(result, *activation)
 
 
@@ -184,17 +210,21 @@ def unpacked_linear(
 ) -> Tensor:
     """Run a linear layer on a weight as it is stored, which may differ on every call."""
     outputs, inputs = weight.shape
-    rows = x.numel() // inputs if x.size(-1) == inputs else 0
-    if rows == 1:
+    rows, dtype = x.numel() // inputs if x.size(-1) == inputs else 0, x.dtype
+    if dtype != torch.float32:
+        if rows >= FEWEST_WIDENED_ROWS and not multiplies_natively(dtype):
+            return unpacked_linear(x.float(), weight.float(), bias, activation).to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+    elif rows == 1:
         result = row_product([weight])(x.contiguous()).view(*x.shape[:-1], outputs)
         return activate(result if bias is None else result.add_(bias), *activation)
-    if 0 < rows < _MOST_UNPACKED_ROWS and weight.is_contiguous():
+    elif 0 < rows < _MOST_UNPACKED_ROWS and weight.is_contiguous():
         result = onednn.linear(x.reshape(rows, inputs), weight, bias)
         return activate(result.view(*x.shape[:-1], outputs), *activation)
     return activate(torch.nn.functional.linear(x, weight, bias), *activation)
 
 
-def _with_room(x: Tensor, rows: int, count: int) -> Tensor:
+def with_room(x: Tensor, rows: int, count: int) -> Tensor:
     """Return the rows in memory that holds `count` of them. What the others hold has no effect."""
     x = x.resolve_neg() if x.is_neg() else x
     if rows == count:
@@ -242,13 +272,18 @@ def packed_convolution(
     fused = activation if bound < SAFE else NO_ACTIVATION
     choice = weight.for_image(shape, bias is not None, fused)
     if choice is None:
-        return activate(convolve(x, weight.dense(), bias, weight.geometry), *activation)
+        result = convolve(x.float(), weight.dense().float(), bias, weight.geometry)
+        return activate(result.to(weight.dtype), *activation)
     kernel, packed = choice
     x = x.resolve_neg() if x.is_neg() else x
+    if widens := kernel.problem.dtypes.image != weight.dtype:
+        x = x.float()
     result = kernel(x.contiguous(memory_format=_CHANNELS_LAST[len(shape)]), packed, bias)
+    if widens:
+        result = result.to(weight.dtype)
     return result if kernel.problem.activation == activation else activate(result, *activation)
 
 
 def plain_bias(x: Tensor) -> Tensor:
-    """Return a bias whose memory holds just its values, in order, as oneDNN's kernels read it."""
-    return x.resolve_neg().contiguous()
+    """Return a bias as oneDNN's kernels read it: in float32, with just its values, in order."""
+    return x.resolve_neg().contiguous().float()

@@ -5,7 +5,9 @@ read other memory for an image with one column of results, or lose NaN in an act
 with its large sizes cut down stands for its kind, and is quick to compare with torch.
 """
 
+import contextlib
 import functools
+import itertools
 import math
 
 import torch
@@ -13,10 +15,18 @@ from torch import Tensor
 
 from structio.executors.host.kernels.operators import activate
 from structio.torch_private import onednn_direct
-from structio.torch_private.onednn import NO_ACTIVATION, Geometry, Problem, channels_last
-from structio.torch_private.onednn_direct import Kernel
+from structio.torch_private.onednn import (
+    NO_ACTIVATION,
+    NO_SIDES,
+    Dtypes,
+    Geometry,
+    Problem,
+    channels_last,
+)
+from structio.torch_private.onednn_direct import Kernel, NoKernel
 from structio.verify import largest_error
 
+SIXTEEN_BITS = torch.bfloat16, torch.float16
 #: oneDNN's own cache holds as many.
 _MOST_KERNELS = 1024
 #: Counts of channels up to the width of a vector each have their own kind.
@@ -29,18 +39,46 @@ _verdicts: dict[tuple[Problem, str, bool, int], bool] = {}
 
 @functools.lru_cache(maxsize=_MOST_KERNELS)
 def checked_kernel(problem: Problem, one_layout: bool, threads: int) -> Kernel | None:
-    """Return a kernel that is right, if there is one. Its own `problem` may lack the activation."""
+    """Return a kernel that is right, if there is one.
+
+    Its own `problem` may lack the activation, and may have float32 in place of sixteen bits.
+    """
     if has_padding_only_window(miniature(problem)) or not onednn_direct.is_available():
         return None
-    for candidate in dict.fromkeys((problem, problem._replace(activation=NO_ACTIVATION))):
-        kernel, small = Kernel(candidate, one_layout), miniature(candidate)
-        kind = small, kernel.name, one_layout, threads
-        if kind not in _verdicts:
-            trial = Kernel(small, one_layout)
-            _verdicts[kind] = _is_right(trial if trial.name == kernel.name else kernel)
-        if _verdicts[kind]:
-            return kernel
+    activations = dict.fromkeys((problem.activation, NO_ACTIVATION))
+    for dtypes, activation in itertools.product(_ways_to_compute(problem), activations):
+        with contextlib.suppress(NoKernel):
+            kernel = Kernel(problem._replace(activation=activation, dtypes=dtypes), one_layout)
+            small = miniature(kernel.problem)
+            kind = small, kernel.name, one_layout, threads
+            if kind not in _verdicts:
+                _verdicts[kind] = _is_right(_stand_in(kernel, small, one_layout))
+            if _verdicts[kind]:
+                return kernel
     return None
+
+
+def _ways_to_compute(problem: Problem) -> list[Dtypes]:
+    """List the dtypes that a kernel may have, the best first.
+
+    Without instructions for sixteen bits, it computes in float32. A linear layer's time often
+    goes into reading its weight, which it then widens as it reads.
+    """
+    dtypes = problem.dtypes
+    if dtypes.weight not in SIXTEEN_BITS:
+        return [dtypes]
+    widened = (
+        [Dtypes(weight=dtypes.weight), Dtypes()] if problem.geometry == NO_SIDES else [Dtypes()]
+    )
+    return [dtypes, *widened] if onednn_direct.multiplies_natively(dtypes.weight) else widened
+
+
+def _stand_in(kernel: Kernel, small: Problem, one_layout: bool) -> Kernel:
+    """Return the same implementation for the small problem, or else the kernel itself."""
+    with contextlib.suppress(NoKernel):
+        if (trial := Kernel(small, one_layout)).name == kernel.name:
+            return trial
+    return kernel
 
 
 def has_padding_only_window(problem: Problem) -> bool:
@@ -70,7 +108,8 @@ def miniature(problem: Problem) -> Problem:
         return side if side <= least else least + (side - least) % stride
 
     groups = fewer(geometry.groups)
-    outputs, inputs = fewer(outputs // geometry.groups), fewer(inputs)
+    # A matrix product cuts long rows into blocks, and may be wrong only from the second.
+    outputs, inputs = fewer(outputs // geometry.groups), fewer(inputs) if sides else inputs
     short = map(shorter, sides, taps, geometry.stride, geometry.dilation)
     return problem._replace(
         image=(min(batch, 2), groups * inputs, *short),
@@ -88,18 +127,22 @@ def _is_right(kernel: Kernel) -> bool:
         return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
 
     weight = draw(*problem.weight) * (3 / math.prod(problem.weight[1:]) ** 0.5)
-    bias = draw(problem.weight[0]) if problem.biased else None
+    image, vector = draw(*problem.image), draw(problem.weight[0])
+    if is_int8 := problem.dtypes.weight == torch.int8:
+        # Two products of such values still add up in 16 bits, as they must without VNNI.
+        weight, image = draw(*problem.weight) * 64, image.abs() * 255
+    weight, bias = weight.to(problem.dtypes.weight), vector if problem.biased else None
     packed, count = kernel.pack(weight), math.prod(problem.image)
-    # A kernel that reads past either end of the image finds NaN.
-    memory = weight.new_full([3 * count], math.nan)
-    x = memory.as_strided(problem.image, channels_last(problem.image), count)
-    x.copy_(draw(*problem.image))
+    # A kernel that reads past either end of a float image finds NaN.
+    memory = image.new_full([3 * count], 255 if is_int8 else math.nan, dtype=problem.dtypes.image)
+    x = memory.as_strided(problem.image, channels_last(problem.image), count).copy_(image)
 
     def agrees() -> bool:
-        actual = kernel(x, packed, bias)
+        actual = kernel(x, packed, vector if is_int8 else bias)
         wide = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         expected = activate(convolve(*wide, problem.geometry).float(), *problem.activation)
-        return largest_error(actual, expected) < 1e-3
+        error = largest_error(actual.float(), expected * vector if is_int8 else expected)
+        return error < max(1e-3, torch.finfo(actual.dtype).eps)
 
     if not agrees():
         return False
@@ -113,6 +156,8 @@ def _is_right(kernel: Kernel) -> bool:
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     """Convolve as eager does with contiguous tensors, which keeps off the channels-last kernels."""
+    if geometry == NO_SIDES:
+        return torch.nn.functional.linear(x, weight, bias)
     padding, stride, dilation, groups, output_padding = geometry
     transposed = output_padding is not None
     weight = weight.transpose(0, 1) if transposed else weight

@@ -14,7 +14,6 @@ from structio.torch_private.bindings import LAZY_VIEWS
 _PASSES: tuple[passes.Pass, ...] = (
     passes.remove_dead_code,
     passes.detach_factories,
-    widen_products,
     pin_layouts,
     drop_copies,
     passes.collapse_views,
@@ -30,6 +29,7 @@ _PASSES: tuple[passes.Pass, ...] = (
     passes.split_large_batches,
     lower_recurrent,
     lower_layers,
+    widen_products,
     pin_convolutions,
     passes.remove_dead_code,
     lower_small_linear,

@@ -115,7 +115,7 @@ def _linear_per_row(edit: Editor, x: fx.Node, *layer: object) -> fx.Node | None:
     if not fbgemm.available():
         return None
     packed = edit.compute(RowLayer, *layer)
-    return edit.call(int8_linear_per_row, x, packed, like=spec_of(edit.node))
+    return edit.call(int8_linear_per_row, x, packed, varies(shape_of(x)), like=spec_of(edit.node))
 
 
 _LOWERINGS: dict[object, Callable[..., fx.Node | None]] = {

@@ -4,12 +4,13 @@ Convolutions give channels-last results, and the operations between them keep th
 `known` holds the nodes that depend on weights alone, which are computed once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import fx
 
 from structio.executors.host.kernels.layers import (
+    FLOATS,
     ConvolutionWeight,
     LinearWeight,
     is_large,
@@ -28,7 +29,6 @@ from structio.program.passes.editing import (
     arguments_of,
     aten,
     calls,
-    is_cpu_float32,
     operand_of,
     shape_of,
     tensor_operands,
@@ -59,7 +59,9 @@ def lower_layers(program: Program) -> None:
         if node in geometries or is_plain_linear(node)
         if node.args[0] not in known and _suits_onednn(node)
     )
-    bounds = bound_layers(program, layers, known)
+    # A bound rules out overflow only within the range of float32, which float16 lacks.
+    ranged = {node for node in layers if spec_of(node).dtype != torch.float16}
+    bounds = bound_layers(program, ranged, known)
     for node in layers:
         if node not in geometries:
             _lower_linear(node, known, bounds.get(node))
@@ -67,8 +69,11 @@ def lower_layers(program: Program) -> None:
             _lower_convolution(node, geometries[node], bounds.get(node))
 
 
-def _suits_onednn(node: fx.Node) -> bool:
-    return all(is_cpu_float32(x) and spec_of(x).numel != 0 for x in tensor_operands(node))
+def _suits_onednn(node: fx.Node, dtypes: Container[torch.dtype] = FLOATS) -> bool:
+    """Whether the operands are on the CPU, have elements, and share one of the `dtypes`."""
+    dtype, specs = spec_of(operand_of(node)).dtype, map(spec_of, tensor_operands(node))
+    suits = (s.dtype == dtype and s.device.type == "cpu" and s.numel != 0 for s in specs)
+    return dtype in dtypes and all(suits)
 
 
 def _lower_linear(node: fx.Node, known: set[fx.Node], bound: fx.Node | None) -> None:
@@ -104,7 +109,9 @@ def _is_stored(weight: fx.Node) -> bool:
 
 
 def _bias(edit: Editor, bias: fx.Node | None) -> fx.Node | None:
-    return None if bias is None else edit.call(plain_bias, bias)
+    if bias is None:
+        return None
+    return edit.call(plain_bias, bias, like=spec_of(bias)._replace(dtype=torch.float32))
 
 
 def _replace(edit: Editor, result: fx.Node, layer: fx.Node) -> None:
@@ -192,7 +199,7 @@ def lower_recurrent(program: Program) -> None:
     if not nodes or not onednn.is_available():
         return
     known = weight_only_nodes(program)
-    for node in filter(_suits_onednn, nodes):
+    for node in (node for node in nodes if _suits_onednn(node, [torch.float32])):
         x, state, parameters, *settings = arguments_of(node).values()
         biased, layers, dropout, training, bidirectional, _ = settings
         cells = 2 * layers if bidirectional else layers

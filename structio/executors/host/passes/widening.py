@@ -1,18 +1,18 @@
 """Multiply sixteen-bit tensors in float32 on processors that have no instructions for them.
 
-torch's own kernels for that case add up in float32 too, and are 5 to 25 times slower.
+torch's own kernels for that case add up in float32 too, and are 3 to 25 times slower. This is for
+the products that are left once the layers have been given to oneDNN.
 """
 
 import torch
 from torch import fx
 
+from structio.executors.host.kernels.layers import FEWEST_WIDENED_ROWS
+from structio.executors.host.kernels.validation import SIXTEEN_BITS
 from structio.program import Program, spec_of
 from structio.program.operators import MATRIX_PRODUCTS, PRODUCTS
 from structio.program.passes.editing import Editor, is_pure, is_tensor
-from structio.torch_private import onednn
-
-#: With fewer rows, reading the weights takes the time, and widening them would double it.
-_FEWEST_ROWS = 4
+from structio.torch_private import onednn, onednn_direct
 
 
 def widen_products(program: Program) -> None:
@@ -23,12 +23,12 @@ def widen_products(program: Program) -> None:
 
 def _is_emulated(node: fx.Node) -> bool:
     spec = spec_of(node)
-    if spec.dtype not in (torch.bfloat16, torch.float16) or spec.device.type != "cpu":
+    if spec.dtype not in SIXTEEN_BITS or spec.device.type != "cpu":
         return False
-    few_rows = not spec.shape or int(spec.numel) < _FEWEST_ROWS * int(spec.shape[-1])
+    few_rows = not spec.shape or int(spec.numel) < FEWEST_WIDENED_ROWS * int(spec.shape[-1])
     if few_rows and node.target in MATRIX_PRODUCTS:
         return False
-    return onednn.is_available() and not onednn.multiplies_natively(spec.dtype)
+    return onednn.is_available() and not onednn_direct.multiplies_natively(spec.dtype)
 
 
 def _widen(node: fx.Node) -> None:

@@ -1,5 +1,6 @@
 """Packed layers give what eager gives at every size, from one copy of their weights."""
 
+import copy
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -75,13 +76,88 @@ def test_a_matrix_that_only_meets_single_rows_is_never_packed():
 def test_rows_are_added_rather_than_a_second_layout(monkeypatch):
     class Choosy(onednn_direct.Kernel):
         def has_layout_of(self, other):
-            return (self.problem.image[2] % 8 == 0) == (other.problem.image[2] % 8 == 0)
+            return (self.problem.image[0] % 8 == 0) == (other.problem.image[0] % 8 == 0)
 
     monkeypatch.setattr(layers, "checked_kernel", lambda problem, *_: Choosy(problem))
     matrix = layers.LinearWeight([torch.randn(500, 400)], stored=False)
-    choices = [matrix.for_rows(rows, True, False, onednn.NO_ACTIVATION) for rows in (1, 8, 9, 20)]
-    assert [kernel.problem.image[2] for kernel, _ in choices] == [8, 8, 16, 24]
+    choices = [matrix.for_rows(rows, True, False, onednn.NO_ACTIVATION) for rows in (2, 8, 9, 20)]
+    assert [kernel.problem.image[0] for kernel, _ in choices] == [8, 8, 16, 24]
     assert len(matrix.copies) == 1
+
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def assert_close_to_exact(compiled, model, x):
+    """Eager's own sixteen-bit kernels are slow, and round more than ours."""
+    got, want = compiled(x), copy.deepcopy(model).float()(x.float())
+    tolerance = max(1e-4, 4 * torch.finfo(x.dtype).eps)
+    assert got.dtype == x.dtype
+    torch.testing.assert_close(got.float(), want, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("seed", range(6))
+def test_linear_layers_of_any_size_and_dtype(seed, dtype, either_route):
+    draw = random.Random(seed)
+    inputs = draw.choice([draw.randint(300, 2500), 64 * draw.randint(5, 40)])
+    layer = nn.Linear(inputs, draw.randint(200_000, 400_000) // inputs, bias=seed % 3 > 0)
+    model = nn.Sequential(layer, draw.choice(ACTIVATIONS)).to(dtype)
+    compiled, spy = spied(model, dynamic=True)
+    for rows in (5, 1, 0, 2, 37, 130):
+        x = torch.randn(rows, inputs, dtype=dtype)
+        assert_close_to_exact(compiled, model, x)
+        x[:1, 0] = math.nan
+        assert_close_to_exact(compiled, model, x)
+    assert count(spy.executable.program)["packed_linear"] == 1 and not spy.executable.program.exact
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("seed", range(8))
+def test_sixteen_bit_convolutions(seed, dtype, either_route):
+    draw = random.Random(seed)
+    width = draw.choice([3, 16, 40, 130])
+    model = nn.Sequential(
+        nn.Conv2d(width, width, 3, draw.randint(1, 2), 1, bias=seed % 2 > 0),
+        draw.choice(ACTIVATIONS),
+        nn.Conv2d(width, width, 3, padding=2, dilation=2, groups=width),
+        nn.ConvTranspose2d(width, 5, 2, 2),
+    ).to(dtype)
+    compiled, spy = spied(model, dynamic=True)
+    for side in (9, 1, 20):
+        assert_close_to_exact(compiled, model, torch.randn(2, width, side, 7, dtype=dtype))
+    assert count(spy.executable.program)["packed_convolution"] == 3
+
+
+def test_an_overflow_in_float16_is_not_lost_in_a_fused_clamp():
+    layers = nn.Conv2d(1, 64, 1), nn.ReLU(), nn.Conv2d(64, 256, 1), nn.ReLU()
+    model = nn.Sequential(*layers).half()
+    model[0].weight.data.fill_(4)
+    compiled, _ = spied(model, dynamic=True)
+    compiled(x := torch.randn(1, 1, 32, 32).half())
+    assert compiled(x.fill_(60_000)).isnan().all() and model(x).isnan().all()
+
+
+@needs_kernels
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.int8], ids=str)
+def test_a_weight_is_read_as_it_is_packed_by_a_fast_kernel_for_any_rows(dtype):
+    weight = layers.LinearWeight([torch.ones(384, 1536, dtype=dtype)], stored=False)
+    for rows in (*range(1, 70), 128, 500):
+        kernel, packed = weight.for_rows(rows, True, False, onednn.NO_ACTIVATION)
+        assert kernel.name.startswith(("brg", "jit"))
+        assert packed.nbytes < 1.1 * weight.size * dtype.itemsize
+        assert any(held is packed and kernel.has_layout_of(maker) for maker, held in weight.copies)
+    assert len(weight.copies) <= 2
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_sixteen_bit_weights_that_others_can_write(dtype):
+    model = nn.Linear(384, 600).to(dtype).share_memory()
+    compiled, spy = spied(model, dynamic=True)
+    for rows in (9, 1, 0, 300):
+        model.weight.data.neg_()
+        assert_close_to_exact(compiled, model, torch.randn(rows, 384, dtype=dtype))
+    assert count(spy.executable.program)["unpacked_linear"] == 1
 
 
 def test_rows_fall_into_few_classes_that_waste_little():

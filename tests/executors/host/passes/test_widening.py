@@ -4,14 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from structio.torch_private import onednn
+from structio.torch_private import onednn, onednn_direct
 from tests.executors.host.helpers import check
 from tests.program.passes.tracing import Fn, spied, trained
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sixteen_bit_models_agree_with_eager_when_widened(dtype, monkeypatch):
-    monkeypatch.setattr(onednn, "multiplies_natively", lambda dtype: False)
+    monkeypatch.setattr(onednn_direct, "multiplies_natively", lambda dtype: False)
     model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Linear(6, 5)).to(dtype)
     found = check(model, torch.randn(2, 4, 8, 8, dtype=dtype), tolerance=4 * torch.finfo(dtype).eps)
     assert bool(found["_to_copy"]) == onednn.is_available()
