@@ -8,7 +8,6 @@ and undoes what `undone_in_a_child` was told of.
 """
 
 import contextlib
-import ctypes
 import functools
 import gc
 import os
@@ -38,8 +37,6 @@ forks: dict[int, list[threading.RLock]] = {}
 _awaited_code: set[types.CodeType] = set()
 #: For each piece of work in progress, its thread and what undoes it.
 _undos: dict[object, tuple[int, Callable[[], object]]] = {}
-#: `omp_pause_soft`, which keeps OpenMP's settings.
-_PAUSE = 1
 
 
 def new_lock() -> threading.RLock:
@@ -87,17 +84,6 @@ def undone_in_a_child(undo: Callable[[], object]) -> Iterator[None]:
         _undos.pop(key, None)
 
 
-@functools.cache
-def end_openmp_threads_at_forks() -> None:
-    """From now on, have a thread end its OpenMP workers before it forks. They start again later.
-
-    With GNU OpenMP a child waits for ever for its parent's workers. A wrapper may have started
-    those for a model so small that eager would not have.
-    """
-    if os.name == "posix" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
-        os.register_at_fork(before=functools.partial(pause, _PAUSE))
-
-
 def _take_all() -> None:
     """Before a fork, wait for the calls in flight, and then take every lock."""
     # A child of `subprocess` never calls a wrapper. Nor does one that an executor starts while this
@@ -123,17 +109,21 @@ def _holds_a_lock() -> bool:
     return any(lock._is_owned() for lock in others)  # type: ignore[attr-defined]
 
 
-def _is_call_in_flight() -> bool:
+def thread_frames() -> dict[int, types.FrameType]:
+    """Return each thread's innermost frame."""
     collecting = gc.isenabled()
     try:
         gc.disable()  # In Python 3.11, a collection inside this call can deadlock.
-        stacks = sys._current_frames()
+        return sys._current_frames()
     finally:
         if collecting:
             gc.enable()
+
+
+def _is_call_in_flight() -> bool:
     return any(
         frame.f_code in _awaited_code
-        for thread, top in stacks.items()
+        for thread, top in thread_frames().items()
         if thread not in forks and top.f_code is not wait_for_fork.__code__
         for frame, _ in traceback.walk_stack(top)
     )

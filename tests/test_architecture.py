@@ -15,7 +15,7 @@ PACKAGE = Path(__file__).parent.parent / "structio"
 LAYERS = [
     {"locks"},
     {"dims", "errors", "options", "poptorch_names", "progress", "source", "torch_private"},
-    {"interrupts"},
+    {"interrupts", "openmp"},
     {"tree", "signature"},
     {"program"},
     {"state", "report"},

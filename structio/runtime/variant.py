@@ -13,7 +13,8 @@ from torch import fx
 from structio.errors import DeviceError, Error, TraceError
 from structio.executors.protocol import Executable, Run
 from structio.interrupts import interruptible, is_interrupt
-from structio.locks import end_openmp_threads_at_forks, new_lock
+from structio.locks import new_lock
+from structio.openmp import end_team_at_forks
 from structio.program import CheckFailed, Program, origin_of
 from structio.program.layout import overlaps
 from structio.program.requirements import fixes_number, split_requirements
@@ -149,7 +150,7 @@ class Variant:
     @interruptible
     def _bind(self, tensors: Sequence[torch.Tensor]) -> None:
         if torch.get_num_threads() > 1:
-            end_openmp_threads_at_forks()
+            end_team_at_forks()
         weights = Weights(tensors, self._store)
         # In this order, so that no thread finds new weights with the old run.
         with executor_work("load the weights"):

@@ -4,16 +4,33 @@ from structio.errors import Error
 from structio.executors.host.constants import Unfoldable, load_constants
 from structio.executors.host.cuda_graph import Graphs
 from structio.executors.host.heap import keep_heap_for, release_free_memory
-from structio.executors.host.kernels.int8 import weight_limit
+from structio.executors.host.kernels.int8 import int8_conv2d, int8_linear, weight_limit
+from structio.executors.host.kernels.layers import (
+    packed_convolution,
+    packed_linear,
+    unpacked_linear,
+)
+from structio.executors.host.kernels.per_row import int8_linear_per_row
 from structio.executors.host.plan import Constants, Plan
+from structio.executors.host.threads import on_any_thread
 from structio.executors.protocol import Context, Run
 from structio.executors.timing import Inputs, Timing
-from structio.program import Program, spec_of
+from structio.program import CHECKS, Program, TensorSpec, spec_of
+from structio.program.passes.editing import is_pure
 from structio.program.passes.tiling import in_parts, temporary_growth
 from structio.state.weights import Weights
 
 #: From this size of weights, tracing and packing leave holes in the heap that are worth closing.
 _LARGE_BYTES = 1 << 22
+#: The kernels that use all of torch's threads.
+_PARALLEL = {
+    packed_convolution,
+    packed_linear,
+    unpacked_linear,
+    int8_conv2d,
+    int8_linear,
+    int8_linear_per_row,
+}
 
 
 class Host:
@@ -66,6 +83,7 @@ class HostExecutable:
         keep_heap_for(plan.program)
         run = plan.bind(constants)
         run = in_parts(run, self._growth) if self._growth else run
+        run = on_any_thread(run) if _is_parallel_and_pure(plan.program) else run
         return self._graphs.wrap(run, plan.program, constants) if self._graphs else run
 
     def time_operations(self, weights: Weights, calls: Inputs) -> list[list[Timing]]:
@@ -83,3 +101,14 @@ class HostExecutable:
                 return plan, load_constants(plan.folds, weights)
             except Unfoldable as error:
                 live |= error.indices
+
+
+def _is_parallel_and_pure(program: Program) -> bool:
+    """Whether a program has layers that use all cores, and does the same on any thread."""
+    operations = program.operations
+    specs = (node.meta.get("spec") for node in program.graph.nodes)
+    return (
+        any(node.target in _PARALLEL for node in operations)
+        and all(is_pure(node) or node.target in CHECKS for node in operations)
+        and all(spec.device.type == "cpu" for spec in specs if isinstance(spec, TensorSpec))
+    )

@@ -1,0 +1,128 @@
+"""Keep runs from other threads as fast as those from the main thread.
+
+Once all of a process's OpenMP teams together outnumber the cores, GNU OpenMP puts its workers to
+sleep after each kernel, and waking them takes longer than a short kernel does. So other threads end
+their own teams and the main thread's, and hand their runs to *runners*. These are as many threads
+of ours as have room for a team each, and they exit when they are idle.
+
+A thread that is the only caller, and whose own code keeps starting a team, makes its runs itself.
+"""
+
+import functools
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+
+import torch
+from torch import Tensor
+
+from structio import openmp
+from structio.executors.protocol import Run
+from structio.locks import new_lock
+
+#: A shorter run does not earn back being handed over. A longer one loses little by sleeping
+#: workers, and would hold up the others.
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.0005, 0.05
+#: A thread makes its own runs once it has come with a team this many times in a row.
+_STREAK = 3
+#: A run that no runner has begun by then is made by its caller after all.
+_PATIENCE_SECONDS = 0.25
+_IDLE_SECONDS = 0.1
+
+_Outputs = Sequence[Tensor]
+_Job = tuple[futures.Future[_Outputs], Callable[[], _Outputs]]
+
+
+class _Runners:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = new_lock()
+        self._jobs = queue.SimpleQueue[_Job]()
+        #: How many runners there are, and how many callers wait for them.
+        self._count = self._waiting = 0
+        #: The latest caller, and how often in a row it has come with a team.
+        self._caller = self._streak = 0
+
+    def run(self, work: Callable[[], _Outputs]) -> _Outputs:
+        openmp.end_main_threads_team()
+        if (caller := threading.get_ident()) != self._caller:
+            self._caller, self._streak = caller, 0
+        if self._streak >= _STREAK:
+            return work()
+        self._streak = self._streak + 1 if openmp.end_team() else 0
+        in_callers_mode = torch.inference_mode(torch.is_inference_mode_enabled())(work)
+        future = futures.Future[_Outputs]()
+        try:
+            self._submit((future, in_callers_mode))
+            if not futures.wait([future], _PATIENCE_SECONDS).done and future.cancel():
+                return work()
+            return future.result()
+        finally:
+            del future  # Its exception would keep this frame, and so the inputs, in a cycle.
+            with self._lock:
+                self._waiting -= 1
+
+    def _submit(self, job: _Job) -> None:
+        with self._lock:
+            self._waiting += 1
+            room = max(1, len(os.sched_getaffinity(0)) // torch.get_num_threads())
+            if self._count < min(room, self._waiting):
+                threading.Thread(target=self._serve, name="structio runner", daemon=True).start()
+                self._count += 1
+            self._jobs.put(job)
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                _finish(*self._jobs.get(timeout=_IDLE_SECONDS))
+            except queue.Empty:
+                with self._lock:
+                    if self._jobs.empty():
+                        self._count -= 1
+                        return
+
+
+def _finish(future: futures.Future[_Outputs], work: Callable[[], _Outputs]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+            del future
+
+
+_runners = _Runners()
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_runners.reset)
+
+
+def on_any_thread(run: Run) -> Run:
+    """Wrap a run whose kernels are parallel, and which has no effects but on its inputs."""
+    if sys.platform != "linux" or not openmp.can_end_teams():
+        return run
+    seconds = 0.0
+
+    def timed(inputs: Sequence[Tensor]) -> _Outputs:
+        nonlocal seconds
+        start = time.perf_counter()
+        outputs = run(*inputs)
+        seconds = time.perf_counter() - start
+        return outputs
+
+    @functools.wraps(run)
+    def run_here_or_hand_over(*inputs: Tensor) -> _Outputs:
+        if (
+            _SHORTEST_SECONDS < seconds < _LONGEST_SECONDS
+            and threading.get_native_id() != os.getpid()
+            and torch.get_num_threads() > 1
+        ):
+            return _runners.run(functools.partial(timed, inputs))
+        return timed(inputs)
+
+    return run_here_or_hand_over

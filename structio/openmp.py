@@ -1,0 +1,86 @@
+"""End the workers that OpenMP keeps for a thread. They start again when it next needs them.
+
+Each thread that has run a parallel kernel keeps a *team* of workers until it exits, and only that
+thread can end them sooner.
+"""
+
+import ctypes
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+from structio.locks import thread_frames
+
+#: `omp_pause_soft`, which keeps OpenMP's settings.
+_PAUSE = 1
+#: No worker exits sooner than this.
+_WORKER_EXIT_SECONDS = 1e-5
+#: The main thread may start a team again at any time, so it is asked to end it this often.
+_REQUEST_SECONDS = 0.1
+#: Has an item from a request to the main thread until that thread has carried it out.
+_asked: set[None] = set()
+_next_request = 0.0
+
+
+@functools.cache
+def _pause() -> Any:
+    posix = os.name == "posix"
+    return getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if posix else None
+
+
+def can_end_teams() -> bool:
+    return _pause() is not None
+
+
+def end_team() -> bool:
+    """End this thread's team. Return whether it had one, which only the time taken can tell."""
+    pause, start = _pause(), time.perf_counter()
+    pause(_PAUSE)
+    return time.perf_counter() - start > _WORKER_EXIT_SECONDS
+
+
+@functools.cache
+def end_team_at_forks() -> None:
+    """From now on, have a thread end its team before it forks.
+
+    With GNU OpenMP a child waits for ever for its parent's workers. A wrapper may have started
+    those for a model so small that eager would not have.
+    """
+    if can_end_teams():
+        os.register_at_fork(before=functools.partial(_pause(), _PAUSE))
+
+
+def end_main_threads_team() -> None:
+    """Have the main thread end its team before it runs more Python. This is for Linux.
+
+    Only C functions run there, so no debugger, trace or interrupt meets code of ours.
+    """
+    global _next_request
+    if not _asked and (now := time.monotonic()) >= _next_request:
+        _next_request, python = now + _REQUEST_SECONDS, ctypes.pythonapi
+        _asked.add(None)
+        python.Py_AddPendingCall(_pause(), ctypes.c_void_p(_PAUSE))
+        if python.Py_AddPendingCall(python.PySet_Clear, ctypes.py_object(_asked)):
+            _asked.clear()  # The queue is full.
+    if _asked:
+        frame = thread_frames().get(threading.main_thread().ident or 0)
+        if frame is not None and frame.f_globals is vars(threading):
+            _wake_main_thread()
+
+
+def _wake_main_thread() -> None:
+    """Interrupt its wait for a lock. Python then makes the pending calls, and waits on.
+
+    The signal is one that is ignored by default. It gets a handler that does nothing, unless the
+    process has a use for it.
+    """
+    python, address = ctypes.pythonapi, ctypes.c_void_p
+    nothing = ctypes.cast(ctypes.CDLL(None).getpid, address)
+    handler_of = ctypes.PYFUNCTYPE(address, ctypes.c_int)(("PyOS_getsig", python))
+    if sys.platform == "linux" and handler_of(signal.SIGURG) in (None, nothing.value):
+        python.PyOS_setsig(signal.SIGURG.value, nothing)
+        os.kill(os.getpid(), signal.SIGURG)

@@ -1,0 +1,190 @@
+"""Runs from other threads share few OpenMP teams, and give what they give on the main thread."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import structio
+from structio import openmp
+from structio.executors.host import threads
+from tests.executors.host.helpers import needs_onednn
+
+pytestmark = [
+    needs_onednn,
+    pytest.mark.skipif(sys.platform != "linux" or not openmp.can_end_teams(), reason="for Linux"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _hand_every_run_over(monkeypatch):
+    monkeypatch.setattr(threads, "_SHORTEST_SECONDS", -1)
+    monkeypatch.setattr(threads, "_LONGEST_SECONDS", 60)
+    monkeypatch.setattr(threads, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(threads, "_runners", threads._Runners())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: len(os.sched_getaffinity(0)) + 1)
+
+
+def on_a_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+def runners():
+    return [thread for thread in threading.enumerate() if thread.name == "structio runner"]
+
+
+def where(*_):
+    return threading.current_thread().name
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(10, 400), nn.Linear(400, 400)
+
+    def forward(self, ids, total):
+        total += self.layer(self.table(ids))
+        return total.relu()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_each_of_many_callers_gets_its_own_result_or_error(mode):
+    model = Lookup()
+    compiled = structio.inferenceModel(model, structio.Options(dynamic=True))
+
+    def client(number):
+        with mode():
+            ids, total = torch.full([2 + number % 5], number % 11), torch.ones(2 + number % 5, 400)
+            if number % 11 == 10:
+                with pytest.raises(IndexError):
+                    compiled(ids, total)
+                return
+            expected = model(ids, written := total.clone())
+            result = compiled(ids, total)
+            torch.testing.assert_close((result, total), (expected, written), rtol=1e-4, atol=1e-4)
+            assert result.is_inference() == expected.is_inference()
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(client, range(66)))
+    assert runners()
+
+
+def test_other_threads_use_a_runner_which_exits_and_keeps_nothing():
+    run, x = threads.on_any_thread(where), torch.ones(1)
+    assert (run(x), on_a_thread(run, x)) == ("MainThread", "structio runner")
+    reference = weakref.ref(x)
+    del x
+    for thread in runners():
+        thread.join(30)
+    assert not runners() and reference() is None
+    assert on_a_thread(run) == "structio runner"
+
+
+def test_an_error_frees_its_inputs_without_a_collection():
+    def fail(x):
+        raise KeyError
+
+    def client():
+        reference = weakref.ref(x := torch.ones(1))
+        try:
+            threads.on_any_thread(fail)(x)
+        except KeyError:
+            del x
+        for thread in runners():
+            thread.join(30)
+        return reference()
+
+    gc.disable()
+    try:
+        assert on_a_thread(client) is None
+    finally:
+        gc.enable()
+
+
+def test_a_run_does_not_wait_long_behind_another(monkeypatch):
+    started, finish = threading.Event(), threading.Event()
+    slow = threads.on_any_thread(lambda: (started.set(), finish.wait(60)))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(slow)
+        started.wait(60)
+        monkeypatch.setattr(threads, "_PATIENCE_SECONDS", 0.01)
+        name = on_a_thread(threads.on_any_thread(where))
+        finish.set()
+    assert name != "structio runner"
+
+
+@pytest.mark.parametrize("has_team", [False, True])
+def test_a_lone_caller_with_a_team_of_its_own_keeps_it(has_team, monkeypatch):
+    monkeypatch.setattr(openmp, "end_team", lambda: has_team)
+    run = threads.on_any_thread(where)
+    names = on_a_thread(lambda: [run() for _ in range(6)])
+    assert names[0] == "structio runner" and (names[-1] == names[0]) != has_team
+
+
+def test_a_custom_operation_runs_on_the_callers_thread():
+    seen = []
+
+    @torch.library.custom_op("test_threads::note", mutates_args=())
+    def note(x: torch.Tensor) -> torch.Tensor:
+        seen.append(where())
+        return x.clone()
+
+    layer = nn.Linear(400, 400)
+    compiled = structio.inferenceModel(lambda x: note(layer(x)))
+    on_a_thread(lambda: [compiled(torch.ones(8, 400)) for _ in range(3)])
+    assert len(set(seen)) == 1 and "structio runner" not in seen
+
+
+def test_a_handler_of_the_users_gets_no_signal():
+    received = []
+    earlier = signal.signal(signal.SIGURG, lambda *_: received.append(1))
+    try:
+        on_a_thread(lambda: (time.sleep(0.15), openmp.end_main_threads_team()))
+    finally:
+        signal.signal(signal.SIGURG, earlier)
+    assert not received
+
+
+def test_a_main_thread_that_waits_ends_its_team_and_a_child_starts_afresh():
+    script = """
+        import os, threading, time, torch
+        from structio.executors.host import threads
+
+        def tasks():
+            return set(os.listdir("/proc/self/task"))
+
+        def client():
+            deadline = time.monotonic() + 30
+            while team & tasks() and time.monotonic() < deadline:
+                run()
+            left.extend(team & tasks())
+
+        def from_a_thread(target):
+            thread = threading.Thread(target=target)
+            thread.start()
+            thread.join()
+
+        torch.set_num_threads(2)
+        threads._SHORTEST_SECONDS, threads._PATIENCE_SECONDS, threads._IDLE_SECONDS = -1, 60, 60
+        before, left, run = tasks(), [], threads.on_any_thread(list)
+        torch.ones(1 << 20).sum()
+        team = tasks() - before
+        from_a_thread(lambda: (time.sleep(0.2), client()))
+        assert team and not left
+        if not os.fork():
+            from_a_thread(run)
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=50)
