@@ -14,6 +14,8 @@ from structio.program.passes.kept import kept_nodes
 from structio.program.passes.redundancy import remove_dead_code
 from structio.program.passes.weight_only import weight_only_nodes
 
+#: The key in `meta` of the operations and casts that are in sixteen bits only for speed.
+LOWERED = "lowered"
 #: `PRODUCTS` always run in sixteen bits. These operations lose nothing more by it, so they do
 #: too if all of their operands have been computed so. The rest, such as sums, norms and softmax,
 #: stays in float32.
@@ -44,8 +46,10 @@ def with_precision(program: Program, dtype: torch.dtype, keep: Collection[str]) 
             if _is_float32(x) and x not in low:
                 is_mask = x in node.args[_MASKS.get(node.target, slice(0))]
                 low[x] = edit.cast(_within_range(edit, x, dtype) if is_mask else x, dtype)
+                low[x].meta[LOWERED] = True
         result = edit.call_in(dtype, lambda x: low.get(x, x))
         restored = edit.cast(result, torch.float32)
+        result.meta[LOWERED] = restored.meta[LOWERED] = True
         node.replace_all_uses_with(restored)
         program.graph.erase_node(node)
         low[restored] = result

@@ -4,6 +4,7 @@ A row of such a table is its uint8 levels, followed by two float32 numbers: the 
 the value of level 0.
 """
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from structio.torch_private.bindings import boxed_binding
 
 #: The bytes after the levels of each row.
 TAIL = 8
+_TAIL_NUMBERS = ctypes.c_float * 2
 
 _quantized: Any = torch.ops.quantized
 
@@ -26,3 +28,17 @@ def available() -> bool:
 def row_rounder() -> Callable[[Tensor], Tensor]:
     """Return what rounds each row between its lowest and highest value. It passes over NaN."""
     return boxed_binding(_quantized.embedding_bag_byte_prepack.default)
+
+
+def steps_and_lows(table: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's two numbers, as columns that view the table."""
+    numbers = table.view(torch.float32)
+    rows, words = numbers.shape
+    column = (rows, 1), (words, 1)
+    return numbers.as_strided(*column, words - 2), numbers.as_strided(*column, words - 1)
+
+
+def last_step_and_low(table: Tensor) -> tuple[float, float]:
+    """Return the last row's two numbers, with no operation of torch's."""
+    step, low = _TAIL_NUMBERS.from_address(table.data_ptr() + table.numel() - TAIL)[:]
+    return step, low

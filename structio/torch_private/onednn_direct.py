@@ -9,6 +9,7 @@ import ctypes
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from ctypes import c_float, c_int, c_size_t, c_void_p
 from typing import Any
@@ -38,6 +39,7 @@ _OUT_OF_MEMORY, _UNIMPLEMENTED, _DIRECT_TRANSPOSED = 1, 3, 0xA
 _DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3, torch.int8: 5, torch.uint8: 6}
 #: A matrix is packed in the layout that oneDNN prefers for this many rows.
 TYPICAL_ROWS = 128
+_KEPT_SCRATCH_BYTES = 4096
 #: The older kernels take channels in blocks as wide as a vector of AVX2 or of AVX-512.
 _BLOCK = {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability())
 #: Each activation's number, and its parameters if it is given none.
@@ -152,8 +154,9 @@ class _ExecutionArgument(ctypes.Structure):
     _fields_ = ("role", c_int), ("memory", c_void_p)
 
 
-#: What one call needs: a memory object for each role, a stream, and the arguments with their count.
-_Frame = tuple[list[_Handle], _Handle, int, ctypes.Array[_ExecutionArgument]]
+#: What one call needs: a memory object for each role, the arguments of `primitive_execute`, and
+#: the scratch memory if that is small.
+_Frame = tuple[list[_Handle], tuple[object, ...], Tensor | None]
 
 
 class _Primitive:
@@ -174,21 +177,26 @@ class _Primitive:
         arguments = (_ExecutionArgument * len(memories))(
             *map(_ExecutionArgument, self._roles, memories)
         )
-        return memories, _Handle("stream", _engine(), _IN_ORDER), len(memories), arguments
+        scratch = None
+        if 0 < self._scratch_bytes <= _KEPT_SCRATCH_BYTES:
+            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device="cpu")
+            self._point(memories[-1], scratch.data_ptr())
+        stream = _Handle("stream", _engine(), _IN_ORDER)
+        return memories, (self._handle, stream, len(memories), arguments), scratch
 
     def run(self, *tensors: Tensor) -> None:
-        if self._scratch_bytes:
+        if self._scratch_bytes > _KEPT_SCRATCH_BYTES:
             tensors += (torch.empty(self._scratch_bytes, dtype=torch.uint8, device="cpu"),)
         try:
             frame = self._idle.pop()
         except IndexError:
             frame = self._frame()
-        memories, stream, count, arguments = frame
-        for memory, tensor in zip(memories, tensors, strict=True):
+        for memory, tensor in zip(frame[0], tensors, strict=False):
             if not (address := tensor.data_ptr()):
                 raise RuntimeError("A layer was given a tensor that has no memory.")
             self._point(memory, address)
-        _check(self._execute(self._handle, stream, count, arguments), "primitive_execute")
+        if status := self._execute(*frame[1]):
+            _check(status, "primitive_execute")
         self._idle.append(frame)
 
 
@@ -316,8 +324,9 @@ class Kernel:
         self._description, self._weight_shape = _describe(problem, one_layout)
         #: The name of oneDNN's implementation.
         self.name = _name(self._description)
-        if self.name.startswith("ref") or self.name.endswith(":any"):
-            raise NoKernel("oneDNN has only its reference kernel, which is very slow.")
+        # These are the reference kernels, and those that first copy each window of the image.
+        if re.search(r"\bref|\bgemm", self.name):
+            raise NoKernel(f"oneDNN has only a slow kernel, {self.name}.")
         self._weight = _query(self._description, _QUERY_WEIGHT)
 
     def has_layout_of(self, other: "Kernel") -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from structio.executors.host.kernels.bounds import SAFE
 from structio.executors.host.kernels.one_row import row_product
-from structio.executors.host.kernels.operators import activate, allocates
+from structio.executors.host.kernels.operators import CASTS, activate, allocates
 from structio.executors.host.kernels.validation import SIXTEEN_BITS, checked_kernel, convolve
 from structio.locks import cached_property, new_lock
 from structio.torch_private import onednn
@@ -37,6 +37,10 @@ FLOATS = torch.float32, *SIXTEEN_BITS
 _SMALLEST_PRODUCT = 1_000_000
 #: Where rows vary and no activation is fused, it must also earn back generating the kernels.
 _SMALLEST_VARYING_PRODUCT = 32_000_000
+#: torch's products are far slower in sixteen bits.
+_SMALLEST_16_BIT_PRODUCT = 20_000
+#: From this many weights, a single row reads them as fast where they are stored, with no copy.
+_HUGE_MATRIX = 1 << 21
 #: From this many weights, a call to oneDNN pays for any number of rows.
 _LARGE_MATRIX = 150_000
 #: From this many rows, torch's own product beats oneDNN's on weights that are not packed.
@@ -123,11 +127,17 @@ class LinearWeight(PackedWeight):
     def __init__(self, parts: Sequence[Tensor], stored: bool) -> None:
         self.outputs, self.inputs = sum(map(len, parts)), parts[0].size(1)
         self.size = self.outputs * self.inputs
-        # In other dtypes, torch's products are no match for oneDNN's at any size.
-        is_float32 = parts[0].dtype == torch.float32
-        self.is_small = is_float32 and not is_large(1, self.size)
-        super().__init__(parts, NO_SIDES, keep=stored or self.is_small, one_layout=False)
-        self.one_row = row_product(parts) if is_float32 and not self.is_small else None
+        is_float32, is_small = parts[0].dtype == torch.float32, not is_large(1, self.size)
+        super().__init__(parts, NO_SIDES, keep=stored or is_small, one_layout=False)
+        huge = is_float32 and self.size >= _HUGE_MATRIX
+        self.one_row = row_product(parts) if huge else None
+        #: torch multiplies an input with fewer values than this. The second limit is for rows that
+        #: vary, with no activation to fuse.
+        self.fewest_values = [0, 0]
+        if is_small:
+            products = _SMALLEST_PRODUCT, _SMALLEST_VARYING_PRODUCT
+            products = products if is_float32 else (_SMALLEST_16_BIT_PRODUCT,) * 2
+            self.fewest_values = [each // self.outputs for each in products]
         self._choices: dict[tuple[object, ...], _Choice] = {}
 
     @cached_property
@@ -177,6 +187,9 @@ def packed_linear(
     varying: bool,
 ) -> Tensor:
     """Run a linear layer. The result's storage may have room for a few more rows."""
+    if x.numel() < weight.fewest_values[varying and activation[0] == "none"]:
+        bias = bias if bias is None or weight.dtype is torch.float32 else CASTS[weight.dtype](bias)
+        return activate(torch.nn.functional.linear(x, weight.matrix, bias), *activation)
     *leading, inputs = x.shape
     if inputs != weight.inputs:
         raise RuntimeError(f"A layer of {weight.inputs} inputs was given {inputs}.")
@@ -184,10 +197,6 @@ def packed_linear(
     if rows == 1 and (one_row := weight.one_row):
         result = one_row(x.contiguous()).view(shape)
         return activate(result if bias is None else result.add_(bias), *activation)
-    if weight.is_small:
-        bare = varying and activation[0] == "none"
-        if rows * weight.size < (_SMALLEST_VARYING_PRODUCT if bare else _SMALLEST_PRODUCT):
-            return activate(torch.nn.functional.linear(x, weight.matrix, bias), *activation)
     if not rows:
         return x.new_empty(shape)
     fused = activation if bound < SAFE else NO_ACTIVATION
@@ -200,7 +209,7 @@ def packed_linear(
         x = x.float()
     result = kernel(with_room(x, rows, problem.image[0]), packed, bias).resize_(shape)
     if widens:
-        result = result.to(weight.dtype)
+        result = CASTS[weight.dtype](result)
     return result if problem.activation == activation else activate(result, *activation)
 
 
@@ -237,13 +246,21 @@ def with_room(x: Tensor, rows: int, count: int) -> Tensor:
 
 
 class ConvolutionWeight(PackedWeight):
-    """A convolution's weight. One along a single dimension runs on an image of one row."""
+    """A convolution's weight. One along a single dimension runs on one row or one column."""
 
     def __init__(self, weight: Tensor, geometry: Geometry, varying: bool) -> None:
         padding, stride, dilation, groups, extras = geometry
+        #: The side that such an image is given. oneDNN's kernels for groups take wide padding,
+        #: which dilation needs, only above and below.
+        self.added_dim = 3 if groups > 1 and dilation[0] > 1 else 2
         if weight.dim() == 3:
-            weight, extras = weight.unsqueeze(2), None if extras is None else (0, *extras)
-            geometry = Geometry((0, *padding), (1, *stride), (1, *dilation), groups, extras)
+
+            def with_side(sizes: Shape, added: int) -> Shape:
+                return (added, *sizes) if self.added_dim == 2 else (*sizes, added)
+
+            weight, extras = weight.unsqueeze(self.added_dim), extras and with_side(extras, 0)
+            window = with_side(padding, 0), with_side(stride, 1), with_side(dilation, 1)
+            geometry = Geometry(*window, groups, extras)
         if extras is not None:
             weight = weight.transpose(0, 1)
         one_layout = varying and weight.nbytes >= _ONE_LAYOUT_BYTES
@@ -268,7 +285,8 @@ def packed_convolution(
 ) -> Tensor:
     shape = x.shape
     if len(shape) == 3:
-        return packed_convolution(x.unsqueeze(2), weight, bias, activation, bound).squeeze(2)
+        dim = weight.added_dim
+        return packed_convolution(x.unsqueeze(dim), weight, bias, activation, bound).squeeze(dim)
     fused = activation if bound < SAFE else NO_ACTIVATION
     choice = weight.for_image(shape, bias is not None, fused)
     if choice is None:

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from structio.program import CHECKS, spec_of
 from structio.program.graph import dense_strides
 from structio.program.operators import is_view, may_alias, overloads
-from structio.program.passes.editing import aten, is_tensor
+from structio.program.passes.editing import aten, is_tensor, operand_of
 from structio.program.passes.views import SCATTERS
 from structio.program.sizes import PLAIN_FUNCTIONS
 from structio.torch_private import bindings
@@ -59,6 +59,9 @@ BOXED = bindings.CAST, *overloads("""
 ANY_LAYOUT = DIRECT.union(BOXED)
 
 _ARITHMETIC = overloads("add.Tensor sub.Tensor mul.Tensor div.Tensor")
+
+#: These methods take less than half the time of `aten._to_copy`, but do not copy in vain.
+CASTS = {torch.float32: Tensor.float, torch.bfloat16: Tensor.bfloat16, torch.float16: Tensor.half}
 
 #: Up to this many values, GELU is quicker without oneDNN.
 _FEW_VALUES = 1024
@@ -117,6 +120,10 @@ def call_for(node: fx.Node) -> KernelCall:
     target = PLAIN_FUNCTIONS.get(node.target, node.target)
     if target is aten.copy.default:
         return _filled, node.args, {}
+    if target is bindings.CAST and node.kwargs.keys() == {"dtype"}:
+        dtype = spec_of(node).dtype
+        if dtype in CASTS and dtype != spec_of(operand_of(node)).dtype:
+            return CASTS[dtype], node.args, {}
     if target in _ARITHMETIC and (call := _with_wrapped_number(node)):
         return call
     if not isinstance(target, Operator):

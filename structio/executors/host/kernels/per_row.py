@@ -16,7 +16,8 @@ from structio.torch_private.onednn import NO_ACTIVATION
 
 @functools.cache
 def _rotation(block: int) -> LinearWeight:
-    return LinearWeight([per_row.hadamard(block)], stored=True)
+    with torch.inference_mode(False):
+        return LinearWeight([per_row.hadamard(block)], stored=True)
 
 
 class RowLayer:
@@ -27,7 +28,7 @@ class RowLayer:
         # FBGEMM puts each row's step and offset after it. Those bytes get weights of zero.
         self.weight = LinearWeight([torch.constant_pad_nd(weight, [0, fbgemm.TAIL])], stored=False)
         self.scale, self.sums = scale.contiguous(), weight.sum(1) * scale
-        self.bias = None if bias is None else bias.clone()
+        self.bias = torch.zeros_like(scale) if bias is None else bias.clone()
         self.rotation = _rotation(block) if block > 1 else None
         self.round_rows = fbgemm.row_rounder()
 
@@ -46,23 +47,24 @@ def int8_linear_per_row(x: Tensor, layer: RowLayer, varying: bool) -> Tensor:
     if not (rows := math.prod(leading)):
         return x.new_empty(*leading, layer.outputs)
     if rotation := layer.rotation:
-        x = packed_linear(x.reshape(-1, rotation.inputs), rotation, None, NO_ACTIVATION, 0, False)
-    x = x.reshape(rows, inputs).contiguous()
+        blocks = x.reshape(-1, rotation.inputs)
+        x = packed_linear(blocks, rotation, None, NO_ACTIVATION, 0.0, varying)
+    x, shape = x.reshape(rows, inputs).contiguous(), (*leading, layer.outputs)
     levels = layer.round_rows(x)
     if choice := layer.weight.for_rows(rows, varying, False, NO_ACTIVATION):
         kernel, packed = choice
         count = kernel.problem.image[0]
-        total = kernel(with_room(levels, rows, count), packed, layer.scale)
-        total = total if count == rows else total[:rows]
+        if count == rows:
+            total = kernel(levels, packed, layer.scale)
+        else:
+            total = kernel(with_room(levels, rows, count), packed, layer.scale)[:rows]
     else:
         total = layer.by_torch(levels)
-    words = (inputs + fbgemm.TAIL) // 4
-    numbers, column = levels.view(torch.float32), ((rows, 1), (words, 1))
-    step = numbers.as_strided(*column, words - 2)
-    # Zero times a row's sum is NaN if any of its values is.
-    low = torch.add(numbers.as_strided(*column, words - 1), x.sum(1, True), alpha=0)
-    if layer.bias is None:
-        total.mul_(step)
-    else:
-        torch.addcmul(layer.bias, total, step, out=total)
-    return total.addcmul_(low, layer.sums).view(*leading, layer.outputs)
+    # A row is `levels * step + low`. Zero times its sum is NaN if any of its values is.
+    if rows == 1:
+        step, low = fbgemm.last_step_and_low(levels)
+        rest = torch.add(layer.bias, layer.sums, alpha=low + 0 * x.sum().item())
+        return torch.add(rest, total, alpha=step, out=total).view(shape)
+    steps, lows = fbgemm.steps_and_lows(levels)
+    torch.addcmul(layer.bias, total, steps, out=total)
+    return total.addcmul_(lows.add(x.sum(1, True), alpha=0), layer.sums).view(shape)

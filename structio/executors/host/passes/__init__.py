@@ -7,13 +7,14 @@ from structio.executors.host.passes.attention import fuse_attention
 from structio.executors.host.passes.int8 import lower_int8
 from structio.executors.host.passes.layers import lower_layers, lower_recurrent, lower_small_linear
 from structio.executors.host.passes.layouts import drop_copies, pin_convolutions, pin_layouts
-from structio.executors.host.passes.widening import widen_products
+from structio.executors.host.passes.widening import undo_needless_precision, widen_products
 from structio.program import Program, passes
 from structio.torch_private.bindings import LAZY_VIEWS
 
 _PASSES: tuple[passes.Pass, ...] = (
     passes.remove_dead_code,
     passes.detach_factories,
+    undo_needless_precision,
     pin_layouts,
     drop_copies,
     passes.collapse_views,

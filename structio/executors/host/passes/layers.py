@@ -79,7 +79,8 @@ def _suits_onednn(node: fx.Node, dtypes: Container[torch.dtype] = FLOATS) -> boo
 def _lower_linear(node: fx.Node, known: set[fx.Node], bound: fx.Node | None) -> None:
     x, weight, bias = arguments_of(node).values()
     rows, size = product(shape_of(x)[:-1]), spec_of(weight).numel
-    if weight in known and is_large(_MANY_ROWS if varies(rows) else rows, fixed(size)):
+    narrow = spec_of(node).dtype != torch.float32
+    if weight in known and (narrow or is_large(_MANY_ROWS if varies(rows) else rows, fixed(size))):
         last, activation, limit = epilogue_of(node, bound)
         edit, parts = Editor(last), _parts(weight)
         packed = edit.compute(LinearWeight, parts, all(map(_is_stored, parts)))

@@ -7,12 +7,16 @@ the products that are left once the layers have been given to oneDNN.
 import torch
 from torch import fx
 
-from structio.executors.host.kernels.layers import FEWEST_WIDENED_ROWS
+from structio.executors.host.kernels.layers import FEWEST_WIDENED_ROWS, is_large
 from structio.executors.host.kernels.validation import SIXTEEN_BITS
-from structio.program import Program, spec_of
+from structio.lower.precision import LOWERED
+from structio.program import Program, fixed, spec_of
 from structio.program.operators import MATRIX_PRODUCTS, PRODUCTS
-from structio.program.passes.editing import Editor, is_pure, is_tensor
+from structio.program.passes.editing import Editor, is_pure, is_tensor, tensor_operands
+from structio.program.passes.redundancy import remove_dead_code
+from structio.program.passes.weight_only import weight_only_nodes
 from structio.torch_private import onednn, onednn_direct
+from structio.torch_private.bindings import CAST
 
 
 def widen_products(program: Program) -> None:
@@ -38,3 +42,39 @@ def _widen(node: fx.Node) -> None:
         return edit.cast(x, torch.float32) if is_tensor(x) and spec_of(x).dtype == spec.dtype else x
 
     edit.replace(edit.cast(edit.call_in(torch.float32, wide), spec.dtype))
+
+
+def undo_needless_precision(program: Program) -> None:
+    """Where `Options.precision` would only add casts on this processor, compute in float32.
+
+    The weights stay rounded, so the results are those of that precision or closer to float32's.
+    """
+    lowered = [node for node in program.operations if LOWERED in node.meta]
+    known = weight_only_nodes(program) if lowered else set()
+    #: For a value in sixteen bits, the one in float32 that it was rounded from.
+    wide: dict[fx.Node, fx.Node] = {}
+    for node in lowered:
+        if node in known or spec_of(node).device.type != "cpu":
+            continue
+        edit, operands = Editor(node), tensor_operands(node)
+        if node.target is CAST:
+            if spec_of(node).dtype in SIXTEEN_BITS:
+                wide[node] = operands[0]
+            elif operands[0] in wide:
+                node.replace_all_uses_with(wide[operands[0]])
+        elif not _gains(node, known) if node.target in PRODUCTS else wide.keys() >= {*operands}:
+            narrow = (x for x in operands if spec_of(x).dtype in SIXTEEN_BITS)
+            given = {x: wide.get(x) or edit.cast(x, torch.float32) for x in narrow}
+            result = edit.call_in(torch.float32, lambda x: given.get(x, x))  # noqa: B023
+            wide[rounded := edit.cast(result, spec_of(node).dtype)] = result
+            node.replace_all_uses_with(rounded)
+    if wide:
+        remove_dead_code(program)
+
+
+def _gains(product: fx.Node, known: set[fx.Node]) -> bool:
+    """Whether sixteen bits halve the reading of a large weight, or speed up much arithmetic."""
+    if any(x in known and is_large(1, fixed(spec_of(x).numel)) for x in tensor_operands(product)):
+        return True
+    native = onednn_direct.multiplies_natively(spec_of(product).dtype)
+    return native and product.target not in MATRIX_PRODUCTS

@@ -65,8 +65,8 @@ def test_variants_share_one_matrix_whatever_their_traced_sizes():
     assert (compiled.cache_info().traces, len(held)) == (2, 1)
 
 
-def test_a_matrix_that_only_meets_single_rows_is_never_packed():
-    model = nn.Linear(500, 400)
+def test_a_huge_matrix_that_only_meets_single_rows_is_never_packed():
+    model = nn.Linear(500, 5000)
     compiled, spy = spied(model, dynamic=True)
     agree(compiled, model, torch.randn(1, 1, 500))
     assert not matrices(spy.run)[0].copies
@@ -238,6 +238,19 @@ def test_transposed_convolutions_take_any_size(seed, monkeypatch, either_route):
     for _ in range(6):
         sides = [draw.choice([1, 1, 2, 3, 9]) for _ in range(rank)]
         agree(compiled, model, torch.randn(draw.choice([0, 1, 1, 1, 3]), inputs, *sides))
+
+
+@needs_kernels
+@pytest.mark.parametrize("gap", [2, 16, 128])
+def test_a_dilated_depthwise_convolution_has_a_kernel(gap):
+    layer = nn.Conv1d(48, 48, 3, padding=gap, dilation=gap, groups=48)
+    weight = layers.ConvolutionWeight(
+        layer.weight.data, onednn.Geometry((gap,), (1,), (gap,), 48), True
+    )
+    for x in (torch.randn(2, 48, 300), torch.randn(1, 48, 5)):
+        got = layers.packed_convolution(x, weight, layer.bias.data, onednn.NO_ACTIVATION, 0.0)
+        torch.testing.assert_close(got, layer(x), rtol=1e-4, atol=1e-4)
+    assert weight.copies
 
 
 def test_convolutions_are_packed_where_sizes_vary():

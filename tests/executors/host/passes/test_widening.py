@@ -1,5 +1,7 @@
 """Sixteen-bit products give what eager gives."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -23,6 +25,21 @@ def test_precision_keeps_the_callers_dtypes(precision):
     model, x = nn.Sequential(*layers, nn.Linear(900, 300)).eval(), torch.randn(2, 8, 32, 32)
     check(model, x, tolerance=0.03, precision=precision)
     assert (spied(model, precision=precision)[0](x) - model(x)).abs().max() > 1e-4
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_small_layers_keep_only_their_weights_rounded(precision):
+    layers = nn.Linear(30, 96), nn.ReLU(), nn.Linear(96, 2000), nn.ReLU(), nn.Linear(2000, 7)
+    model, x = nn.Sequential(*layers), torch.randn(5, 30)
+    check(model, x, tolerance=0.03, precision=precision)
+    rounded = copy.deepcopy(model[:2]).to(getattr(torch, precision)).float()
+    torch.testing.assert_close(spied(model[:2], precision=precision)[0](x), rounded(x))
+
+
+def test_a_cast_that_the_model_writes_is_kept():
+    model = Fn(lambda m, x: m.layer(x).bfloat16().float(), layer=nn.Linear(8, 8))
+    result = spied(model, precision="bfloat16")[0](torch.randn(5, 8))
+    assert result.equal(result.bfloat16().float())
 
 
 @pytest.mark.parametrize("precision", [None, "bfloat16"])
