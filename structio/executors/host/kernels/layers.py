@@ -4,7 +4,8 @@ oneDNN generates a kernel for each shape of input, and chooses a layout of the w
 kernel. Rearranging a weight into that layout is called packing. Where no kernel can be trusted, or
 oneDNN cannot be called directly, torch's own operator runs the layer.
 
-A layer in sixteen bits keeps its weight in them, and takes its bias in float32.
+A layer in sixteen bits keeps its weight in them. It takes its bias in float32, unless it is a small
+linear layer, which torch often runs.
 
 An activation is applied inside the kernel unless the `bound` on the result leaves room for NaN.
 """
@@ -188,7 +189,6 @@ def packed_linear(
 ) -> Tensor:
     """Run a linear layer. The result's storage may have room for a few more rows."""
     if x.numel() < weight.fewest_values[varying and activation[0] == "none"]:
-        bias = bias if bias is None or weight.dtype is torch.float32 else CASTS[weight.dtype](bias)
         return activate(torch.nn.functional.linear(x, weight.matrix, bias), *activation)
     *leading, inputs = x.shape
     if inputs != weight.inputs:
@@ -200,6 +200,8 @@ def packed_linear(
     if not rows:
         return x.new_empty(shape)
     fused = activation if bound < SAFE else NO_ACTIVATION
+    if bias is not None and bias.dtype is not torch.float32:
+        bias = bias.float()
     choice = weight.for_rows(rows, varying, bias is not None, fused)
     if choice is None:
         return unpacked_linear(x, weight.matrix, bias, activation)
@@ -303,5 +305,5 @@ def packed_convolution(
 
 
 def plain_bias(x: Tensor) -> Tensor:
-    """Return a bias as oneDNN's kernels read it: in float32, with just its values, in order."""
-    return x.resolve_neg().contiguous().float()
+    """Return a bias whose memory holds just its values, in order, as oneDNN's kernels read it."""
+    return x.resolve_neg().contiguous()

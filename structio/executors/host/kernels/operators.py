@@ -51,7 +51,7 @@ DIRECT = (
 BOXED = bindings.CAST, *overloads("""
     batch_norm constant_pad_nd conv1d.padding conv2d.padding conv3d.padding conv_transpose1d
     conv_transpose2d.input conv_transpose3d.input copy index.Tensor index_put native_layer_norm pad
-    gru.input lstm.input
+    gru.input lstm.input prelu
     select_scatter slice.Tensor slice_scatter squeeze squeeze.dims upsample_bicubic2d.vec
     upsample_bilinear2d.vec upsample_nearest2d.vec
 """)  # fmt: skip

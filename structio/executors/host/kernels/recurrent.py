@@ -14,8 +14,8 @@ from structio.executors.host.kernels.layers import LinearWeight, packed_linear, 
 from structio.executors.host.kernels.operators import allocates
 from structio.torch_private.onednn import NO_ACTIVATION
 
-#: torch's LSTM is the faster from this many steps, and one more for each so many weights.
-_MOST_STEPS, _WEIGHTS_A_STEP = 4, 30_000
+#: torch's LSTM may be the faster after this many steps, and one more for each so many weights.
+_MOST_STEPS, _WEIGHTS_A_STEP = 2, 60_000
 
 _State = Sequence[Tensor]
 

@@ -84,7 +84,8 @@ def _lower_linear(node: fx.Node, known: set[fx.Node], bound: fx.Node | None) -> 
         last, activation, limit = epilogue_of(node, bound)
         edit, parts = Editor(last), _parts(weight)
         packed = edit.compute(LinearWeight, parts, all(map(_is_stored, parts)))
-        arguments = packed, _bias(edit, bias), activation, limit, varies(rows)
+        bias = _bias(edit, bias, widen=is_large(1, fixed(size)))
+        arguments = packed, bias, activation, limit, varies(rows)
         _replace(edit, edit.call(packed_linear, x, *arguments, shape=shape_of(node)), node)
     elif _is_stored(weight) and not varies(size) and is_large(1, size):
         last, activation, _ = epilogue_of(node, None)
@@ -109,10 +110,10 @@ def _is_stored(weight: fx.Node) -> bool:
     return weight.op == "placeholder"
 
 
-def _bias(edit: Editor, bias: fx.Node | None) -> fx.Node | None:
+def _bias(edit: Editor, bias: fx.Node | None, widen: bool = True) -> fx.Node | None:
     if bias is None:
         return None
-    return edit.call(plain_bias, bias, like=spec_of(bias)._replace(dtype=torch.float32))
+    return edit.call(plain_bias, edit.cast(bias, torch.float32) if widen else bias)
 
 
 def _replace(edit: Editor, result: fx.Node, layer: fx.Node) -> None:
