@@ -45,6 +45,7 @@ from structio.torch_private.dispatch import (
 )
 from structio.torch_private.dynamo import not_compiled
 from structio.trace.conditions import Cause, Conditions, MissKind
+from structio.trace.python.collector import collecting_rarely
 from structio.trace.result import Trace
 
 logger = logging.getLogger("structio")
@@ -247,7 +248,7 @@ class Engine:
         """Trace a call and compile it."""
         started = time.perf_counter()
         self._check_limit_before_tracing(found)
-        with compile_hooks(), progress.waiting(f"compiling {self.name}"):
+        with compile_hooks(), progress.waiting(f"compiling {self.name}"), collecting_rarely():
             trace, cause = self._trace(found)
             for validate in self._validators:
                 validate(trace, found.call)

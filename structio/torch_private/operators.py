@@ -52,7 +52,10 @@ def argument_named(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any],
 
 def named_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return every argument of a call by name, defaults included."""
-    return {name: argument_named(op, args, kwargs, name) for name in parameters_of(op)}
+    return {
+        name: args[position] if position < len(args) else kwargs.get(name, default)
+        for name, (position, default) in parameters_of(op).items()
+    }
 
 
 @functools.cache

@@ -11,7 +11,11 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 
-from structio.locks import new_lock
+from structio.locks import new_lock, undone_in_a_child
+
+#: While a call is compiled, the collector waits for this many new objects. Python's own is 700 to
+#: 2,000, at which it goes through every object of the process several times for a large model.
+_RARE_THRESHOLD = 100_003
 
 
 class _CollectorState(threading.local):
@@ -91,3 +95,22 @@ def following_the_collector() -> Iterator[None]:
         yield
     finally:
         set_following(outer)
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Raise the collector's threshold during the block. One that is set meanwhile stays."""
+    before = gc.get_threshold()[0]
+
+    def restore() -> None:
+        if gc.get_threshold()[0] == _RARE_THRESHOLD and before != _RARE_THRESHOLD:
+            gc.set_threshold(before)
+
+    try:
+        with undone_in_a_child(restore):
+            if 0 < before < _RARE_THRESHOLD:
+                gc.set_threshold(_RARE_THRESHOLD)
+            yield
+            restore()
+    finally:  # The first may be the very thing that was interrupted.
+        restore()

@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,12 +29,21 @@ from structio.trace.record.overlap import share_elements
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import Args, Kwargs, instances_in, tensors_in
 from structio.trace.sizes import leaks
-from structio.trace.sizes.numbers import SYMBOLIC
+from structio.trace.sizes.numbers import SYMBOLIC, VaryingFloat, VaryingInt
 from structio.trace.sizes.queries import QUERIES, SHAPE_QUERIES
 from structio.trace.sizes.symbols import Function
 
 if TYPE_CHECKING:
     from structio.trace.record.arrays import Arrays
+
+_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
+_WRITTEN_IN_C = {BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, type(_INDEXING[0])}
+#: The classes of the arguments that bring no code of the model's with them.
+_PLAIN = frozenset(
+    {Tensor, torch.nn.Parameter, torch.dtype, torch.device, torch.memory_format}
+    | {int, float, bool, str, type(None), type(...), VaryingInt, VaryingFloat}
+)
+_NOT_PLAIN = object()
 
 
 class FunctionMode(TorchFunctionMode):
@@ -69,11 +78,27 @@ class FunctionMode(TorchFunctionMode):
         return self._arrays
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        func, kwargs = unpatched(func, sys._getframe(1)), kwargs or {}
+        kwargs = kwargs or {}
+        if type(func) in _WRITTEN_IN_C and (func not in _HANDLERS or func in _INDEXING):
+            result = self.recorder.without_hooks(self._call_if_plain, func, args, kwargs)
+            if result is not _NOT_PLAIN:
+                return result
+        if types and subclasses.takes_function(types):
+            self.seen.update(map(id, args), map(id, kwargs.values()))
+            return NotImplemented
+        return self._call(unpatched(func, sys._getframe(1)), args, kwargs)
+
+    def _call_if_plain(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Make a call, unless an argument, a mode or autocast could lead it to the model's code."""
+        is_alone = dispatch.dispatch_mode_count() == 1 and not dispatch.function_mode_count()
+        is_plain = _PLAIN.issuperset(map(type, leaks.items_in((args, kwargs))))
+        if is_alone and is_plain and not dispatch.autocast_enabled():
+            return self._call(func, args, kwargs)
+        return _NOT_PLAIN
+
+    def _call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         recorder, symbols = self.recorder, self.recorder.memory.symbols
         self.seen.update(map(id, args), map(id, kwargs.values()))
-        if types and subclasses.takes_function(types):
-            return NotImplemented
         if autograd.differentiating():
             raise recorder.refuse(history.DERIVATIVES)
         if not recorder.tape.numbers and not symbols.enabled:
@@ -353,7 +378,7 @@ _HANDLED: dict[Function, tuple[object, ...]] = {
     _read: (Tensor.tolist, Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__),
     _text: (Tensor.__repr__, Tensor.__format__),
     _from_data: (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new),
-    _index: (Tensor.__getitem__, Tensor.__setitem__),
+    _index: _INDEXING,
     _to_numpy: (Tensor.numpy,),
     _to_bare_array: (Tensor.__array__,),
     _strided: (Tensor.as_strided, torch.as_strided),

@@ -88,7 +88,8 @@ class TracedMemory:
         return value
 
     def add_root(self, tensor: torch.Tensor, step: Step) -> TracedValue:
-        value = TracedValue(TensorSpec.of(tensor)._replace(shape=step.spec.shape), step)
+        spec = TensorSpec(tensor.dtype, step.spec.shape, tensor.stride(), tensor.device)
+        value = TracedValue(spec, step)
         # The weak reference keeps the storage's identity from being reused, but not its data.
         held = StorageWeakRef(tensor.untyped_storage())
         self._roots[storage_id(tensor)] = held, value, address(tensor)
@@ -135,7 +136,7 @@ class TracedMemory:
             self.symbols.fix_all()
         same = not shift and not lazy and same_layout(parent.spec.example(), spec)
         if same and how is not None and shape is not None:
-            resolved = [*map(self.symbols.resolve, parent.spec.shape)]
+            resolved = self.symbols.resolve_each(parent.spec.shape)
             same = how.op in _ORDER_KEEPING and [*shape] == resolved
         if same:
             return self.assign(tensor, parent)
@@ -172,8 +173,9 @@ class TracedMemory:
 
     def value_of(self, tensor: torch.Tensor) -> TracedValue:
         """Return a tensor's value. If it is new to the trace, find where it came from, or raise."""
-        if value := self.known(tensor):
-            return value
+        entry = self._values.get(id(tensor))
+        if entry is not None and entry[0]() is tensor:
+            return entry[1]
         if place := self.locate(tensor, False):
             return self.add_external(tensor, place, place.name)
         if problem := unsupported_tensor(tensor):

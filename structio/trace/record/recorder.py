@@ -124,13 +124,30 @@ class Recorder:
             self.history.note(op, args, kwargs, result)
         return result
 
-    def aside(self, function: Callable[..., T], *args: object) -> T:
-        """Do the recorder's own work, at the model's present line, unseen by the observer."""
+    def without_hooks(self, function: Callable[..., T], *args: object) -> T:
+        """Call a function that runs none of the model's code, with the observer and monitor off.
+
+        Under those, Python runs several times as slowly.
+        """
         observer = sys.getprofile()
         monitor = sys.gettrace() if self.monitored else None
+        if observer is None and monitor is None:
+            return function(*args)
         sys.setprofile(None)
         if monitor:
             sys.settrace(None)
+        try:
+            return function(*args)
+        finally:
+            if monitor:
+                sys.settrace(monitor)
+            sys.setprofile(observer)
+
+    def aside(self, function: Callable[..., T], *args: object) -> T:
+        """Do the recorder's own work, at the model's present line, unseen by the observer."""
+        return self.without_hooks(self._at_present_line, function, args)
+
+    def _at_present_line(self, function: Callable[..., T], args: Args) -> T:
         self._depth += 1
         try:
             self.tape.origin = self.origin()
@@ -141,9 +158,6 @@ class Recorder:
             raise self.refuse(error) from None
         finally:
             self._depth -= 1
-            if monitor:
-                sys.settrace(monitor)
-            sys.setprofile(observer)
 
     def privately(self, function: Callable[..., T], *args: object) -> T:
         """Do the same as `aside`, from outside an operation, where the modes have to be hidden."""

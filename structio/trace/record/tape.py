@@ -10,7 +10,7 @@ from torch import fx
 
 from structio.ops.hints import PRINT
 from structio.program import CHECKS, Origin, Program, TensorSpec
-from structio.program.graph import draws
+from structio.program.graph import add_node, draws
 from structio.program.operators import call_may_raise
 from structio.program.sizes import NUMBER_TARGETS, Size
 from structio.torch_private.operators import Operator, returns_nothing
@@ -18,6 +18,9 @@ from structio.torch_private.operators import Operator, returns_nothing
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 _SEQUENCES = list, tuple
+_CONTAINERS = list, tuple, dict
+#: Most arguments are of these classes, which no search looks for.
+_SCALARS = frozenset({int, float, bool, type(None)})
 
 
 class Step:
@@ -69,15 +72,23 @@ def map_arguments(value: Any, cls: type | tuple[type, ...], function: Callable[[
     if isinstance(value, cls):
         return function(value)
     if isinstance(value, _SEQUENCES):
-        return [map_arguments(item, cls, function) for item in value]
+        return [x if type(x) in _SCALARS else map_arguments(x, cls, function) for x in value]
     if isinstance(value, dict):
-        return {key: map_arguments(item, cls, function) for key, item in value.items()}
+        return {key: map_arguments(x, cls, function) for key, x in value.items()} if value else {}
     return value
 
 
 def instances_in(arguments: object, cls: type | tuple[type, ...]) -> list[Any]:
+    if isinstance(arguments, cls):
+        return [arguments]
+    if isinstance(arguments, dict):
+        arguments = [*arguments.values()]
     found: list[Any] = []
-    map_arguments(arguments, cls, found.append)
+    for item in arguments if isinstance(arguments, _SEQUENCES) else ():
+        if isinstance(item, cls):
+            found.append(item)
+        elif isinstance(item, _CONTAINERS) and item:
+            found += instances_in(item, cls)
     return found
 
 
@@ -171,7 +182,7 @@ class Tape:
         # Prints go last, so that a run whose check fails has printed nothing.
         for step in sorted(filter(live.__contains__, self.steps), key=lambda s: s.target is PRINT):
             args, kwargs = map_arguments((step.args, step.kwargs), Step, nodes.__getitem__)
-            node = nodes[step] = graph.call_function(step.target, tuple(args), kwargs)
+            node = nodes[step] = add_node(graph, "call_function", step.target, args, kwargs)
             node.meta.update(spec=step.spec, origin=step.origin)
         graph.output(tuple(nodes[step] for step in outputs))
         # A float that Python read will only compare equal if it is rounded as eager rounds it.

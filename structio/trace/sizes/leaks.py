@@ -44,24 +44,29 @@ def switches_modes_off(codes: Iterable[CodeType]) -> Origin | None:
     return next((Origin("", code.co_filename, code.co_firstlineno) for code in found), None)
 
 
-def items_in(value: Any) -> Iterator[object]:
-    """Yield what some arguments hold, looking inside the built-in containers."""
-    if type(value) is slice:
-        value = value.start, value.stop, value.step
-    if type(value) in (tuple, list, dict, torch.Size):
-        for item in value.values() if type(value) is dict else value:
-            yield from items_in(item)
-    else:
-        yield value
+def items_in(values: Iterable[Any]) -> list[object]:
+    """List what some arguments hold, looking inside the built-in containers."""
+    found: list[object] = []
+    for value in values:
+        cls = type(value)
+        if cls is tuple or cls is list or cls is torch.Size:
+            found += items_in(value)
+        elif cls is dict:
+            found += items_in(value.values())
+        elif cls is slice:
+            found += items_in((value.start, value.stop, value.step))
+        else:
+            found.append(value)
+    return found
 
 
-def numbers_in(value: object) -> Iterator[object]:
+def numbers_in(values: Iterable[object]) -> Iterator[object]:
     """Yield the numbers and texts among some arguments, as they are in the traced call."""
-    for item in items_in(value):
-        if is_varying(item):
-            yield example(node_of(item).number)
-        elif type(item) in (int, float, bool, str):
+    for item in items_in(values):
+        if type(item) in (int, float, bool, str):
             yield item
+        elif is_varying(item):
+            yield example(node_of(item).number)
 
 
 def same_values(a: Sequence[object], b: Sequence[object]) -> bool:

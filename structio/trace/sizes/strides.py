@@ -71,15 +71,19 @@ class StrideTracker:
         #: By number, each assumption that is not checked yet: what checks it, and its line.
         self._unchecked: dict[int, tuple[Callable[[], object], Origin]] = {}
         self._numbers = itertools.count()
+        #: The layouts of earlier results, by all that decides them. A model's layers are alike.
+        self._earlier: dict[tuple[object, ...], _Known] = {}
 
     def _of(self, value: TracedValue) -> _Known:
+        if value in self._layouts:
+            return self._layouts[value]
         unknown = list(itertools.takewhile(lambda v: v not in self._layouts, value.lineage()))
         for each in reversed(unknown):
             self._layouts[each] = self._derived(each) if each.parent else self._given(each)
         return self._layouts[value]
 
     def _shape(self, value: TracedValue) -> list[int | Size]:
-        return [*map(self.symbols.resolve, value.spec.shape)]
+        return self.symbols.resolve_each(value.spec.shape)
 
     def _given(self, root: TracedValue) -> _Known:
         """Return the strides of an argument.
@@ -123,9 +127,20 @@ class StrideTracker:
         """Work out the layouts of an operation's results."""
         operands = [*map(self.memory.value_of, tensors_in(args, kwargs))]
         named = named_arguments(op, args, kwargs)
+        call = op, named.get("memory_format"), named.get("batch_first"), *map(self._facts, operands)
         for position, tensor in enumerate(tensors_in(results)):
-            result = self.memory.value_of(tensor)
-            self._layouts[result] = self._computed(op, named, operands, result, position)
+            result, unchecked = self.memory.value_of(tensor), len(self._unchecked)
+            key = call, position, result.spec.stride, *self._shape(result)
+            if (layout := self._earlier.get(key)) is None:
+                layout = self._computed(op, named, operands, result, position)
+                if len(self._unchecked) == unchecked:  # A new assumption belongs to its own line.
+                    self._earlier[key] = layout
+            self._layouts[result] = layout
+
+    def _facts(self, operand: TracedValue) -> tuple[object, ...]:
+        """Return all that `_computed` can learn of an operand."""
+        assumptions = self._of(operand)[1:]
+        return assumptions, operand.spec.stride, *self._shape(operand), *self._strides(operand)
 
     def _computed(
         self,
@@ -258,7 +273,7 @@ class StrideTracker:
         return [next(following) if dim in moved else dim for dim in range(len(order))]
 
     def _strides(self, value: TracedValue) -> Strides:
-        return [*map(self.symbols.resolve, self._of(value).strides)]
+        return self.symbols.resolve_each(self._of(value).strides)
 
     def _only_splits(self, source: TracedValue, shape: Sequence[int | Size]) -> bool:
         """Whether a view joins no dimensions, so that any layout allows it."""

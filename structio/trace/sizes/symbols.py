@@ -20,7 +20,7 @@ import torch
 
 from structio.program import Origin, TensorSpec
 from structio.program.sizes import READ_NUMBER, READ_SIZE, Size, product
-from structio.trace.record.tape import Scalar, Step, Tape, example, is_symbol
+from structio.trace.record.tape import SYMBOLS, Scalar, Step, Tape, example, is_symbol
 
 Function = Callable[..., Any]
 
@@ -115,6 +115,8 @@ class SymbolTable:
         self.all_fixed = False
         #: What checks have shown each symbol to equal: a plain number, or an older symbol.
         self._known: dict[Scalar, Scalar] = {}
+        #: By identity, each symbol and what it resolves to, until `_known` next changes.
+        self._resolved: dict[int, tuple[Scalar, Scalar]] = {}
         #: The results of arithmetic, by function and operands, so that none is recorded twice.
         self._results: dict[tuple[object, ...], Scalar] = {}
         #: The comparisons that the program already checks.
@@ -182,21 +184,34 @@ class SymbolTable:
             self.new(int(spec.shape[dim]), READ_SIZE, step(), dim, natural=True) if n is None else n
             for dim, n in enumerate(shape)
         ]
-        return spec._replace(shape=tuple(sizes))
+        return TensorSpec(spec.dtype, tuple(sizes), spec.stride, spec.device)
 
     def resolve(self, number: Any) -> Any:
         """Return the simplest form of a number, given what checks have established."""
-        if not is_symbol(number):
+        if type(number) not in SYMBOLS:
             return number
         if not self.enabled:
             return example(number)
+        if (found := self._resolved.get(id(number))) is None:
+            found = self._resolved[id(number)] = number, self._substituted(number)
+        return found[1]
+
+    def resolve_each(self, numbers: Iterable[Any]) -> list[Any]:
+        return [n if type(n) is int else self.resolve(n) for n in numbers]
+
+    def _substituted(self, number: Size | Step) -> Scalar:
         if number in self._known:
-            return self.resolve(self._known[number])
+            simpler: Scalar = self.resolve(self._known[number])
+            return simpler
         if type(number) is Size:
             atoms = [self.tape.atoms[name] for name in number.symbols]
             if any(atom in self._known for atom in atoms):
-                return math.prod(map(self.resolve, atoms), start=number.scale)
+                return product([number.scale, *map(self.resolve, atoms)])
         return number
+
+    def _equate(self, number: Scalar, simpler: Scalar) -> None:
+        self._known[number] = simpler
+        self._resolved.clear()
 
     def apply(self, function: Function, *operands: Scalar) -> Any:
         """Return `function(*operands)`, for one of `ARITHMETIC` that gives an int or a float."""
@@ -330,7 +345,7 @@ class SymbolTable:
 
     def broadcast(self, a: int | Size, b: int | Size) -> int | Size:
         """Return the size that two broadcast to, on calls in which they do."""
-        if a == b or b == 1 or (not is_symbol(a) and a != 1):
+        if a is b or a == b or b == 1 or (not is_symbol(a) and a != 1):
             return a
         if a == 1 or not is_symbol(b):
             return b
@@ -389,7 +404,7 @@ class SymbolTable:
             # Replace a size only by older ones, so that `resolve` comes to an end.
             single = replaced.name in self.tape.atoms
             if not is_symbol(kept) or (single and _age(kept) != _age(replaced)):
-                self._known[replaced] = kept
+                self._equate(replaced, kept)
         elif test in (operator.ge, operator.gt) and self.is_natural(b) and type(a) is Size:
             self._natural.add(a.name)  # For a product, this name matches nothing.
 
@@ -404,7 +419,7 @@ class SymbolTable:
         else:
             self.holds(operator.eq, number, value)
         if type(number) is Step:
-            self._known[number] = value
+            self._equate(number, value)
         return value
 
     def fix_each(self, numbers: Iterable[Scalar]) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from structio.dims import Varying
 from structio.program.operators import families
-from structio.program.sizes import READ_SIZE, Size, varies
+from structio.program.sizes import READ_SIZE, Size
 from structio.torch_private.dispatch import aten
 from structio.torch_private.operators import Operator, named_arguments, schema_of
 from structio.trace.record.aliasing import Derivation, TracedValue
@@ -20,7 +20,6 @@ from structio.trace.record.tape import (
     Scalar,
     instances_in,
     map_arguments,
-    tensors_in,
 )
 from structio.trace.sizes.shapes import Sizes, TensorShape, as_size, rule_for, with_dimension
 from structio.trace.sizes.strides import StrideTracker
@@ -78,7 +77,7 @@ class SizeTracker:
 
     def shape(self, tensor: torch.Tensor) -> TensorShape:
         if self.symbols.enabled:
-            shape = TensorShape(map(self.symbols.resolve, self.memory.value_of(tensor).spec.shape))
+            shape = TensorShape(self.symbols.resolve_each(self.memory.value_of(tensor).spec.shape))
         else:
             shape = TensorShape(tensor.shape)
         shape.dtype = tensor.dtype
@@ -88,8 +87,8 @@ class SizeTracker:
         """Whether any number among the arguments, or any size of a tensor there, is a symbol."""
         if not self.symbols.enabled or not self.memory.tape.numbers:
             return False
-        shapes = [self.shape(tensor) for tensor in tensors_in(arguments)]
-        return varies(shapes) or bool(instances_in(arguments, SYMBOLS))
+        shapes = map(self.shape, instances_in(arguments, torch.Tensor))
+        return any(Size in map(type, s) for s in shapes) or bool(instances_in(arguments, SYMBOLS))
 
     def fix(self, arguments: object) -> None:
         """Fix the numbers among the arguments, and the sizes of the tensors there."""
