@@ -130,13 +130,14 @@ def test_a_child_undoes_a_trace_that_its_parent_gave_up_waiting_for(monkeypatch)
     def work():
         mutex.release()
         assert model.last is None
-        assert gc.callbacks == callbacks
+        assert (gc.callbacks, gc.get_threshold()) == collecting
         assert torch._dynamo.eval_frame._stance.stance == "default"
         torch.testing.assert_close(compiled(x), x * 2 + 1)
 
     monkeypatch.setattr(locks, "FORK_WAIT", 0.05)
     model = Fn(body, last=None, inner=torch.compile(lambda x: x * 2, backend="eager"))
-    compiled, x, callbacks = structio.inferenceModel(model), torch.ones(2), list(gc.callbacks)
+    compiled, x = structio.inferenceModel(model), torch.ones(2)
+    collecting = list(gc.callbacks), gc.get_threshold()
     thread = paused_in(compiled, x)
     assert model.last is not None
     in_a_child(work)

@@ -83,23 +83,6 @@ def call_target(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return node.target(*args, **kwargs)
 
 
-def add_node(
-    graph: fx.Graph,
-    op: str,
-    target: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    name: str | None = None,
-) -> fx.Node:
-    """Do what `graph.create_node` does, without its slow search of the arguments for SymInts."""
-    node = graph.create_node(op, target, name=name)
-    if args:
-        node.args = tuple(args)
-    if kwargs:
-        node.kwargs = dict(kwargs)
-    return node
-
-
 def ancestors(nodes: Iterable[fx.Node], known: Container[fx.Node] = ()) -> set[fx.Node]:
     """Return these nodes and all that they are computed from, stopping short of any in `known`.
 
@@ -214,11 +197,8 @@ class Program:
 
     def copy(self) -> "Program":
         """Return a program that passes may edit. Executors must leave the one they get as it is."""
-        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        for node in self.graph.nodes:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = add_node(graph, node.op, node.target, args, kwargs, node.name)
-            copies[node].meta.update(node.meta)
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(self.graph, {}))
         return dataclasses.replace(self, graph=graph)
 
     def run(self, weights: Sequence[torch.Tensor], *inputs: torch.Tensor) -> list[torch.Tensor]:

@@ -28,6 +28,7 @@ from structio.trace.result import Outside, Returned
 from structio.trace.traits import strides_of
 from structio.tree import kinds
 from structio.tree.builder import emit_build
+from structio.tree.edits import Edit
 
 #: A trace costs at least as much as this many compiled calls save.
 _CALLS_PER_TRACE = 10
@@ -120,9 +121,9 @@ def generate_entry(
     if not trace.changes_model:
         return entry
 
-    def one_at_a_time(*arguments: object) -> Any:
+    def one_at_a_time(args: object, kwargs: object, substitute: object) -> Any:
         with lock:
-            return entry(*arguments)
+            return entry(args, kwargs, substitute)
 
     return one_at_a_time
 
@@ -236,14 +237,23 @@ class _EntryWriter:
 
     def rebuild(self) -> None:
         """Build the result, and make the model's edits of containers and attributes."""
-        add, bind = self.source.add, self.source.bind
+        add = self.source.add
         self.unbind_rows()
         result, *stored = emit_build(self.source, self.trace.result, self.leaf)
         with self.source.block(_IF_EFFECTS):
             for (target, edit), values in zip(self.trace.edits, stored, strict=True):
-                add(f"{bind(edit, 'edit')}.apply({self.object(target)}, {values})")
+                self.edit(self.object(target), edit, values)
             add("variant.used = counts.runs = counts.runs + 1")
         add(f"return {result}")
+
+    def edit(self, target: str, edit: Edit, values: str) -> None:
+        """Spell out an edit that only sets attributes, as most do. Have any other apply itself."""
+        add, bind = self.source.add, self.source.bind
+        if type(edit) is Edit and edit.only_sets_attributes:
+            add(f"fields = {bind(object.__getattribute__)}({target}, '__dict__')")
+            add(f"{tuple_text([f'fields[{bind(name)}]' for name in edit.set_names])} = {values}")
+        else:
+            add(f"{bind(edit, 'edit')}.apply({target}, {values})")
 
     def unbind_rows(self) -> None:
         """Make evenly spaced views of one output together, at a quarter of the cost."""

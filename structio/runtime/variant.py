@@ -133,6 +133,9 @@ class Variant:
     def refresh(self) -> bool:
         """Follow changes to the model's weights. Return False if its state has left the trace's."""
         with self._lock:
+            if self.trace.state.follow() and self.loaded and not self.weights.changed():
+                self.trace.traits.follow()
+                return True
             if self.state_change() is not None:
                 return False
             self.load()

@@ -12,7 +12,7 @@ from structio.torch_private.guards import tensor_guard
 from structio.tree import kinds, weak
 from structio.tree.constants import EXACT, same_constant
 from structio.tree.flatten import array_to_tensor, is_plain_array
-from structio.tree.forms import instance_dict, readable_fields
+from structio.tree.forms import readable_fields
 from structio.tree.parsers import parser_for
 from structio.tree.structure import Node, Structure
 
@@ -157,7 +157,7 @@ class _CheckWriter:
             self.source.add(f"fields = {bind(readable_fields)}({name})")
         elif kind is kinds.OBJECT and form.has_dict and not form.slots:
             # Only if there are extra attributes is it worth having the form leave out our own.
-            self.source.add(f"fields = {bind(instance_dict)}({name})")
+            self.source.add(f"fields = {bind(object.__getattribute__)}({name}, '__dict__')")
             self.source.add(f"if len(fields) > {len(node.names)}:")
             self.source.add(f"    fields = {bind(form)}.attributes({name})")
         elif form.has_dict or form.slots:

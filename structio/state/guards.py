@@ -5,6 +5,7 @@ fail though nothing has changed that matters, since a slow comparison then decid
 """
 
 import collections
+import contextvars
 import functools
 import gc
 import itertools
@@ -103,6 +104,9 @@ def guards_for(
     if type(obj) is weakref.ref and "target" in seen.attributes:
         target = seen.attributes["target"]
         return Guards(others=[(lambda: obj() is target,)])
+    if type(obj) is contextvars.ContextVar and "value" in seen.attributes:
+        held = seen.attributes["value"]
+        return Guards(others=[(lambda: obj.get(None) is held,)])
     if form.cls is Namespace and busy and place.wanted is not None:
         names = place.wanted - place.ignored
         return Guards(attributes=[(obj, n, seen.attributes.get(n, _ABSENT)) for n in names])

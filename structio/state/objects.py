@@ -11,6 +11,7 @@ import torch
 from structio.program import TensorSpec
 from structio.program.layout import arrangement, same_layout
 from structio.state.guards import Guards, GuardTable, Test, checked_guards, guards_for, never
+from structio.state.moving import generate_follower
 from structio.state.places import Place, state_form
 from structio.torch_private.dispatch import HOOK_TABLES
 from structio.torch_private.guards import tensor_guard
@@ -91,6 +92,18 @@ class State:
         #: These two leave out what is moving. The first is a part of the second.
         self._tensors_unchanged: Test = never
         self._guards_hold: Test = never
+        contents = {place: self._expected[place] for place in self._moving}
+        self._follower = None
+        if contents:
+            self._follower = generate_follower(contents, moving, self._moving_tensors, self._by_id)
+
+    def follow(self) -> bool:
+        """Do quickly what `rematch` does, if only the places that are moving have changed."""
+        follower = self._follower
+        try:
+            return follower is not None and self._guards_hold() and follower(self._check_tensor)
+        except _Differs:
+            return False
 
     def only_appends_to(self, place: Place) -> bool:
         return place in self._appended
@@ -192,7 +205,7 @@ class State:
         return children
 
     def _check_tensor(self, place: Place, tensor: torch.Tensor) -> None:
-        if not can_flatten(type(tensor)) and (problem := unsupported_tensor(tensor)):
+        if (problem := unsupported_tensor(tensor)) and not can_flatten(type(tensor)):
             raise _Differs(place.path, f"is now {problem}")
         if place in self._growing:
             if _all_but_sizes(tensor) != self._growing[place]:

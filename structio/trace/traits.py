@@ -77,7 +77,8 @@ class ArgumentTraits:
 
     def follow(self) -> None:
         """Take note of the tensors that now stand at the model's places."""
-        self.owners = {identity_of(owner): owner for owner in self.candidates}
+        if self.candidates:
+            self.owners = {identity_of(owner): owner for owner in self.candidates}
 
     def attributes_of(self, tensor: torch.Tensor) -> dict[str, object]:
         return {

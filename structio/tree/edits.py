@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from structio.tree import kinds
 from structio.tree.forms import Contents, Form
 
 
@@ -19,6 +20,13 @@ class Edit:
     set_names: tuple[str, ...]
     #: Whether a sequence or set is emptied before the remaining values are added to it.
     cleared: bool
+
+    @property
+    def only_sets_attributes(self) -> bool:
+        """Whether it does nothing but store values in an instance's `__dict__`."""
+        form = self.form
+        is_plain = type(form) is Form and form.kind is kinds.OBJECT and not form.slots
+        return is_plain and not self.removed_names and "__dict__" not in self.set_names
 
     def replaces(self, step: int | str, keys: Sequence[Any] | None) -> bool:
         """Whether the attribute of this name, or the item at this position, goes or changes."""

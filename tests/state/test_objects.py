@@ -321,7 +321,8 @@ def test_what_the_garbage_collector_runs_is_not_the_models_state():
     assert compiled.cache_info().traces == 1
 
 
-def test_a_collection_at_any_moment_hides_no_state():
+def test_a_collection_at_any_moment_hides_no_state(monkeypatch):
+    monkeypatch.setattr("structio.trace.python.collector._RARE_THRESHOLD", 0)
     model, thresholds = Fn(lambda m, x: x * m.gain, gain=0), gc.get_threshold()
     try:
         for threshold in range(1, 40):

@@ -13,7 +13,7 @@ from torch import nn
 from structio import TraceError, inferenceModel
 from structio.ops.hints import tracing
 from structio.torch_private.threads import thread_state
-from structio.trace.python.collector import collector, following_the_collector
+from structio.trace.python.collector import collecting_rarely, collector, following_the_collector
 from tests.helpers import Fn
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -30,7 +30,8 @@ def body(m, x):
 
 
 def surroundings():
-    own = tracing.active, sys.getprofile(), list(gc.callbacks), torch.is_inference_mode_enabled()
+    collecting = list(gc.callbacks), gc.get_threshold()
+    own = tracing.active, sys.getprofile(), collecting, torch.is_inference_mode_enabled()
     return thread_state(), own
 
 
@@ -131,3 +132,19 @@ def test_model_that_leaves_autocast_on_is_refused():
     with pytest.raises(TraceError, match="leaves autocast"):
         inferenceModel(leaves)(torch.ones(2, 2))
     assert not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize("threshold", [0, 500, 10**6])
+def test_collector_runs_rarely_during_a_compile_unless_the_user_has_chosen_less(threshold):
+    before = gc.get_threshold()
+    try:
+        gc.set_threshold(threshold)
+        with collecting_rarely():
+            during = gc.get_threshold()[0]
+        assert during > 10**4 if threshold == 500 else during == threshold
+        assert gc.get_threshold() == (threshold, *before[1:])
+        with collecting_rarely():
+            gc.set_threshold(123)
+        assert gc.get_threshold()[0] == 123
+    finally:
+        gc.set_threshold(*before)

@@ -111,6 +111,8 @@ class Snapshot:
         self._namespaces: dict[int, Place] = {}
         #: Those of the user's modules that the model holds as objects.
         self._modules: set[Place] = set()
+        #: While only torch spells one of these, it means an `nn.Module`'s table and no global.
+        self._torchs_names = set(MODULE_MEMBERS)
         #: The identities of the classes that have been looked at.
         self._classes: set[int] = set()
         #: The modules of libraries, by the names that hold them, and those not yet spelled.
@@ -143,7 +145,7 @@ class Snapshot:
                 self._place(sys.modules[name], None, name)
         if usage.in_torch:
             self._open_library(variables)
-        self._spell(usage.names)
+        self._spell(usage.names, by_torch=usage.in_torch)
         self._want_library_data(code, variables, usage)
 
     def look_up(self, name: str) -> None:
@@ -154,9 +156,9 @@ class Snapshot:
             self._want(place, (name,))
         self._add_pending()
 
-    def _spell(self, names: frozenset[str]) -> None:
+    def _spell(self, names: frozenset[str], by_torch: bool = False) -> None:
         """Take in the attributes with these names, and the libraries that they lead to."""
-        self._learn(names)
+        self._learn(names, by_torch)
         self._add_pending()
         while spelled := names.intersection(self._unopened):
             for module in [module for name in spelled for module in self._unopened.pop(name)]:
@@ -235,9 +237,13 @@ class Snapshot:
         """List the places of objects, and the namespaces in which any variable matters."""
         return [*self.places.values(), *(p for p in self._namespaces.values() if p.wanted != set())]
 
-    def _learn(self, names: Iterable[str]) -> None:
+    def _learn(self, names: Iterable[str], by_torch: bool = False) -> None:
         """Note that some names are spelled, and want the attributes that waited for that."""
         for name in names:
+            if name in self._torchs_names and not by_torch:
+                self._torchs_names.remove(name)
+                for place in self._modules:
+                    self._want(place, {name} & place.before.attributes.keys())
             if name not in self.names:
                 self.names.add(name)
                 for place in self._waiting.pop(name, ()):
@@ -305,7 +311,7 @@ class Snapshot:
         spelled, known, waiting = [], self.names, self._waiting
         ignored = () if place.is_function else place.ignored
         for name in place.before.attributes:
-            if name in ignored:
+            if name in ignored or (name in self._torchs_names and place in self._modules):
                 continue
             if name in known:
                 spelled.append(name)

@@ -10,7 +10,7 @@ from torch import fx
 
 from structio.ops.hints import PRINT
 from structio.program import CHECKS, Origin, Program, TensorSpec
-from structio.program.graph import add_node, draws
+from structio.program.graph import draws
 from structio.program.operators import call_may_raise
 from structio.program.sizes import NUMBER_TARGETS, Size
 from structio.torch_private.operators import Operator, returns_nothing
@@ -182,7 +182,7 @@ class Tape:
         # Prints go last, so that a run whose check fails has printed nothing.
         for step in sorted(filter(live.__contains__, self.steps), key=lambda s: s.target is PRINT):
             args, kwargs = map_arguments((step.args, step.kwargs), Step, nodes.__getitem__)
-            node = nodes[step] = add_node(graph, "call_function", step.target, args, kwargs)
+            node = nodes[step] = graph.call_function(step.target, tuple(args), kwargs)
             node.meta.update(spec=step.spec, origin=step.origin)
         graph.output(tuple(nodes[step] for step in outputs))
         # A float that Python read will only compare equal if it is rounded as eager rounds it.

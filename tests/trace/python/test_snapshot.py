@@ -11,6 +11,7 @@ import operator
 import os
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import shared_memory
 
@@ -217,3 +218,20 @@ def test_event_that_was_cleared_is_set_again():
         event.clear()
         compiled(X)
         assert event.is_set()
+
+
+def test_global_that_is_named_like_a_modules_table_counts_only_if_the_model_names_it():
+    registry, x = types.ModuleType("registry"), torch.ones(2)
+    registry.gain, registry._modules = 2, {"a"}
+    layers = torch.nn.Sequential(torch.nn.Tanh())
+    ignoring = inferenceModel(lambda x: layers(x) * registry.gain)
+
+    def count():
+        return len(registry._modules)
+
+    reading = inferenceModel(lambda x: layers(x) * registry.gain * count())
+    for size in (1, 2):
+        torch.testing.assert_close(ignoring(x), x.tanh() * 2)
+        torch.testing.assert_close(reading(x), x.tanh() * 2 * size)
+        registry._modules.add("b")
+    assert ignoring.cache_info().traces == 1

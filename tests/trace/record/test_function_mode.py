@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn, randn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from structio import TraceError, inferenceModel
 from tests.helpers import Fn, assert_matches_eager, assert_same
@@ -241,3 +242,24 @@ def test_tensor_from_a_cache_is_found():
         assert_matches_eager(compiled, model, randn(3))
         assert_matches_eager(compiled, model, randn(3))
         compiled.destroy()
+
+
+def test_code_that_a_call_of_torch_leads_to_is_observed():
+    class Position:
+        def __index__(self):
+            return settings["position"]
+
+    class Scaling(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {})) * settings["gain"]
+
+    def scaled(x):
+        with Scaling():
+            return x.neg()
+
+    x = torch.arange(4.0)
+    for model in (lambda x: x.roll([Position()]), lambda x: x[Position() :], scaled):
+        settings, compiled = {"position": 1, "gain": 1}, inferenceModel(model)
+        for _ in range(2):
+            assert_matches_eager(compiled, model, x)
+            settings.update(position=2, gain=2)
