@@ -43,12 +43,15 @@ from structio.trace.python.printing import is_console
 from structio.tree import kinds
 from structio.tree.forms import attribute_form
 
+_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor".split()
 #: Python looks these up without any code spelling them.
 _IMPLICIT = frozenset(
     f"__{name}__"
-    for name in """call getattr getattribute setattr getitem setitem iter next len bool contains
-    enter exit get set init new post_init eq hash missing wrapped""".split()
-)
+    for name in """call getattr getattribute setattr delattr getitem setitem delitem iter next len
+    bool contains reversed enter exit get set delete init new post_init hash missing wrapped
+    eq ne lt le gt ge neg pos abs invert index int float complex round trunc floor ceil
+    str repr format bytes array instancecheck subclasscheck class_getitem""".split()
+) | {f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i")}
 #: All the state of an object that has a reader matters, except for objects of these classes.
 _BY_NAME = (threading.Event, CACHED_FUNCTION)
 #: Values with nothing inside that can change.

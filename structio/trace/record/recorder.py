@@ -67,6 +67,10 @@ _BATCH_NORMS = overloads(
 )
 #: torch's constructors of tensors and parameters call these from C++, whatever the sizes.
 _UNSIZED = families("alias detach empty lift_fresh") | {dispatch.to_copy}
+#: From Python 3.12, removing a hook rewrites the bytecode of every running function, which takes
+#: far longer than an operation. So one takes its place that is written in C and does nothing.
+_IDLE_HOOK: Any = getattr if sys.version_info >= (3, 12) else None
+_NO_HOOKS = None, _IDLE_HOOK
 
 
 class Recorder:
@@ -131,11 +135,11 @@ class Recorder:
         """
         observer = sys.getprofile()
         monitor = sys.gettrace() if self.monitored else None
-        if observer is None and monitor is None:
+        if observer in _NO_HOOKS and monitor in _NO_HOOKS:
             return function(*args)
-        sys.setprofile(None)
+        sys.setprofile(_IDLE_HOOK)
         if monitor:
-            sys.settrace(None)
+            sys.settrace(_IDLE_HOOK)
         try:
             return function(*args)
         finally:

@@ -235,3 +235,27 @@ def test_global_that_is_named_like_a_modules_table_counts_only_if_the_model_name
         torch.testing.assert_close(reading(x), x.tanh() * 2 * size)
         registry._modules.add("b")
     assert ignoring.cache_info().traces == 1
+
+
+SPECIAL_METHODS = {
+    "__mul__": lambda number: number * 1,
+    "__rsub__": lambda number: 1 - number,
+    "__neg__": lambda number: -number,
+    "__lt__": lambda number: number < 1,
+    "__index__": lambda number: range(9)[number],
+    "__round__": round,
+    "__int__": int,
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL_METHODS)
+def test_method_behind_an_operator_is_followed_with_its_closure(name):
+    settings = {"gain": 1}
+    cls = type("Number", (), {name: lambda *operands: settings["gain"]})
+    number, use = cls(), SPECIAL_METHODS[name]
+    compiled = inferenceModel(lambda x: x + use(number))
+    assert compiled(X) == 1
+    settings["gain"] = 2
+    assert compiled(X) == 2
+    setattr(cls, name, lambda *operands: 3)
+    assert compiled(X) == 3
