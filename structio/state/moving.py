@@ -17,7 +17,7 @@ def generate_follower(
     tensors: Collection[Place],
     by_id: dict[int, Place],
 ) -> Callable[[Callable[[Place, Any], None]], bool] | None:
-    """Return a function that points `moving` places at their new objects, or None for rare kinds.
+    """Return a function that points `moving` places at their new objects, if it can.
 
     The function changes nothing and returns False unless each place has its `expected` contents,
     apart from new tensors and built-in containers that no other place holds. It takes a check for
@@ -62,7 +62,7 @@ def generate_follower(
         add(f"by_id.pop(id({bind(place)}.obj), None)")
         add(f"{bind(place)}.obj, by_id[id({name})] = {name}, {bind(place)}")
     add("return True")
-    return source.define("follow", "check")
+    return source.define("follow", "check") if expected else None
 
 
 def _may_be_new(place: Place) -> bool:

@@ -93,9 +93,7 @@ class State:
         self._tensors_unchanged: Test = never
         self._guards_hold: Test = never
         contents = {place: self._expected[place] for place in self._moving}
-        self._follower = None
-        if contents:
-            self._follower = generate_follower(contents, moving, self._moving_tensors, self._by_id)
+        self._follower = generate_follower(contents, moving, self._moving_tensors, self._by_id)
 
     def follow(self) -> bool:
         """Do quickly what `rematch` does, if only the places that are moving have changed."""

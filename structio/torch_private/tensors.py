@@ -20,11 +20,6 @@ def address(tensor: torch.Tensor) -> int:
     return storage_address(tensor) + int(tensor.storage_offset()) * tensor.element_size()
 
 
-def version(tensor: torch.Tensor) -> int:
-    """Count the writes to a tensor that torch has seen. It counts none in inference mode."""
-    return 0 if tensor.is_inference() else int(find(tensor, "_version"))
-
-
 def with_lazy_signs(tensor: torch.Tensor, conjugate: bool, negative: bool) -> torch.Tensor:
     """Mark a tensor as a conjugate or negative view of its memory, and return it."""
     _C._set_conj(tensor, conjugate)

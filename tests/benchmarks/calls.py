@@ -1,6 +1,6 @@
 """The cost of a whole call of a one-operation model, beside its peers.
 
-python -m tests.benchmarks.calls [inputs] [outputs] [parsers] [scaling] [state]
+python -m tests.benchmarks.calls [inputs] [outputs] [parsers] [scaling] [state] [generate]
 """
 
 import gc
@@ -191,6 +191,26 @@ def state():
         eager = side_by_side({"": lambda m=model, a=args, k=kwargs: m(*a, **k)})[""]
         rows.append([name, duration(alone), duration(eager), f"{alone / eager:.1%}"])
     print_table(["Model", "Checks", "Eager call", "Share"], rows)
+
+
+def generate():
+    """The first `generate` of a pretrained model, in seconds and in eager's time for a token."""
+    import transformers
+
+    name, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", torch.arange(1000, 1012)[None]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+    def seconds(runner, count):
+        settings = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
+        mask = torch.ones_like(prompt)
+        return once(lambda: runner.generate(prompt, attention_mask=mask, **settings))[0]
+
+    seconds(model, 3)
+    token = (seconds(model, 31) - seconds(model, 1)) / 30
+    gc.collect()
+    first = seconds(structio.inferenceModel(model, structio.Options(dynamic=True)), 3)
+    row = [duration(token), duration(first), f"{first / token:.0f}"]
+    print_table(["An eager token", "First three tokens", "In eager tokens"], [row])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodWrapperType
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from structio.trace.record.arrays import Arrays
 
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
-_WRITTEN_IN_C = {BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, type(_INDEXING[0])}
+#: The classes of functions and methods that are written in C.
+_WRITTEN_IN_C = frozenset(map(type, (len, list.append, list.__len__, [].__len__)))
 #: The classes of the arguments that bring no code of the model's with them.
 _PLAIN = frozenset(
     {Tensor, torch.nn.Parameter, torch.dtype, torch.device, torch.memory_format}
@@ -79,12 +80,12 @@ class FunctionMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.seen.update(map(id, args), map(id, kwargs.values()))
         if type(func) in _WRITTEN_IN_C and (func not in _HANDLERS or func in _INDEXING):
             result = self.recorder.without_hooks(self._call_if_plain, func, args, kwargs)
             if result is not _NOT_PLAIN:
                 return result
         if types and subclasses.takes_function(types):
-            self.seen.update(map(id, args), map(id, kwargs.values()))
             return NotImplemented
         return self._call(unpatched(func, sys._getframe(1)), args, kwargs)
 
@@ -98,7 +99,6 @@ class FunctionMode(TorchFunctionMode):
 
     def _call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         recorder, symbols = self.recorder, self.recorder.memory.symbols
-        self.seen.update(map(id, args), map(id, kwargs.values()))
         if autograd.differentiating():
             raise recorder.refuse(history.DERIVATIVES)
         if not recorder.tape.numbers and not symbols.enabled:

@@ -173,9 +173,8 @@ class TracedMemory:
 
     def value_of(self, tensor: torch.Tensor) -> TracedValue:
         """Return a tensor's value. If it is new to the trace, find where it came from, or raise."""
-        entry = self._values.get(id(tensor))
-        if entry is not None and entry[0]() is tensor:
-            return entry[1]
+        if value := self.known(tensor):
+            return value
         if place := self.locate(tensor, False):
             return self.add_external(tensor, place, place.name)
         if problem := unsupported_tensor(tensor):

@@ -149,7 +149,7 @@ class Recorder:
 
     def aside(self, function: Callable[..., T], *args: object) -> T:
         """Do the recorder's own work, at the model's present line, unseen by the observer."""
-        return self.without_hooks(self._at_present_line, function, args)
+        return self.without_hooks(lambda: self._at_present_line(function, args))
 
     def _at_present_line(self, function: Callable[..., T], args: Args) -> T:
         self._depth += 1

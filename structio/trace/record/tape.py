@@ -79,17 +79,13 @@ def map_arguments(value: Any, cls: type | tuple[type, ...], function: Callable[[
 
 
 def instances_in(arguments: object, cls: type | tuple[type, ...]) -> list[Any]:
-    if isinstance(arguments, cls):
-        return [arguments]
-    if isinstance(arguments, dict):
-        arguments = [*arguments.values()]
-    found: list[Any] = []
-    for item in arguments if isinstance(arguments, _SEQUENCES) else ():
-        if isinstance(item, cls):
-            found.append(item)
-        elif isinstance(item, _CONTAINERS) and item:
-            found += instances_in(item, cls)
-    return found
+    found, pending = [], [arguments]
+    while pending:
+        if isinstance(value := pending.pop(), cls):
+            found.append(value)
+        elif isinstance(value, _CONTAINERS):
+            pending += value.values() if isinstance(value, dict) else value
+    return found[::-1]
 
 
 def tensors_in(*arguments: object) -> list[torch.Tensor]:

@@ -45,13 +45,11 @@ def rule_for(op: Operator) -> Rule | None:
 
 def confirmed(sizes: Sizes | None, result: torch.Tensor) -> Sizes:
     """Return what a rule gave, if the traced result agrees with it, or else unknown sizes."""
-    shape = result.shape
-    if sizes is not None and len(sizes) == len(shape):
-        pairs = zip(sizes, shape, strict=True)
-        found = [actual if type(n) is int and n == _AS_TRACED else n for n, actual in pairs]
-        if all(n is None or example(n) == actual for n, actual in zip(found, shape, strict=True)):
-            return found
-    return [None] * len(shape)
+    if sizes is not None and len(sizes) == result.dim():
+        pairs = list(zip(sizes, result.shape, strict=True))
+        if all(size in (None, _AS_TRACED) or example(size) == actual for size, actual in pairs):
+            return [actual if size == _AS_TRACED else size for size, actual in pairs]
+    return [None] * result.dim()
 
 
 def _rule(*groups: Iterable[object]) -> Callable[[Rule], Rule]:
@@ -71,8 +69,6 @@ def as_size(symbols: SymbolTable, number: int | Size) -> int | Size:
 
 
 def broadcast(symbols: SymbolTable, *shapes: Sequence[int | Size]) -> list[int | Size]:
-    if len(shapes) == 1:
-        return list(shapes[0])
     columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
     return [functools.reduce(symbols.broadcast, column) for column in columns][::-1]
 

@@ -199,10 +199,9 @@ class SymbolTable:
     def resolve_each(self, numbers: Iterable[Any]) -> list[Any]:
         return [n if type(n) is int else self.resolve(n) for n in numbers]
 
-    def _substituted(self, number: Size | Step) -> Scalar:
+    def _substituted(self, number: Size | Step) -> Any:
         if number in self._known:
-            simpler: Scalar = self.resolve(self._known[number])
-            return simpler
+            return self.resolve(self._known[number])
         if type(number) is Size:
             atoms = [self.tape.atoms[name] for name in number.symbols]
             if any(atom in self._known for atom in atoms):
