@@ -43,12 +43,15 @@ from structio.trace.python.printing import is_console
 from structio.tree import kinds
 from structio.tree.forms import attribute_form
 
+_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor".split()
 #: Python looks these up without any code spelling them.
 _IMPLICIT = frozenset(
     f"__{name}__"
-    for name in """call getattr getattribute setattr getitem setitem iter next len bool contains
-    enter exit get set init new post_init eq hash missing wrapped""".split()
-)
+    for name in """call getattr getattribute setattr delattr getitem setitem delitem iter next len
+    bool contains reversed enter exit get set delete init new post_init hash missing wrapped
+    eq ne lt le gt ge neg pos abs invert index int float complex round trunc floor ceil
+    str repr format bytes array instancecheck subclasscheck class_getitem""".split()
+) | {f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i")}
 #: All the state of an object that has a reader matters, except for objects of these classes.
 _BY_NAME = (threading.Event, CACHED_FUNCTION)
 #: Values with nothing inside that can change.
@@ -111,6 +114,8 @@ class Snapshot:
         self._namespaces: dict[int, Place] = {}
         #: Those of the user's modules that the model holds as objects.
         self._modules: set[Place] = set()
+        #: While only torch spells one of these, it means an `nn.Module`'s table and no global.
+        self._torchs_names = set(MODULE_MEMBERS)
         #: The identities of the classes that have been looked at.
         self._classes: set[int] = set()
         #: The modules of libraries, by the names that hold them, and those not yet spelled.
@@ -143,7 +148,7 @@ class Snapshot:
                 self._place(sys.modules[name], None, name)
         if usage.in_torch:
             self._open_library(variables)
-        self._spell(usage.names)
+        self._spell(usage.names, by_torch=usage.in_torch)
         self._want_library_data(code, variables, usage)
 
     def look_up(self, name: str) -> None:
@@ -154,9 +159,9 @@ class Snapshot:
             self._want(place, (name,))
         self._add_pending()
 
-    def _spell(self, names: frozenset[str]) -> None:
+    def _spell(self, names: frozenset[str], by_torch: bool = False) -> None:
         """Take in the attributes with these names, and the libraries that they lead to."""
-        self._learn(names)
+        self._learn(names, by_torch)
         self._add_pending()
         while spelled := names.intersection(self._unopened):
             for module in [module for name in spelled for module in self._unopened.pop(name)]:
@@ -235,9 +240,13 @@ class Snapshot:
         """List the places of objects, and the namespaces in which any variable matters."""
         return [*self.places.values(), *(p for p in self._namespaces.values() if p.wanted != set())]
 
-    def _learn(self, names: Iterable[str]) -> None:
+    def _learn(self, names: Iterable[str], by_torch: bool = False) -> None:
         """Note that some names are spelled, and want the attributes that waited for that."""
         for name in names:
+            if name in self._torchs_names and not by_torch:
+                self._torchs_names.remove(name)
+                for place in self._modules:
+                    self._want(place, {name} & place.before.attributes.keys())
             if name not in self.names:
                 self.names.add(name)
                 for place in self._waiting.pop(name, ()):
@@ -305,7 +314,7 @@ class Snapshot:
         spelled, known, waiting = [], self.names, self._waiting
         ignored = () if place.is_function else place.ignored
         for name in place.before.attributes:
-            if name in ignored:
+            if name in ignored or (name in self._torchs_names and place in self._modules):
                 continue
             if name in known:
                 spelled.append(name)

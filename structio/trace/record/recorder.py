@@ -67,6 +67,10 @@ _BATCH_NORMS = overloads(
 )
 #: torch's constructors of tensors and parameters call these from C++, whatever the sizes.
 _UNSIZED = families("alias detach empty lift_fresh") | {dispatch.to_copy}
+#: From Python 3.12, removing a hook rewrites the bytecode of every running function, which takes
+#: far longer than an operation. So one takes its place that is written in C and does nothing.
+_IDLE_HOOK: Any = getattr if sys.version_info >= (3, 12) else None
+_NO_HOOKS = None, _IDLE_HOOK
 
 
 class Recorder:
@@ -124,13 +128,30 @@ class Recorder:
             self.history.note(op, args, kwargs, result)
         return result
 
-    def aside(self, function: Callable[..., T], *args: object) -> T:
-        """Do the recorder's own work, at the model's present line, unseen by the observer."""
+    def without_hooks(self, function: Callable[..., T], *args: object) -> T:
+        """Call a function that runs none of the model's code, with the observer and monitor off.
+
+        Under those, Python runs several times as slowly.
+        """
         observer = sys.getprofile()
         monitor = sys.gettrace() if self.monitored else None
-        sys.setprofile(None)
+        if observer in _NO_HOOKS and monitor in _NO_HOOKS:
+            return function(*args)
+        sys.setprofile(_IDLE_HOOK)
         if monitor:
-            sys.settrace(None)
+            sys.settrace(_IDLE_HOOK)
+        try:
+            return function(*args)
+        finally:
+            if monitor:
+                sys.settrace(monitor)
+            sys.setprofile(observer)
+
+    def aside(self, function: Callable[..., T], *args: object) -> T:
+        """Do the recorder's own work, at the model's present line, unseen by the observer."""
+        return self.without_hooks(lambda: self._at_present_line(function, args))
+
+    def _at_present_line(self, function: Callable[..., T], args: Args) -> T:
         self._depth += 1
         try:
             self.tape.origin = self.origin()
@@ -141,9 +162,6 @@ class Recorder:
             raise self.refuse(error) from None
         finally:
             self._depth -= 1
-            if monitor:
-                sys.settrace(monitor)
-            sys.setprofile(observer)
 
     def privately(self, function: Callable[..., T], *args: object) -> T:
         """Do the same as `aside`, from outside an operation, where the modes have to be hidden."""

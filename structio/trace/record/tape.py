@@ -18,6 +18,9 @@ from structio.torch_private.operators import Operator, returns_nothing
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 _SEQUENCES = list, tuple
+_CONTAINERS = list, tuple, dict
+#: Most arguments are of these classes, which no search looks for.
+_SCALARS = frozenset({int, float, bool, type(None)})
 
 
 class Step:
@@ -69,16 +72,20 @@ def map_arguments(value: Any, cls: type | tuple[type, ...], function: Callable[[
     if isinstance(value, cls):
         return function(value)
     if isinstance(value, _SEQUENCES):
-        return [map_arguments(item, cls, function) for item in value]
+        return [x if type(x) in _SCALARS else map_arguments(x, cls, function) for x in value]
     if isinstance(value, dict):
-        return {key: map_arguments(item, cls, function) for key, item in value.items()}
+        return {key: map_arguments(x, cls, function) for key, x in value.items()} if value else {}
     return value
 
 
 def instances_in(arguments: object, cls: type | tuple[type, ...]) -> list[Any]:
-    found: list[Any] = []
-    map_arguments(arguments, cls, found.append)
-    return found
+    found, pending = [], [arguments]
+    while pending:
+        if isinstance(value := pending.pop(), cls):
+            found.append(value)
+        elif isinstance(value, _CONTAINERS):
+            pending += value.values() if isinstance(value, dict) else value
+    return found[::-1]
 
 
 def tensors_in(*arguments: object) -> list[torch.Tensor]:

@@ -38,6 +38,7 @@ Rule = Callable[[SymbolTable, Any, Kwargs], Sizes | None]
 _RULES: dict[object, Rule] = {}
 
 
+@functools.cache
 def rule_for(op: Operator) -> Rule | None:
     return _RULES.get(op, _pointwise if torch.Tag.pointwise in op.tags else None)
 

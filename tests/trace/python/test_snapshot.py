@@ -11,6 +11,7 @@ import operator
 import os
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import shared_memory
 
@@ -217,3 +218,44 @@ def test_event_that_was_cleared_is_set_again():
         event.clear()
         compiled(X)
         assert event.is_set()
+
+
+def test_global_that_is_named_like_a_modules_table_counts_only_if_the_model_names_it():
+    registry, x = types.ModuleType("registry"), torch.ones(2)
+    registry.gain, registry._modules = 2, {"a"}
+    layers = torch.nn.Sequential(torch.nn.Tanh())
+    ignoring = inferenceModel(lambda x: layers(x) * registry.gain)
+
+    def count():
+        return len(registry._modules)
+
+    reading = inferenceModel(lambda x: layers(x) * registry.gain * count())
+    for size in (1, 2):
+        torch.testing.assert_close(ignoring(x), x.tanh() * 2)
+        torch.testing.assert_close(reading(x), x.tanh() * 2 * size)
+        registry._modules.add("b")
+    assert ignoring.cache_info().traces == 1
+
+
+SPECIAL_METHODS = {
+    "__mul__": lambda number: number * 1,
+    "__rsub__": lambda number: 1 - number,
+    "__neg__": lambda number: -number,
+    "__lt__": lambda number: number < 1,
+    "__index__": lambda number: range(9)[number],
+    "__round__": round,
+    "__int__": int,
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL_METHODS)
+def test_method_behind_an_operator_is_followed_with_its_closure(name):
+    settings = {"gain": 1}
+    cls = type("Number", (), {name: lambda *operands: settings["gain"]})
+    number, use = cls(), SPECIAL_METHODS[name]
+    compiled = inferenceModel(lambda x: x + use(number))
+    assert compiled(X) == 1
+    settings["gain"] = 2
+    assert compiled(X) == 2
+    setattr(cls, name, lambda *operands: 3)
+    assert compiled(X) == 3
