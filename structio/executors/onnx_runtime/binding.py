@@ -11,6 +11,7 @@ import torch
 from structio.executors.onnx_runtime.common import ELEMENT_TYPES, INVALID, RETRY
 from structio.executors.onnx_runtime.session import load_runtime
 from structio.executors.protocol import Run
+from structio.interrupts import is_interrupt
 from structio.program import Program, TensorSpec, spec_of
 from structio.program.sizes import fixed, varies
 from structio.source import Source
@@ -82,11 +83,15 @@ def generate_run(
         if device.type == "cuda":
             # The session has a stream of its own, which it waits for before it returns.
             add(f"{bind(torch.cuda.current_stream)}({bind(device)}).synchronize()")
-    add(f"{native}.run_with_iobinding(binding, None)")
+    run = f"{native}.run_with_iobinding(binding, None)"
+    retries = RETRY in flags and careful
+    # A fused kernel raises for some sizes that the careful translation takes.
+    add(f"try: {run}" if retries else run)
+    if retries:
+        add(f"except Exception as error: {RETRY} = {bind(_unless_interrupt)}(error)")
+        add(f"if {RETRY}: return {bind(careful, 'careful')}()({', '.join(inputs)})")
     if INVALID in flags:
         add(f"if {INVALID}: raise {bind(SizesRefused)}('An operation does not take these sizes.')")
-    if RETRY in flags and careful:
-        add(f"if {RETRY}: return {bind(careful, 'careful')}()({', '.join(inputs)})")
     if varies([*outputs.values()]):
         add("made = binding.get_outputs()")
     for position, (name, spec) in enumerate(outputs.items()):
@@ -94,6 +99,12 @@ def generate_run(
             add(f"{name} = {bind(copy_of)}(made[{position}], {bind(blanks[name], 'blank')})")
     add(f"return [{', '.join(outputs)}]")
     return source.define("run_session", ", ".join(inputs))
+
+
+def _unless_interrupt(error: Exception) -> bool:
+    if is_interrupt(error):
+        raise error
+    return True
 
 
 def _compiled() -> Any:

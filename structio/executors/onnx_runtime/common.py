@@ -61,6 +61,10 @@ class TranslationOptions(NamedTuple):
     #: A few fast kernels lose NaN or infinity. The usual translation uses them, and sets `RETRY`
     #: if it meets such a value. The careful one is slower, and always gives eager's answer.
     careful: bool = False
+    #: Whether the runtime's kernels for whole norms, rotations and attention can be trusted.
+    fused: bool = False
+    #: Sizes that vary, by name, with the one value of each that the translation is for.
+    sizes: tuple[tuple[str, int], ...] = ()
 
 
 class Translation(NamedTuple):

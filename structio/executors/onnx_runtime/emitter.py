@@ -11,11 +11,11 @@ from torch import fx
 from structio.executors.onnx_runtime import library, numbers, operands
 from structio.executors.onnx_runtime.decomposing import decompose
 from structio.executors.onnx_runtime.folding import fold
-from structio.executors.onnx_runtime.graph import Unsupported
+from structio.executors.onnx_runtime.graph import Unsupported, current_graph
 from structio.executors.onnx_runtime.numbers import Numeric, is_fixed
 from structio.executors.onnx_runtime.rules import int8
 from structio.executors.onnx_runtime.rules.table import RULES, OpCall
-from structio.executors.onnx_runtime.values import Value, empty
+from structio.executors.onnx_runtime.values import Value, empty, rounded
 from structio.program import Size, TensorSpec
 from structio.program.sizes import NUMBER_TARGETS, READ_NUMBER, READ_SIZE
 from structio.torch_private.decompositions import decomposition_of
@@ -36,6 +36,11 @@ def emit(target: Any, args: Any, kwargs: Any, spec: Any, within: Sequence[Operat
     if single and spec.dtype is torch.int8 and _moves_activations(target, args, kwargs):
         args, kwargs = fx.node.map_aggregate((args, kwargs), int8.unsigned)
         return int8.signed(emit(target, args, kwargs, spec._replace(dtype=torch.uint8), within))
+    if operands.name_of(target) in operands.SCALING and spec.dtype is torch.float32:
+        args = tuple(map(_unrounded, args))
+    if single and _skips_rounding(target, args, kwargs, spec):
+        args, kwargs = fx.node.map_aggregate((args, kwargs), _unrounded)
+        return rounded(emit(target, args, kwargs, spec._replace(dtype=torch.float32), within))
     specs = [spec] if single else spec
     known = [s and s._replace(shape=tuple(map(numbers.resolve, s.shape))) for s in specs]
     reason = Unsupported("it has no translation")
@@ -71,6 +76,23 @@ def _moves_activations(target: Operator, args: Any, kwargs: Any) -> bool:
     """Whether an operation only rearranges int8 tensors that were computed in uint8."""
     moves = operands.name_of(target) in operands.ANY_DTYPE
     return moves and all(map(int8.is_activation, operands.tensors_in((args, kwargs))))
+
+
+def _unrounded(item: Any) -> Any:
+    wide = item.output.meta.get("unrounded") if isinstance(item, Value) else None
+    return item if wide is None else wide.with_shape(item.shape)
+
+
+def _skips_rounding(target: Operator, args: Any, kwargs: Any, spec: TensorSpec) -> bool:
+    """Whether an operation in bfloat16 may pass float32 values on, as they were computed.
+
+    That spares two casts. It would not do for float16, where rounding can overflow.
+    """
+    if spec.dtype is not torch.bfloat16 or current_graph().options.careful:
+        return False
+    name, tensors = operands.name_of(target), operands.tensors_in((args, kwargs))
+    moves = name in operands.ANY_DTYPE and all("unrounded" in x.output.meta for x in tensors)
+    return moves or name in operands.SMOOTH
 
 
 def _ways(target: Operator, within: Sequence[Operator]) -> Iterator[Callable[..., Any]]:

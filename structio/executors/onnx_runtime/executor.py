@@ -76,8 +76,8 @@ class OnnxRuntime:
                 )
         cache = DiskCache.of(context)
         program = decomposed(program, keep=INT8_KERNELS)
+        program = passes.apply_passes(program, [passes.recognise_transformer])
         if program.dynamic:
-            program = program.copy()
             key = ("onnxruntime hosts", translator_version(), program, self.host_operations)
             listed = cache.fetch(key, lambda: _untranslatable(program, self._on_host))
             operations = program.operations

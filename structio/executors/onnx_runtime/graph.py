@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from structio.executors.onnx_runtime.common import ELEMENT_TYPES, TranslationOptions
 
 OPSET = 18
+#: The opset of a graph in which a rule has asked for fused operators.
+FUSED_OPSET = 23
 #: A constant with at most this many elements is stored once, however often it is used.
 _SMALL = 8
 
@@ -34,6 +36,9 @@ class OnnxGraph:
     requirements: list[ir.Value] = field(default_factory=list)
     #: Scalar bools, any of which asks for the careful translation if it is true.
     retries: list[ir.Value] = field(default_factory=list)
+    #: Single rows, by their rank and dtype. A NaN or an infinity in any of them asks for it too.
+    finite: dict[Hashable, list[Any]] = field(default_factory=dict)
+    opset: int = OPSET
 
 
 _current = ContextVar[OnnxGraph]("onnx_graph")

@@ -16,6 +16,7 @@ from structio.executors.onnx_runtime.graph import current_graph
 from structio.executors.onnx_runtime.numbers import Number, is_fixed
 from structio.executors.onnx_runtime.values import Value, scalar
 from structio.program import TensorSpec
+from structio.program.passes.transformer import ROTARY
 from structio.torch_private.operators import Operator, schema_of
 
 
@@ -29,6 +30,13 @@ ANY_DTYPE = _names(
     alias detach lift_fresh lift_fresh_copy permute transpose t slice select narrow cat stack split
     split_with_sizes unbind"""
 )
+#: Operations whose results move little if their operands are not rounded first.
+SMOOTH = _names(
+    """add mul neg silu gelu linear addmm matmul layer_norm rms_norm scaled_dot_product_attention
+    structio::rotary"""
+)
+#: These take such operands through a cast to float32 too, since none gives their values back.
+SCALING = _names("div layer_norm rms_norm structio::int8_linear_per_row")
 #: Operations whose rules see their operands as they are.
 _UNTOUCHED = ANY_DTYPE | _names(
     """_to_copy to copy convert_element_type embedding index_select logical_and logical_or
@@ -109,7 +117,7 @@ def prepare(
 ) -> tuple[torch.dtype, dict[str, Any]]:
     """Return the dtype in which to compute, and the arguments converted for it."""
     name = name_of(target).removeprefix("prims::")
-    if name in _UNTOUCHED or target.namespace == "structio":
+    if name in _UNTOUCHED or (target.namespace == "structio" and target is not ROTARY):
         return result, named
     elementwise = is_elementwise(target)
     common = result if elementwise or name in _IN_RESULT_DTYPE else None

@@ -35,6 +35,10 @@ def load_runtime() -> ModuleType:
     return import_extra("onnxruntime", "onnxruntime")
 
 
+def runtime_release() -> tuple[int, ...]:
+    return tuple(map(int, load_runtime().__version__.split(".")[:2]))
+
+
 class SessionSettings(NamedTuple):
     """How to open a session."""
 

@@ -25,6 +25,7 @@ from structio.executors.onnx_runtime.session import (
     load_runtime,
     open_session,
     provider_names,
+    runtime_release,
 )
 from structio.executors.onnx_runtime.sharing import Packers, SharingRun, shares
 from structio.executors.onnx_runtime.timing import Profiler
@@ -32,16 +33,20 @@ from structio.executors.protocol import Run
 from structio.executors.staging import Stage
 from structio.interrupts import interruptible, is_interrupt, raise_if_interrupted
 from structio.locks import new_lock
+from structio.ops import per_row
 from structio.program import Program, TensorSpec
 from structio.program.graph import call_target
 from structio.program.operators import MATRIX_PRODUCTS
-from structio.program.sizes import fixed, varies
+from structio.program.passes.editing import aten, calls, shape_of
+from structio.program.sizes import fixed, product, varies
 from structio.state.weights import Weights
 from structio.torch_private.storage import address
 from structio.verify import find_culprit
 
 #: A stage whose every result is smaller than this gets no thread pool of its own.
 _TINY = 4096
+#: The first release whose kernels for norms, rotations and attention pass the tests.
+_FIRST_FUSING_RELEASE = 1, 23
 
 
 class CompiledStage:
@@ -70,7 +75,8 @@ class CompiledStage:
         ]
         native_half = provider_names(self._settings.providers) != [CPU]
         narrow = narrow_weights(tensors, live)
-        options = TranslationOptions(live, narrow, native_half, careful=program.exact)
+        fused = not native_half and runtime_release() >= _FIRST_FUSING_RELEASE
+        options = TranslationOptions(live, narrow, native_half, program.exact, fused)
         matrices = {
             address(tensor): tensor.nbytes
             for i, (node, tensor) in enumerate(zip(program.weights, tensors, strict=True))
@@ -81,9 +87,13 @@ class CompiledStage:
         # session is opened on first need.
         opened = functools.partial(self._open, tensors, profiler)
         careful = functools.cache(lambda: opened(options._replace(careful=True), None, not sharing))
-        usual = functools.partial(opened, options, careful)
         dynamic = self._settings.dynamic
-        run = SharingRun(sharing, matrices, usual, dynamic) if sharing else usual(True)
+
+        def runner(*sizes: tuple[str, int]) -> Run:
+            usual = functools.partial(opened, options._replace(sizes=sizes), careful)
+            return SharingRun(sharing, matrices, usual, dynamic) if sharing else usual(True)
+
+        run = _for_single_rows(program, runner) if fused else runner()
         return _with_torch_fallback(run, program, tensors) if dynamic else run
 
     @interruptible
@@ -149,6 +159,29 @@ class CompiledStage:
         if found := find_culprit(program, refusal):
             return cannot_run(*found)
         return DeviceError(f"ONNX Runtime cannot load the program: {error}")
+
+
+def _for_single_rows(program: Program, runner: Callable[..., Run]) -> Run:
+    """Give calls whose int8 layers have one row, as in the traced call, a session of their own.
+
+    That is a step of decoding, which has far fewer operators once some sizes are known: those that
+    are 1, and those that a cache must have to be joined to new keys. `runner` takes these sizes.
+    """
+    rows = {int(product(shape_of(node)[:-1])) for node in calls(program, {per_row.linear})}
+    sizes, tests = {}, []
+    for position, node in enumerate(program.inputs if rows == {1} else ()):
+        joined = [shape_of(user) for user in node.users if user.target is aten.cat.default]
+        for axis, size in enumerate(shape_of(node)):
+            if varies(size) and (int(size) == 1 or any(not varies(s[axis]) for s in joined)):
+                sizes[size.name] = int(size)
+                tests.append((position, axis, int(size)))
+    first, general = runner(*sizes.items()), functools.cache(runner)
+
+    def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        fits = all(inputs[position].size(axis) == size for position, axis, size in tests)
+        return (first if fits else general())(*inputs)
+
+    return run if tests else first
 
 
 def _with_torchs_precision(provider: str | tuple[str, Mapping[str, object]]) -> object:

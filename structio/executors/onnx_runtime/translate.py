@@ -21,7 +21,7 @@ from structio.executors.onnx_runtime.common import (
     cannot_run,
 )
 from structio.executors.onnx_runtime.emitter import emit
-from structio.executors.onnx_runtime.graph import OPSET, Unsupported, current_graph, recording
+from structio.executors.onnx_runtime.graph import Unsupported, current_graph, recording
 from structio.executors.onnx_runtime.values import Value, empty, op
 from structio.program import Program, spec_of
 from structio.program.sizes import READ_SIZE
@@ -47,6 +47,9 @@ def translate(program: Program, options: TranslationOptions) -> Translation:
         weights, inputs = declare_placeholders(program)
         results = program.interpret([*weights, *inputs], emit_and_mark)
         outputs = {f"y{number}": value for number, value in enumerate(results)}
+        for rows in graph.finite.values():
+            total = op.ReduceSum(op.Concat(*rows, axis=-1), keepdims=0)
+            graph.retries.append(op.IsNaN(total - total).output)
         if graph.retries:
             flags = (Value(flag, torch.bool, ()) for flag in dict.fromkeys(graph.retries))
             outputs[RETRY] = functools.reduce(operator.or_, flags).with_shape(())
@@ -82,11 +85,12 @@ def _translates(program: Program, careful: bool) -> bool:
             program.interpret([*weights, *inputs], emit_node)
     except DeviceError:
         return False
-    return not graph.retries or _translates(program, careful=True)
+    return not (graph.retries or graph.finite) or _translates(program, careful=True)
 
 
 def declare_placeholders(program: Program) -> tuple[list[Value], list[Value]]:
     """Return a value of the present graph for each weight, and for each input."""
+    current_graph().sizes |= current_graph().options.sizes
     weights = [_placeholder(node, f"w{i}") for i, node in enumerate(program.weights)]
     # A weight with no elements has no memory to lend to the session.
     weights = [empty(w.shape, w.dtype) if 0 in w.shape else w for w in weights]
@@ -138,12 +142,16 @@ def build_model(
         value.output.name = name
         named.append(value.output)
     nodes = current_graph().nodes
+    for node in nodes:
+        if node.op_type == "GridSample" and current_graph().opset >= 20:  # It renamed its modes.
+            mode = node.attributes.get_string("mode", "bilinear")
+            node.attributes["mode"] = ir.AttrString("mode", mode.removeprefix("bi"))
     graph = ir.Graph(
         [value.output for value in inputs if value.operator is None],
         named,
         nodes=nodes,
         initializers=[value.output for value in weights if value.operator is None],
-        opset_imports={node.domain: 1 for node in nodes} | {"": OPSET},
+        opset_imports={node.domain: 1 for node in nodes} | {"": current_graph().opset},
         name="model",
     )
     model = ir.Model(graph, ir_version=_IR_VERSION, producer_name="structio")

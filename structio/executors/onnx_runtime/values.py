@@ -22,7 +22,7 @@ _POINTWISE = frozenset(
 #: Operators whose result has the shape of their first operand.
 _SHAPE_KEEPING = frozenset(
     """Softmax LogSoftmax CumSum Trilu ScatterElements BatchNormalization LayerNormalization
-    QuantizeLinear DequantizeLinear""".split()
+    RMSNormalization RotaryEmbedding QuantizeLinear DequantizeLinear""".split()
 )
 #: Any other operator's result has the dtype of its first operand.
 _RESULT_DTYPES = {
@@ -150,6 +150,13 @@ def constant(tensor: torch.Tensor) -> Value:
         return constant(tensor.float()).to(torch.bfloat16)
     element_type(tensor.dtype)  # It refuses a dtype that the runtime lacks.
     return Value(add_constant(tensor.numpy(force=True)), tensor.dtype, tensor.shape)
+
+
+def rounded(x: Value) -> Value:
+    """Round float32 to bfloat16, and let later operations find the value from before."""
+    result = x.to(torch.bfloat16).with_shape(x.shape)
+    result.output.meta["unrounded"] = x
+    return result
 
 
 def empty(shape: Shape, dtype: torch.dtype) -> Value:

@@ -16,6 +16,7 @@ from structio.program.passes.redundancy import (
     share_common_subexpressions,
 )
 from structio.program.passes.tiling import split_large_batches
+from structio.program.passes.transformer import recognise_transformer
 from structio.program.passes.used_rows import compute_only_used_rows
 from structio.program.passes.views import collapse_views
 from structio.program.passes.weight_only import Fold, split_weight_only
@@ -56,6 +57,7 @@ __all__ = [
     "merge_projections",
     "recognise_activations",
     "recognise_linear",
+    "recognise_transformer",
     "remove_dead_code",
     "share_common_subexpressions",
     "simplify",

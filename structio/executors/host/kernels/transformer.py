@@ -1,4 +1,4 @@
-"""Attention, RMS norms and rotary embeddings, in fewer steps than models write them in."""
+"""Attention and RMS norms, in fewer steps than models write them in."""
 
 import math
 
@@ -41,11 +41,16 @@ def attention(
 
 
 @allocates
-def inverse_rms(x: Tensor, epsilon: Tensor) -> Tensor:
-    norm = torch.linalg.vector_norm(x, 2, -1, True)
-    return torch.addcmul(epsilon, norm, norm, value=1 / x.size(-1)).rsqrt_()
-
-
-def rotation_signs(width: int) -> Tensor:
-    """Return -1 for the first half of a row, and 1 for the second."""
-    return torch.tensor([-1, 1], dtype=torch.float32, device="cpu").repeat_interleave(width // 2)
+def rms_norm(x: Tensor, weight: Tensor | None, epsilon: Tensor) -> Tensor:
+    """Normalise in float32, and round to the dtype of `x`, and multiply by the weight."""
+    width = x.size(-1)
+    if x.numel() == width:
+        # For one row, Python's arithmetic is quicker than torch's.
+        norm = torch.linalg.vector_norm(x, dtype=torch.float32).item()
+        result = x * (norm * norm / width + epsilon.item()) ** -0.5
+    else:
+        wide = x.float()
+        norms = torch.linalg.vector_norm(wide, 2, -1, True)
+        scales = torch.addcmul(epsilon, norms, norms, value=1 / width).rsqrt_()
+        result = x * scales if wide is x else wide.mul_(scales).to(x.dtype)
+    return result if weight is None else result.mul_(weight)

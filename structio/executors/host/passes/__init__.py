@@ -25,6 +25,7 @@ _PASSES: tuple[passes.Pass, ...] = (
     passes.fold_batch_norm,
     passes.expand_batch_norm,
     passes.compute_only_used_rows,
+    passes.recognise_transformer,
     shorten_arithmetic,
     passes.merge_projections,
     passes.split_large_batches,

@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from structio.executors.host.kernels.transformer import inverse_rms, rotation_signs
+from structio.executors.host.kernels.transformer import rms_norm
 from structio.program import Program, fixed, spec_of, varies
 from structio.program.passes.editing import (
     Editor,
@@ -18,105 +18,99 @@ from structio.program.passes.editing import (
     shape_of,
     tensor_operands,
 )
+from structio.program.passes.transformer import ATTENTION, ROTARY, private_operands
+from structio.torch_private.bindings import CAST
 
 #: `vector_norm` adds up in one pass, and on longer rows it rounds worse than `mean` does.
 _LONGEST_ROW = 1 << 14
+_FLOATS = [(dtype, "cpu") for dtype in (torch.float32, torch.bfloat16, torch.float16)]
 
 
 def shorten_arithmetic(program: Program) -> None:
     for target, rewrite in _REWRITES.items():
         for node in calls(program, {target}):
-            if not node.kwargs and all(map(is_cpu_float32, [node, *tensor_operands(node)])):
-                edit = Editor(node)
-                if new := rewrite(edit, node):
-                    edit.replace(new)
+            rewrite(Editor(node), node)
 
 
-def _only(value: object, target: object) -> fx.Node | None:
-    """Return the value if it is a call of `target` that has one user and no keyword arguments."""
-    if isinstance(value, fx.Node) and value.target is target and not value.kwargs:
-        return value if only_user(value) else None
-    return None
+def _kind(node: fx.Node) -> tuple[torch.dtype, str]:
+    return spec_of(node).dtype, spec_of(node).device.type
 
 
-def _inverse_rms(edit: Editor, x: fx.Node, epsilon: object) -> fx.Node | None:
-    width = shape_of(x)[-1] if shape_of(x) else 0
-    if varies(width) or not 0 < width <= _LONGEST_ROW or not isinstance(epsilon, float):
-        return None
-    spec = spec_of(x)
-    options = {"dtype": spec.dtype, "device": spec.device}
-    constant = edit.call(aten.full.default, [], epsilon, like=spec, shape=(), **options)
-    return edit.call(inverse_rms, x, constant, shape=(*spec.shape[:-1], 1))
+def _is_uniform(node: fx.Node) -> bool:
+    """Whether a node and its operands are on the CPU, and of one dtype of 32 bits or fewer."""
+    return _kind(node) in _FLOATS and all(_kind(x) == _kind(node) for x in tensor_operands(node))
 
 
-def _written_norm(edit: Editor, node: fx.Node) -> fx.Node | None:
-    """Match `rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon)`."""
-    total = _only(node.args[0], aten.add.Tensor)
-    mean = _only(total.args[0], aten.mean.dim) if total else None
-    square = _only(mean.args[0], aten.pow.Tensor_Scalar) if mean else None
-    if not (total and mean and square) or square.args[1] != 2:
-        return None
-    x, named = operand_of(square), arguments_of(mean)
-    last = list(named["dim"] or ()) in ([-1], [len(shape_of(x)) - 1])
-    plain = last and named["keepdim"] and are_alike(x, square) and spec_of(x).dtype == torch.float32
-    return _inverse_rms(edit, x, total.args[1]) if plain else None
-
-
-def _rms_norm(edit: Editor, node: fx.Node) -> fx.Node | None:
+def _rms_norm(edit: Editor, node: fx.Node) -> None:
     x, sizes, weight, epsilon = arguments_of(node).values()
-    if tuple(sizes) != shape_of(x)[-1:] or (weight and shape_of(weight) != tuple(sizes)):
-        return None
-    scale = _inverse_rms(edit, x, torch.finfo(torch.float32).eps if epsilon is None else epsilon)
-    if scale is None:
-        return None
-    result = edit.call(aten.mul.Tensor, x, scale)
-    return result if weight is None else edit.call(aten.mul.Tensor, result, weight)
+    if not _is_uniform(node) or tuple(sizes) != shape_of(x)[-1:] or varies(sizes):
+        return
+    epsilon = torch.finfo(torch.float32).eps if epsilon is None else epsilon
+    if not (isinstance(epsilon, float) and epsilon > 1e-30 and 0 < sizes[0] <= _LONGEST_ROW):
+        return
+    # The kernel itself makes the casts that a sixteen-bit model writes round its norm.
+    user = only_user(node)
+    if not weight and user and x.target is user.target is CAST and is_cpu_float32(x):
+        narrow = operand_of(x)
+        if are_alike(narrow, user) and _kind(narrow) in _FLOATS:
+            x, edit = narrow, Editor(user)
+    scalar = spec_of(x).dense(())._replace(dtype=torch.float32)
+    options = {"dtype": scalar.dtype, "device": scalar.device}
+    constant = edit.call(aten.full.default, [], epsilon, like=scalar, **options)
+    edit.replace(edit.call(rms_norm, x, weight, constant, like=spec_of(edit.node)))
 
 
-def _half(node: fx.Node, second: bool) -> fx.Node | None:
-    """Return the tensor whose last dimension a node takes one half of."""
-    if node.target is not aten.slice.Tensor or len(node.all_input_nodes) > 1:
-        return None
-    x, dim, *window = arguments_of(node).values()
-    rank, width = len(shape_of(x)), shape_of(x)[-1]
-    if dim % rank != rank - 1 or varies(width) or width % 2 or not width:
-        return None
-    wanted = (width // 2, width, 1) if second else (0, width // 2, 1)
-    return operand_of(node) if slice(*window).indices(width) == wanted else None
+def _rotary(edit: Editor, node: fx.Node) -> None:
+    """Move the sign in `cat((-x2, x1)) * sin` to the sines, which all layers share."""
+    x, cos, sin = (operand_of(node, position) for position in range(3))
+    spec, last = spec_of(node), len(shape_of(sin)) - 1
+    half = fixed(spec.shape[-1]) // 2
+    halves = [edit.slice(sin, last, start, start + half) for start in (0, half)]
+    halves[0] = edit.call(aten.neg.default, halves[0])
+    signed = edit.call(aten.cat.default, halves, last, like=spec_of(sin).dense())
+    rolled = edit.call(aten.roll.default, x, [half], [-1])
+    pairs = (x, cos), (rolled, signed)
+    products = [edit.call(aten.mul.Tensor, *pair, like=spec) for pair in pairs]
+    edit.replace(edit.call(aten.add.Tensor, *products))
 
 
-def _rotation(edit: Editor, node: fx.Node) -> fx.Node | None:
-    """Move the sign in `cat((-x2, x1)) * sines` to the sines, which all layers share."""
-    joined, sines = _only(node.args[0], aten.cat.default), node.args[1]
-    if joined is None or not is_tensor(sines) or not shape_of(sines):
-        return None
-    parts, dim = arguments_of(joined).values()
-    negated = _only(parts[0], aten.neg.default) if len(parts) == 2 else None
-    x = _half(operand_of(negated), second=True) if negated else None
-    if x is None or x is not _half(parts[1], second=False) or not are_alike(x, joined):
-        return None
-    width, spec = fixed(shape_of(x)[-1]), spec_of(sines)
-    if dim not in (-1, len(shape_of(x)) - 1) or spec.shape[-1] != width:
-        return None
-    signs = edit.call(rotation_signs, width, like=spec, shape=[width])
-    rolled = edit.call(aten.roll.default, x, [width // 2], [-1], like=spec_of(joined))
-    signed = edit.call(aten.mul.Tensor, sines, signs)
-    return edit.call(aten.mul.Tensor, rolled, signed, like=spec_of(node))
+def _sum_of_products(edit: Editor, node: fx.Node) -> None:
+    """Rewrite `a * b + c * d` as a product and an `addcmul`. In float16, `c * d` may overflow."""
+    first, second = (private_operands(x, aten.mul.Tensor) for x in node.args)
+    if node.kwargs or not (first and second and all(map(is_tensor, second))):
+        return
+    plain = _is_uniform(node) and _is_uniform(operand_of(node, 1))
+    if plain and are_alike(operand_of(node), node) and spec_of(node).dtype is not torch.float16:
+        edit.replace(edit.call(aten.addcmul.default, node.args[0], *second, like=spec_of(node)))
 
 
-def _sum_of_products(edit: Editor, node: fx.Node) -> fx.Node | None:
-    """Rewrite `a * b + c * d` as a product and an `addcmul`."""
-    first, second = (_only(x, aten.mul.Tensor) for x in node.args)
-    if not (first and second and are_alike(first, node) and all(map(is_tensor, second.args))):
-        return None
-    if not all(spec_of(x).dtype == torch.float32 for x in second.all_input_nodes):
-        return None
-    return edit.call(aten.addcmul.default, first, *second.args, like=spec_of(node))
+def _grouped_attention(edit: Editor, node: fx.Node) -> None:
+    """In a step of decoding, make the heads that share their keys into the rows of one head."""
+    query, key, value, mask, dropout, causal, scale, grouped = arguments_of(node).values()
+    shapes = [shape_of(x) for x in (query, key, value, mask or query)]
+    if not grouped or causal or dropout or any(len(shape) != 4 for shape in shapes):
+        return
+    (batch, heads, length, depth), groups = shapes[0], shapes[1][1]
+    if int(length) != 1 or varies([heads, groups]) or groups != shapes[2][1] or not groups:
+        return
+    count = fixed(heads) // fixed(groups)
+    if spec_of(node).device.type != "cpu" or (mask and shape_of(mask)[1] != 1):
+        return
+    if mask and shape_of(mask)[2] != 1:
+        rows, _, _, sources = shape_of(mask)
+        shape = rows, 1, length, sources
+        mask = edit.call(aten.expand.default, mask, [-1, -1, length, -1], shape=shape)
+        shape = rows, 1, length * count, sources
+        mask = edit.call(aten.repeat.default, mask, [1, 1, count, 1], shape=shape)
+    query = edit.reshape(query, (batch, groups, length * count, depth))
+    shape = shape_of(node)[0], groups, length * count, shape_of(node)[3]
+    result = edit.call(ATTENTION, query, key, value, mask, shape=shape, scale=edit.argument(scale))
+    edit.replace(edit.reshape(result, shape_of(node)))
 
 
 _REWRITES = {
-    aten.rsqrt.default: _written_norm,
     aten.rms_norm.default: _rms_norm,
-    aten.mul.Tensor: _rotation,
+    ROTARY: _rotary,
     aten.add.Tensor: _sum_of_products,
+    ATTENTION: _grouped_attention,
 }

@@ -18,4 +18,5 @@ from structio.executors.onnx_runtime.rules import (  # noqa: F401
     products,
     reductions,
     resizing,
+    transformer,
 )

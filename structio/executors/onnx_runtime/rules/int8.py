@@ -142,21 +142,40 @@ def _per_row(
     call: OpCall, x: Value, weight: Value, scale: Value, bias: Value | None, block: int
 ) -> Value:
     """Quantize each row by its own range. The runtime folds the steps that read only weights."""
-    inputs = weight.shape[1]
+    (outputs, inputs), shape = weight.shape, x.shape
+    count = math.prod(shape[:-1])
     if block > 1:
-        rows = [0] * (x.rank - 1)
-        blocks = op.Reshape(x, [*rows, inputs // block, block])
-        x = op.Reshape(op.MatMul(blocks, constant(per_row.hadamard(block))), [*rows, inputs])
-    low = op.ReduceMin(x, [-1])
-    span = op.ReduceMax(x, [-1]) - low
-    density = op.Div(per_row.LAST_LEVEL, span + per_row.LEAST_SPAN)
-    # With a scale for each row, QuantizeLinear would run on one thread.
-    levels = op.QuantizeLinear((x - low) * density, _scale(1), _point(-_SHIFT))
-    step = _scale(1 / per_row.LAST_LEVEL)
-    total = apply("com.microsoft::MatMulIntegerToFloat", levels, op.Transpose(weight), step, scale)
-    # The minimum and maximum pass over NaN, which a row's sum does not.
-    row_sum = op.ReduceSum(x, [-1])
-    low = low + (row_sum - row_sum)
+        blocks = x.reshape([count * (inputs // block), block])
+        x = op.MatMul(blocks, constant(per_row.hadamard(block))).with_shape(blocks.shape)
+    matrix = op.Transpose(weight)
     sums = op.ReduceSum(weight.to(torch.float32), [-1], keepdims=0) * scale
-    result = total * span + low * sums
-    return result if bias is None else result + bias
+    if count == 1 and call.fuse():
+        # This kernel rounds a whole tensor by one range, which it stretches to reach zero.
+        low = op.ReduceMin(x, keepdims=0).with_shape(())
+        raised = x.reshape(shape) - low
+        call.retry_unless_finite(raised)
+        offsets = low * sums if bias is None else low * sums + bias
+        kernel = "com.microsoft::DynamicQuantizeMatMul"
+        return _from_int8(apply(kernel, raised, matrix, scale, None, offsets))
+    x = x.reshape([count, inputs])
+    low = op.ReduceMin(x, [1])
+    raised = x - low
+    step = op.ReduceMax(raised, [1]) / per_row.LAST_LEVEL
+    if call.fuse():
+        levels = op.QuantizeLinear(raised, step, axis=1, block_size=inputs)
+    else:
+        levels = op.QuantizeLinear(raised / step, _scale(1))
+    total = apply("com.microsoft::MatMulIntegerToFloat", levels, matrix, step, scale)
+    # One product adds the rest. The minimum and maximum pass over NaN, but a row's sum does not.
+    columns, rows = [low, op.ReduceSum(raised, [1])], [sums, constant(torch.zeros(outputs))]
+    if bias is not None:
+        columns.append(op.Expand(_scale(1), [count, 1]))
+        rows.append(bias)
+    terms = op.Concat(*(op.Unsqueeze(row, [0]) for row in rows), axis=0)
+    result = op.Gemm(op.Concat(*columns, axis=1), terms, total).with_shape([count, outputs])
+    return _from_int8(result.reshape([*shape[:-1], outputs]))
+
+
+def _from_int8(result: Value) -> Value:
+    result.output.meta["int8"] = True
+    return result

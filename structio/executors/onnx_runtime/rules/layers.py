@@ -12,17 +12,17 @@ from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, require_at_least, require_equal
 from structio.executors.onnx_runtime.rules import pooling
 from structio.executors.onnx_runtime.rules.factories import full
-from structio.executors.onnx_runtime.rules.layout import gathered, sliced, transpose
+from structio.executors.onnx_runtime.rules.layout import sliced
 from structio.executors.onnx_runtime.rules.padding import without_zeros
 from structio.executors.onnx_runtime.rules.pooling import Ints, per_axis
 from structio.executors.onnx_runtime.rules.reductions import mean
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
-from structio.executors.onnx_runtime.session import load_runtime
-from structio.executors.onnx_runtime.values import Value, ints, op, positions
+from structio.executors.onnx_runtime.session import runtime_release
+from structio.executors.onnx_runtime.values import Value, op
 from structio.torch_private.operators import Operator
 
 #: The kernel adds in order, so that rounding errors pile up. A longer norm is taken in float64.
-_LONGEST_NORM = 65536
+_LONGEST_NORM, _LONGEST_RMS = 65536, 8192
 
 
 @rule("convolution")
@@ -89,7 +89,7 @@ def _batch_norm(call: OpCall, x: Value, weight: Value, bias: Value, *rest: Any) 
 
 def _variance_cancels() -> bool:
     """Whether the kernel subtracts squares, which loses the variance of values far from zero."""
-    return tuple(map(int, load_runtime().__version__.split(".")[:2])) < (1, 27)
+    return runtime_release() < (1, 27)
 
 
 @rule("layer_norm")
@@ -132,6 +132,9 @@ def _instance_norm(call: OpCall, x: Value, weight: Value, bias: Value, *rest: An
 def _rms_norm(call: OpCall, x: Value, shape: Ints, weight: Value, epsilon: float | None) -> Value:
     require_equal(x.shape[-len(shape) :], shape)
     offset = torch.finfo(call.dtype).eps if epsilon is None else epsilon
+    if numbers.is_fixed(shape) and 0 < math.prod(shape) <= _LONGEST_RMS and call.fuse():
+        weight = weight or full(call, shape, 1)
+        return op.RMSNormalization(x, weight, axis=-len(shape), epsilon=float(offset))
     result = x / op.Sqrt(mean(call, x * x, range(-len(shape), 0)) + offset)
     return (result if weight is None else result * weight).with_shape(x.shape)
 
@@ -158,40 +161,6 @@ def _log_softmax(call: OpCall, x: Value, dim: int, _: object) -> Value:
     # The float64 kernel loses NaN.
     shifted = x - op.ReduceMax(x, [dim])
     return shifted - op.Log(op.ReduceSum(op.Exp(shifted), [dim]))
-
-
-def _shared_heads(x: Value, count: Numeric) -> Value:
-    own = x.shape[-3]
-    require_equal([count % own], [0])
-    return gathered(x, -3, positions(count) / numbers.larger(count // own, 1))
-
-
-@rule("scaled_dot_product_attention")
-def _attention(call: OpCall, query: Value, key: Value, value: Value, *options: Any) -> Value:
-    mask, _, causal, scale, grouped = options
-    (length, depth), sources = query.shape[-2:], key.shape[-2]
-    require_at_least(1, sources)
-    if grouped:
-        key, value = (_shared_heads(x, query.shape[-3]) for x in (key, value))
-    scores = op.MatMul(query, transpose(call, key, -2, -1))
-    scores = scores * (depth**-0.5 if scale is None else scale)
-    hidden = call.scalar(-math.inf)
-    if causal:
-        future = op.Trilu(op.Expand(hidden, [length, sources]), ints(1))
-        if call.careful:
-            scores = op.Where(op.IsInf(future), hidden, scores)
-        else:
-            # Adding is faster than selecting, but would let a later NaN reach earlier positions.
-            call.retry_unless_finite(key)
-            scores = scores + future
-    if mask is None:
-        return op.MatMul(op.Softmax(scores, axis=-1), value)
-    bias = op.Where(mask, 0, hidden) if mask.dtype is torch.bool else mask
-    # For a query whose keys are all masked, eager gives zeros and a softmax gives NaN. Finding such
-    # queries in the mask costs little, since it is small and layers share it.
-    sees = op.ReduceMax((~op.Equal(bias, hidden)).to(call.dtype), [-1])
-    weights = op.Softmax(scores + op.Where(sees.to(torch.bool), bias, 0), axis=-1)
-    return op.MatMul(weights, value) * sees
 
 
 def _recurrent(call: OpCall, target: Operator, x: Value, *rest: Any) -> list[Value]:

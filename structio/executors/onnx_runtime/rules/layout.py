@@ -9,7 +9,7 @@ import torch
 from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, is_fixed, require_equal
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
-from structio.executors.onnx_runtime.values import Value, ints, op, positions
+from structio.executors.onnx_runtime.values import Value, ints, op, positions, rounded
 
 #: As the end of a slice, this lies beyond every tensor.
 _END = 2**62
@@ -52,7 +52,12 @@ def _convert(call: OpCall, x: Value, *_: Any) -> Value:
     if x.dtype.is_floating_point and call.dtype in (torch.uint8, torch.int8, torch.int16):
         # Eager wraps a float that is out of range, as it does an integer.
         x = x.to(torch.int64)
-    return x.to(call.dtype)
+    if call.dtype is torch.bfloat16 and "int8" in x.output.meta and not call.careful:
+        return rounded(x)  # Beside the errors of an int8 layer, this rounding is of no account.
+    result = x.to(call.dtype)
+    if call.dtype is torch.float32 and "unrounded" in x.output.meta:
+        result.output.meta["unrounded"] = x.output.meta["unrounded"]
+    return result
 
 
 def expand(x: Value, shape: Shape) -> Value:
@@ -103,11 +108,13 @@ def _repeat_each(call: OpCall, x: Value, count: Numeric, dim: int | None, *_: An
 
 
 def permuted(x: Value, order: Sequence[int]) -> Value:
-    if list(order) == sorted(order):
-        return x
-    result = op.Transpose(x, perm=list(order)).with_shape([x.shape[dim] for dim in order])
-    if len(order) == 2:
-        result.output.meta["transposed"] = x
+    if (earlier := x.output.meta.get("permuted")) is not None:
+        return permuted(earlier[0], [earlier[1][dim] for dim in order])
+    shape, moved = [x.shape[dim] for dim in order], [dim for dim in order if x.shape[dim] != 1]
+    if moved == sorted(moved):
+        return x.reshape(shape)
+    result = op.Transpose(x, perm=list(order)).with_shape(shape)
+    result.output.meta["permuted"] = x, order
     return result
 
 

@@ -19,8 +19,8 @@ Label = str | int
 
 @rule("matmul mv dot mm _int_mm")
 def _matmul(call: OpCall, a: Value, b: Value) -> Value:
-    if (weight := b.output.meta.get("transposed")) is not None and _suits_gemm(call, a):
-        return _linear(call, a, weight, None)
+    if b.rank == 2 and "permuted" in b.output.meta and _suits_gemm(call, a):
+        return _linear(call, a, permuted(b, [1, 0]), None)
     return _product(a, b)
 
 

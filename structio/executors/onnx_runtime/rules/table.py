@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from structio.executors.onnx_runtime.graph import current_graph
+from structio.executors.onnx_runtime.graph import FUSED_OPSET, current_graph
 from structio.executors.onnx_runtime.numbers import Numeric
 from structio.executors.onnx_runtime.values import Value, op, scalar
 
@@ -28,13 +28,24 @@ class OpCall(NamedTuple):
         """Whether the rule must give eager's answer itself, and may not call `retry_if`."""
         return current_graph().options.careful
 
+    def fuse(self) -> bool:
+        """Ask to use a fused operator. If that raises, the careful translation is run."""
+        graph = current_graph()
+        if not graph.options.fused or self.careful or self.dtype is not torch.float32:
+            return False
+        graph.opset = FUSED_OPSET
+        self.retry_if(scalar(False))
+        return True
+
     def retry_if(self, condition: Value) -> None:
         """Have the run repeated on the careful translation if this scalar is true."""
         current_graph().retries.append(condition.output)
 
     def retry_unless_finite(self, x: Value) -> None:
-        total = op.ReduceSum(x, keepdims=0)
-        self.retry_if(op.IsNaN(total - total))
+        # Single rows are small, so they are kept until the end and added up together.
+        is_row = x.known_shape is not None and set(x.shape[:-1]) <= {1}
+        row = x if is_row else op.ReduceSum(x, keepdims=0).reshape([1])
+        current_graph().finite.setdefault((row.rank, row.dtype), []).append(row)
 
     def scalar(self, number: Numeric) -> Value:
         if self.result is torch.bool:
