@@ -45,8 +45,8 @@ from structio.verify import find_culprit
 
 #: A stage whose every result is smaller than this gets no thread pool of its own.
 _TINY = 4096
-#: The first release whose kernels for norms, rotations and attention pass the tests.
-_FIRST_FUSING_RELEASE = 1, 23
+#: In earlier releases, the fused kernels get some masks and some rounding to int8 wrong.
+_FIRST_FUSING_RELEASE = 1, 26
 
 
 class CompiledStage:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn, randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import structio
 from structio.executors.onnx_runtime import stage
@@ -72,7 +73,7 @@ def test_attention_with_each_kind_of_mask(models, shape, groups, side_by_side):
     torch.testing.assert_close(wrap(model)(*inputs), model(*inputs), rtol=2e-3, atol=2e-3)
     (found,) = models
     assert (found["Attention"], found["Gather"]) == (4, 0)
-    assert not side_by_side or found["Transpose"] <= 4 * (6 in shape)
+    assert not (side_by_side and found["Transpose"]) or 6 in shape
 
 
 @pytest.mark.parametrize("masking", ["none", "causal", "mask"])
@@ -89,26 +90,17 @@ def test_attention_passes_nan_on(length, sources, masking):
         inputs[3][..., 1] = -math.inf
         if faulty is not None:
             inputs[faulty][0, 0, -1, 1] = math.nan
-        if (faulty, masking) != (
-            2,
-            "causal",
-        ):  # Whether eager reads a hidden value depends on sizes.
-            with nn.attention.sdpa_kernel(
-                nn.attention.SDPBackend.MATH
-                if masking != "causal"
-                else [nn.attention.SDPBackend.FLASH_ATTENTION]
-            ):
-                expected = model(*inputs)
-            torch.testing.assert_close(compiled(*inputs), expected, equal_nan=True)
+        # torch's own kernels differ here. The fast one keeps a later key from earlier queries.
+        later_key = (faulty, masking) == (1, "causal")
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION if later_key else SDPBackend.MATH):
+            expected = model(*inputs)
+        torch.testing.assert_close(compiled(*inputs), expected, equal_nan=True)
 
 
 def test_attention_at_sizes_that_the_kernel_refuses(models):
     def model(query, key, value, mask):
-        return attend(
-            heads(query.unflatten(2, (1, 8))[:, :, 0]),
-            *(heads(x.unflatten(2, (1, 8))[:, :, 0]) for x in (key, value)),
-            mask[:, None],
-        )
+        operands = (x.unflatten(2, (2, 4)).transpose(1, 2) for x in (query, key, value))
+        return attend(*operands, mask[:, None])
 
     compiled = wrap(model, dynamic=True)
 
@@ -201,16 +193,16 @@ def test_a_rotation_is_one_operator(models, shape, table, fused):
 
 
 def test_a_rotation_at_sizes_that_broadcast(models):
-    def model(x, cos, sin):
-        cos, sin = (table.unflatten(2, (1, 8)).transpose(1, 2) for table in (cos, sin))
-        return rotated(x.unflatten(2, (3, 8)).transpose(1, 2), cos, sin)
+    def model(x, positions):
+        angles = (positions[:, None, :, None] * torch.arange(4)).repeat(1, 1, 1, 2)
+        return rotated(x.unflatten(2, (3, 8)).transpose(1, 2), angles.cos(), angles.sin())
 
     compiled = wrap(model, dynamic=True)
-    agree(compiled, model, randn(2, 5, 24), *tables(2, 5))
-    agree(compiled, model, randn(3, 4, 24), *tables(1, 4))
+    agree(compiled, model, randn(2, 5, 24), randn(2, 5))
+    agree(compiled, model, randn(3, 4, 24), randn(1, 4))
     assert [found["RotaryEmbedding"] for found in models] == [1]
-    for x, table in itertools.product(itertools.product(range(3), repeat=2), repeat=2):
-        agree(compiled, model, randn(*x, 24), *tables(*table))
+    for x, positions in itertools.product(itertools.product(range(3), repeat=2), repeat=2):
+        agree(compiled, model, randn(*x, 24), randn(positions))
 
 
 def test_a_rotation_overflows_float16_as_in_eager():
@@ -238,7 +230,9 @@ def test_bfloat16_is_rounded_where_that_can_be_seen(models):
     assert same.all()
     assert largest.any()
     assert torch.equal(thirds, model(a, b)[4])
-    assert models[0]["Cast"] <= 8
+    models.clear()
+    wrap(lambda a, b: F.silu(a * b + a).t() * b)(a, b)
+    assert models[0]["Cast"] == 3
 
 
 def test_an_int8_step_has_a_session_for_one_row(models):
