@@ -36,11 +36,11 @@ def emit(target: Any, args: Any, kwargs: Any, spec: Any, within: Sequence[Operat
     if single and spec.dtype is torch.int8 and _moves_activations(target, args, kwargs):
         args, kwargs = fx.node.map_aggregate((args, kwargs), int8.unsigned)
         return int8.signed(emit(target, args, kwargs, spec._replace(dtype=torch.uint8), within))
-    if operands.name_of(target) in operands.SCALING and spec.dtype is torch.float32:
-        args = tuple(map(_unrounded, args))
-    if single and _skips_rounding(target, args, kwargs, spec):
-        args, kwargs = fx.node.map_aggregate((args, kwargs), _unrounded)
-        return rounded(emit(target, args, kwargs, spec._replace(dtype=torch.float32), within))
+    if single and _takes_unrounded(target, args, spec.dtype):
+        # Attention's mask comes fourth, and is left, since rounding may make its values infinite.
+        args = *fx.node.map_aggregate(args[:3], _unrounded), *args[3:]
+        if spec.dtype is torch.bfloat16:
+            return rounded(emit(target, args, kwargs, spec._replace(dtype=torch.float32), within))
     specs = [spec] if single else spec
     known = [s and s._replace(shape=tuple(map(numbers.resolve, s.shape))) for s in specs]
     reason = Unsupported("it has no translation")
@@ -83,16 +83,16 @@ def _unrounded(item: Any) -> Any:
     return item if wide is None else wide.with_shape(item.shape)
 
 
-def _skips_rounding(target: Operator, args: Any, kwargs: Any, spec: TensorSpec) -> bool:
-    """Whether an operation in bfloat16 may pass float32 values on, as they were computed.
+def _takes_unrounded(target: Operator, args: Any, dtype: torch.dtype) -> bool:
+    """Whether an operation may read bfloat16 values in float32, as they were computed.
 
     That spares two casts. It would not do for float16, where rounding can overflow.
     """
-    if spec.dtype is not torch.bfloat16 or current_graph().options.careful:
-        return False
-    name, tensors = operands.name_of(target), operands.tensors_in((args, kwargs))
-    moves = name in operands.ANY_DTYPE and all("unrounded" in x.output.meta for x in tensors)
-    return moves or name in operands.SMOOTH
+    name = operands.name_of(target)
+    if dtype is not torch.bfloat16 or current_graph().options.careful:
+        return dtype is torch.float32 and name in operands.SCALING
+    computed = all("unrounded" in x.output.meta for x in operands.tensors_in(args))
+    return name in operands.SMOOTH or (name in operands.ANY_DTYPE and computed)
 
 
 def _ways(target: Operator, within: Sequence[Operator]) -> Iterator[Callable[..., Any]]:

@@ -115,10 +115,10 @@ def _grouped_heads(node: fx.Node) -> None:
     # On a GPU, the fast kernels that take a mask do not take groups.
     suits = len(heads) == 1 and spec_of(node).device.type == "cpu"
     if suits and key and value and shape_of(key)[1] == shape_of(value)[1]:
-        edit, kwargs = Editor(node), {**node.kwargs, "enable_gqa": True}
-        edit.replace(
-            edit.call(ATTENTION, query, key, value, *node.args[3:], like=spec_of(node), **kwargs)
-        )
+        edit, arguments = Editor(node), (query, key, value, *node.args[3:])
+        grouped = edit.call(ATTENTION, *arguments, like=spec_of(node))
+        grouped.kwargs = {**node.kwargs, "enable_gqa": True}
+        edit.replace(grouped)
 
 
 def _before_repeating(node: fx.Node) -> fx.Node | None:

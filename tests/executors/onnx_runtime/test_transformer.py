@@ -121,6 +121,10 @@ def test_attention_at_sizes_that_the_kernel_refuses(models):
     call(2, 3, 2, 5, 5, (2, 3, 4))
     call(2, 3, 2, 5, 5, (2, 2, 5))
     call(2, 3, 2, 5, 5, (3, 3, 5))
+    with sdpa_kernel(SDPBackend.MATH):  # torch's fast kernel does not count the values.
+        compiled = wrap(model, dynamic=True)
+        call(2, 3, 2, 5, 5, (2, 3, 5))
+        call(2, 3, 2, 5, 4, (2, 3, 5))
 
 
 @pytest.mark.parametrize(
@@ -233,6 +237,13 @@ def test_bfloat16_is_rounded_where_that_can_be_seen(models):
     models.clear()
     wrap(lambda a, b: F.silu(a * b + a).t() * b)(a, b)
     assert models[0]["Cast"] == 3
+
+
+def test_a_mask_that_rounds_to_infinity_hides_its_keys():
+    def model(x, hidden):
+        return attend(x, x, x, hidden * torch.finfo(torch.float32).min)
+
+    assert not wrap(model)(randn(1, 2, 3, 4).bfloat16(), torch.ones(3, 3).bfloat16()).any()
 
 
 def test_an_int8_step_has_a_session_for_one_row(models):

@@ -42,12 +42,12 @@ def attention(
 
 @allocates
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: Tensor) -> Tensor:
-    """Normalise in float32, and round to the dtype of `x`, and multiply by the weight."""
+    """Normalise in float32, round to the dtype of `x`, and then multiply by the weight."""
     width = x.size(-1)
     if x.numel() == width:
         # For one row, Python's arithmetic is quicker than torch's.
         norm = torch.linalg.vector_norm(x, dtype=torch.float32).item()
-        result = x * (norm * norm / width + epsilon.item()) ** -0.5
+        result: Tensor = x * (norm * norm / width + epsilon.item()) ** -0.5
     else:
         wide = x.float()
         norms = torch.linalg.vector_norm(wide, 2, -1, True)

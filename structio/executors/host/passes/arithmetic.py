@@ -54,9 +54,8 @@ def _rms_norm(edit: Editor, node: fx.Node) -> None:
         narrow = operand_of(x)
         if are_alike(narrow, user) and _kind(narrow) in _FLOATS:
             x, edit = narrow, Editor(user)
-    scalar = spec_of(x).dense(())._replace(dtype=torch.float32)
-    options = {"dtype": scalar.dtype, "device": scalar.device}
-    constant = edit.call(aten.full.default, [], epsilon, like=scalar, **options)
+    spec = spec_of(x).dense(())._replace(dtype=torch.float32)
+    constant = edit.call(aten.full.default, [], epsilon, like=spec, dtype=spec.dtype, device="cpu")
     edit.replace(edit.call(rms_norm, x, weight, constant, like=spec_of(edit.node)))
 
 

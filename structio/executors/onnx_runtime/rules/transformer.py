@@ -11,6 +11,7 @@ import torch
 
 from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.numbers import Numeric, is_fixed, require_at_least
+from structio.executors.onnx_runtime.rules import layout
 from structio.executors.onnx_runtime.rules.layout import expand, gathered, permuted, sliced
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.values import Value, ints, op, positions
@@ -55,9 +56,7 @@ def _attention(call: OpCall, query: Value, key: Value, value: Value, *options: A
         return _fused_attention([query, key, value], bias, sees, float(scale))
     if grouped:
         key, value = (_shared_heads(x, query.shape[-3]) for x in (key, value))
-    scores = (
-        op.MatMul(query, permuted(key, [*range(key.rank - 2), key.rank - 1, key.rank - 2])) * scale
-    )
+    scores = op.MatMul(query, layout.transpose(call, key, -2, -1)) * scale
     if future is not None and call.careful:
         scores = op.Where(op.IsInf(future), hidden, scores)
     result = op.MatMul(op.Softmax(scores if bias is None else scores + bias, axis=-1), value)
@@ -82,23 +81,24 @@ def _fused_attention(
     operands: list[Value], bias: Value | None, sees: Value | None, scale: float
 ) -> Value:
     query, key, value = operands
-    batch, heads, length, _ = query.shape
+    (batch, heads, length, _), (_, groups, sources, _) = query.shape, key.shape
+    depth = value.shape[3]
     if bias is not None:
         # The kernel takes float32's lowest number for minus infinity, so it gets the next one.
         bias = _with_rank(op.Where(op.Equal(bias, _LOWEST), _LOWEST * (1 - 2**-24), bias), 4)
-        sources = key.shape[2] if bias.shape[3] == 1 else bias.shape[3]
-        bias = expand(bias, [*bias.shape[:2], length, sources])
+        width = sources if bias.shape[3] == 1 else bias.shape[3]
+        bias = expand(bias, [*bias.shape[:2], length, width])
     swapped = [permuted(x, _SWAP) for x in operands]
     if any(x.operator == "Transpose" for x in swapped):
-        result = op.Attention(*operands, bias, scale=scale).with_shape(
-            query.resized(3, value.shape[3])
-        )
+        result = op.Attention(*operands, bias, scale=scale).with_shape(query.resized(3, depth))
         return result if sees is None else result * sees
-    # The kernel also reads heads that lie side by side, which spares four transpositions.
-    rows = (x.reshape([*x.shape[:2], math.prod(x.shape[2:])]) for x in swapped)
-    result = op.Attention(*rows, bias, scale=scale, q_num_heads=heads, kv_num_heads=key.shape[1])
-    result = result.with_shape([batch, length, heads * value.shape[3]])
-    result = result.reshape([batch, length, heads, value.shape[3]])
+    # The kernel also reads heads that lie side by side, which spares four transpositions. It then
+    # does not check that there is a value for each key, so the reshape does.
+    lengths = zip(swapped, (length, sources, sources), strict=True)
+    rows = (x.reshape([x.shape[0], count, math.prod(x.shape[2:])]) for x, count in lengths)
+    result = op.Attention(*rows, bias, scale=scale, q_num_heads=heads, kv_num_heads=groups)
+    result = result.with_shape([batch, length, heads * depth])
+    result = result.reshape([batch, length, heads, depth])
     if sees is not None:
         result = result * permuted(_with_rank(sees, 4), _SWAP)
     return permuted(result, _SWAP)
