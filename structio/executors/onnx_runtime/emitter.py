@@ -11,11 +11,11 @@ from torch import fx
 from structio.executors.onnx_runtime import library, numbers, operands
 from structio.executors.onnx_runtime.decomposing import decompose
 from structio.executors.onnx_runtime.folding import fold
-from structio.executors.onnx_runtime.graph import Unsupported
+from structio.executors.onnx_runtime.graph import Unsupported, current_graph
 from structio.executors.onnx_runtime.numbers import Numeric, is_fixed
 from structio.executors.onnx_runtime.rules import int8
 from structio.executors.onnx_runtime.rules.table import RULES, OpCall
-from structio.executors.onnx_runtime.values import Value, empty
+from structio.executors.onnx_runtime.values import Value, empty, rounded
 from structio.program import Size, TensorSpec
 from structio.program.sizes import NUMBER_TARGETS, READ_NUMBER, READ_SIZE
 from structio.torch_private.decompositions import decomposition_of
@@ -36,6 +36,11 @@ def emit(target: Any, args: Any, kwargs: Any, spec: Any, within: Sequence[Operat
     if single and spec.dtype is torch.int8 and _moves_activations(target, args, kwargs):
         args, kwargs = fx.node.map_aggregate((args, kwargs), int8.unsigned)
         return int8.signed(emit(target, args, kwargs, spec._replace(dtype=torch.uint8), within))
+    if single and _takes_unrounded(target, args, spec.dtype):
+        # Attention's mask comes fourth, and is left, since rounding may make its values infinite.
+        args = *fx.node.map_aggregate(args[:3], _unrounded), *args[3:]
+        if spec.dtype is torch.bfloat16:
+            return rounded(emit(target, args, kwargs, spec._replace(dtype=torch.float32), within))
     specs = [spec] if single else spec
     known = [s and s._replace(shape=tuple(map(numbers.resolve, s.shape))) for s in specs]
     reason = Unsupported("it has no translation")
@@ -71,6 +76,23 @@ def _moves_activations(target: Operator, args: Any, kwargs: Any) -> bool:
     """Whether an operation only rearranges int8 tensors that were computed in uint8."""
     moves = operands.name_of(target) in operands.ANY_DTYPE
     return moves and all(map(int8.is_activation, operands.tensors_in((args, kwargs))))
+
+
+def _unrounded(item: Any) -> Any:
+    wide = item.output.meta.get("unrounded") if isinstance(item, Value) else None
+    return item if wide is None else wide.with_shape(item.shape)
+
+
+def _takes_unrounded(target: Operator, args: Any, dtype: torch.dtype) -> bool:
+    """Whether an operation may read bfloat16 values in float32, as they were computed.
+
+    That spares two casts. It would not do for float16, where rounding can overflow.
+    """
+    name = operands.name_of(target)
+    if dtype is not torch.bfloat16 or current_graph().options.careful:
+        return dtype is torch.float32 and name in operands.SCALING
+    computed = all("unrounded" in x.output.meta for x in operands.tensors_in(args))
+    return name in operands.SMOOTH or (name in operands.ANY_DTYPE and computed)
 
 
 def _ways(target: Operator, within: Sequence[Operator]) -> Iterator[Callable[..., Any]]:
