@@ -37,6 +37,7 @@ from structio.program.passes.weight_only import (
     weight_only_nodes,
 )
 from structio.quantize.diagnostics import diagnose
+from structio.quantize.widening import widen_from
 from structio.torch_private.bindings import CAST
 
 _PASSES = (
@@ -63,8 +64,9 @@ def with_int8_rows(program: Program, keep: Collection[str] = ()) -> Program:
     """Return a program whose large linear layers run in int8, outside the submodules to `keep`."""
     program = passes.apply_passes(program, _PASSES)
     _merge_siblings(program, keep)
+    layers = _layers(program, weight_only_nodes(program), keep)
+    layers = widen_from(program, [layer for layer in layers if _is_large([layer])], keep)
     known = weight_only_nodes(program)
-    layers = [layer for layer in _layers(program, known, keep) if _is_large([layer])]
     # A program from an int8 file has no more to give, an empty batch has no rows, and the user
     # may have kept every layer of one part of the model.
     empty = any(0 in shape_of(x) for x in program.inputs)

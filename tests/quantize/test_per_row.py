@@ -10,8 +10,10 @@ from torch import nn
 import structio
 from structio import Options
 from structio.ops import per_row
+from structio.program.passes.weight_only import weight_only_nodes
 from structio.testing import Deviation, Tester
 from structio.torch_private import onednn_int8
+from structio.torch_private.bindings import CAST
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:structio")
 on_runtimes = pytest.mark.parametrize("executor", ["host", "onnxruntime"])
@@ -184,10 +186,31 @@ def test_a_computed_bias(executor):
 
 
 @on_runtimes
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_results_keep_the_models_dtype(executor, dtype):
     model, x = Gated().to(dtype), torch.randn(4, 256, dtype=dtype)
     assert_near(int8(model, executor)(x), model(x), 28)
+
+
+@pytest.mark.parametrize(("kept", "casts"), [([], 0), (["1.norm"], 2)])
+def test_a_sixteen_bit_model_stays_in_float32_between_its_layers(kept, casts):
+    model, x = nn.Sequential(Gated(), Gated()).bfloat16(), torch.randn(4, 256).bfloat16()
+    options = Options(precision="int8", keep_float=kept)
+    program = Tester(model, (x,), options=options).export().program
+    steps = [node for node in program.operations if node not in weight_only_nodes(program)]
+    layers = [i for i, node in enumerate(steps) if node.target is per_row.linear]
+    assert sum(node.target is CAST for node in steps[layers[0] : layers[-1]]) == casts
+    assert_near(structio.inferenceModel(model, options)(x), model(x), 28)
+
+
+def test_a_sixteen_bit_cache_is_not_widened():
+    layer, cache = nn.Linear(256, 256).bfloat16(), torch.randn(9, 256).bfloat16()
+
+    def model(x, cache):
+        return torch.cat([cache, layer(x).tanh()])
+
+    program = Tester(model, (cache[:1].clone(), cache), options=Options(precision="int8")).export()
+    assert [user.target for user in program.program.inputs[1].users] == [torch.ops.aten.cat.default]
 
 
 def test_under_autocast():

@@ -81,6 +81,12 @@ def is_cpu_float32(node: fx.Node) -> bool:
     return spec_of(node).dtype == torch.float32 and spec_of(node).device.type == "cpu"
 
 
+def is_narrow(node: fx.Node) -> bool:
+    """Whether a node gives a tensor of sixteen-bit floats."""
+    spec = node.meta.get("spec")
+    return isinstance(spec, TensorSpec) and spec.dtype in (torch.bfloat16, torch.float16)
+
+
 def are_alike(a: fx.Node, b: fx.Node) -> bool:
     """Whether two results have the same dtype, shape and device."""
     x, y = spec_of(a), spec_of(b)
@@ -233,6 +239,19 @@ class Editor:
         assert callable(self.node.target)
         like = spec_of(self.node)._replace(dtype=dtype)
         return self.call(self.node.target, *arguments[0], like=like, **arguments[1])
+
+    def widen(self, wide: dict[fx.Node, fx.Node]) -> fx.Node:
+        """Compute the node in float32, give its users that result rounded, and return it.
+
+        For values in sixteen bits, `wide` has those that they were rounded from. It gains this one.
+        """
+        narrow = filter(is_narrow, self.node.all_input_nodes)
+        given = {x: wide.get(x) or self.cast(x, torch.float32) for x in narrow}
+        result = self.call_in(torch.float32, lambda x: given.get(x, x))
+        rounded = self.cast(result, spec_of(self.node).dtype)
+        wide[rounded] = result
+        self.node.replace_all_uses_with(rounded)
+        return result
 
     def replace(self, new: fx.Node) -> None:
         """Give the node's users `new` instead."""

@@ -42,13 +42,13 @@ def merge_projections(program: Program) -> None:
 
 def siblings(layers: Iterable[fx.Node], known: Container[fx.Node]) -> list[list[fx.Node]]:
     """Return the groups of linear layers that can be merged. `known` holds weight-only nodes."""
-    groups: dict[tuple[fx.Node, bool], list[fx.Node]] = {}
+    groups: dict[fx.Node, list[fx.Node]] = {}
     for layer in layers:
         x, weight, bias = arguments_of(layer).values()
         # Weights are there from the start, so the merged layer can run where the first did.
         stored = all(w in known and w.op == "placeholder" for w in (weight, bias) if w is not None)
         if stored and x not in known:
-            groups.setdefault((x, bias is None), []).append(layer)
+            groups.setdefault(x, []).append(layer)
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -61,8 +61,15 @@ def merge_layers(layers: Sequence[fx.Node]) -> None:
         first = spec_of(parts[0])
         return edit.call(aten.cat.default, list(parts), like=first, shape=(width, *first.shape[1:]))
 
+    def zeros(weight: fx.Node) -> fx.Node:
+        size = [fixed_shape(weight)[0]]
+        spec = spec_of(weight).dense(size)
+        return edit.call(aten.zeros.default, size, like=spec, dtype=spec.dtype, device=spec.device)
+
     *rows, _ = shape_of(layers[0])
-    bias = None if biases[0] is None else joined(biases)
+    bias = None
+    if any(biases):
+        bias = joined([own or zeros(weight) for own, weight in zip(biases, weights, strict=True)])
     merged = edit.call(aten.linear.default, inputs[0], joined(weights), bias, shape=(*rows, width))
     start = 0
     for layer in layers:

@@ -285,7 +285,7 @@ def test_a_language_model_is_fused_in_every_step(models, dtype, precision):
         assert Deviation.of(actual, logits(model)).snr > least
     names = "Attention", "RMSNormalization", "RotaryEmbedding"
     large = [[found[name] for name in names] for found in models if found["Cos"]]
-    assert large == [[1, 3, 0 if dtype is torch.float16 else 2]] * 2
+    assert large == [[1, 3, 0 if (dtype, precision) == (torch.float16, None) else 2]] * 2
 
 
 def test_a_file_has_no_fused_operators(tmp_path):

@@ -126,7 +126,7 @@ def test_products_with_weights_become_linear_layers():
 def test_projections_of_one_input_merge():
     layers = nn.ModuleList([nn.Linear(4, 3), nn.Linear(4, 5), nn.Linear(4, 2, bias=False)])
     model = Fn(lambda m, x: [layer(x) for layer in m.layers], layers=layers)
-    assert count(after([passes.merge_projections], model, torch.randn(2, 3, 4)))["linear"] == 2
+    assert count(after([passes.merge_projections], model, torch.randn(2, 3, 4)))["linear"] == 1
 
 
 @pytest.mark.parametrize(

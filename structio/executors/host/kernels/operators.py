@@ -1,7 +1,7 @@
 """The cheapest function for each of torch's operators, and what is known about its result."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from structio.program import CHECKS, spec_of
 from structio.program.graph import dense_strides
 from structio.program.operators import is_view, may_alias, overloads
-from structio.program.passes.editing import aten, is_tensor, operand_of
+from structio.program.passes.editing import arguments_of, aten, is_tensor, operand_of, shape_of
 from structio.program.passes.views import SCATTERS
 from structio.program.sizes import PLAIN_FUNCTIONS
 from structio.torch_private import bindings
@@ -51,7 +51,7 @@ DIRECT = (
 BOXED = bindings.CAST, *overloads("""
     batch_norm constant_pad_nd conv1d.padding conv2d.padding conv3d.padding conv_transpose1d
     conv_transpose2d.input conv_transpose3d.input copy index.Tensor index_put native_layer_norm pad
-    gru.input lstm.input prelu
+    gru.input gru_cell lstm.input lstm_cell prelu rnn_relu_cell rnn_tanh_cell
     select_scatter slice.Tensor slice_scatter squeeze squeeze.dims upsample_bicubic2d.vec
     upsample_bilinear2d.vec upsample_nearest2d.vec
 """)  # fmt: skip
@@ -96,6 +96,23 @@ def _filled(like: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return torch.empty_like(like).copy_(source, non_blocking)
 
 
+def _rows_at(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """Do what `aten.index` does with one vector of positions, several times as fast."""
+    if x.is_contiguous():
+        try:
+            return x.index_select(0, indices[0])
+        except (IndexError, RuntimeError):
+            pass  # It refuses negative positions.
+    return x[indices[0]]
+
+
+def _takes_rows(node: fx.Node) -> bool:
+    x, (first, *others) = arguments_of(node).values()
+    if others or first is None or not spec_of(x).device.type == spec_of(first).device.type == "cpu":
+        return False
+    return len(shape_of(first)) == 1 and spec_of(first).dtype in (torch.int64, torch.int32)
+
+
 def _with_wrapped_number(node: fx.Node) -> KernelCall | None:
     """Wrap a Python number in advance, which torch would otherwise do, and cast, on every call."""
     x, number = node.args[:2]
@@ -120,6 +137,8 @@ def call_for(node: fx.Node) -> KernelCall:
     target = PLAIN_FUNCTIONS.get(node.target, node.target)
     if target is aten.copy.default:
         return _filled, node.args, {}
+    if target is aten.index.Tensor and _takes_rows(node):
+        return _rows_at, node.args, {}
     if target is bindings.CAST and node.kwargs.keys() == {"dtype"}:
         dtype = spec_of(node).dtype
         if dtype in CASTS and dtype != spec_of(operand_of(node)).dtype:

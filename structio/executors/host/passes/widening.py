@@ -4,15 +4,19 @@ torch's own kernels for that case add up in float32 too, and are 3 to 25 times s
 the products that are left once the layers have been given to oneDNN.
 """
 
-import torch
 from torch import fx
 
 from structio.executors.host.kernels.layers import FEWEST_WIDENED_ROWS, is_large
-from structio.executors.host.kernels.validation import SIXTEEN_BITS
 from structio.lower.precision import LOWERED
 from structio.program import Program, fixed, spec_of
 from structio.program.operators import MATRIX_PRODUCTS, PRODUCTS
-from structio.program.passes.editing import Editor, is_pure, is_tensor, tensor_operands
+from structio.program.passes.editing import (
+    Editor,
+    erase_unused,
+    is_narrow,
+    is_pure,
+    tensor_operands,
+)
 from structio.program.passes.redundancy import remove_dead_code
 from structio.program.passes.weight_only import weight_only_nodes
 from structio.torch_private import onednn, onednn_direct
@@ -22,26 +26,18 @@ from structio.torch_private.bindings import CAST
 def widen_products(program: Program) -> None:
     for node in program.operations:
         if node.target in PRODUCTS and is_pure(node) and _is_emulated(node):
-            _widen(node)
+            Editor(node).widen({})
+            erase_unused(node)
 
 
 def _is_emulated(node: fx.Node) -> bool:
     spec = spec_of(node)
-    if spec.dtype not in SIXTEEN_BITS or spec.device.type != "cpu":
+    if not is_narrow(node) or spec.device.type != "cpu":
         return False
     few_rows = not spec.shape or int(spec.numel) < FEWEST_WIDENED_ROWS * int(spec.shape[-1])
     if few_rows and node.target in MATRIX_PRODUCTS:
         return False
     return onednn.is_available() and not onednn_direct.multiplies_natively(spec.dtype)
-
-
-def _widen(node: fx.Node) -> None:
-    edit, spec = Editor(node), spec_of(node)
-
-    def wide(x: fx.Node) -> fx.Node:
-        return edit.cast(x, torch.float32) if is_tensor(x) and spec_of(x).dtype == spec.dtype else x
-
-    edit.replace(edit.cast(edit.call_in(torch.float32, wide), spec.dtype))
 
 
 def undo_needless_precision(program: Program) -> None:
@@ -56,18 +52,14 @@ def undo_needless_precision(program: Program) -> None:
     for node in lowered:
         if node in known or spec_of(node).device.type != "cpu":
             continue
-        edit, operands = Editor(node), tensor_operands(node)
+        operands = tensor_operands(node)
         if node.target is CAST:
-            if spec_of(node).dtype in SIXTEEN_BITS:
+            if is_narrow(node):
                 wide[node] = operands[0]
             elif operands[0] in wide:
                 node.replace_all_uses_with(wide[operands[0]])
         elif not _gains(node, known) if node.target in PRODUCTS else wide.keys() >= {*operands}:
-            narrow = (x for x in operands if spec_of(x).dtype in SIXTEEN_BITS)
-            given = {x: wide.get(x) or edit.cast(x, torch.float32) for x in narrow}
-            result = edit.call_in(torch.float32, lambda x: given.get(x, x))  # noqa: B023
-            wide[rounded := edit.cast(result, spec_of(node).dtype)] = result
-            node.replace_all_uses_with(rounded)
+            Editor(node).widen(wide)
     if wide:
         remove_dead_code(program)
 

@@ -156,7 +156,7 @@ def _per_row(
         call.retry_unless_finite(raised)
         offsets = low * sums if bias is None else low * sums + bias
         kernel = "com.microsoft::DynamicQuantizeMatMul"
-        return _from_int8(apply(kernel, raised, matrix, scale, None, offsets))
+        return apply(kernel, raised, matrix, scale, None, offsets)
     x = x.reshape([count, inputs])
     low = op.ReduceMin(x, [1])
     raised = x - low
@@ -173,9 +173,4 @@ def _per_row(
         rows.append(bias)
     terms = op.Concat(*(op.Unsqueeze(row, [0]) for row in rows), axis=0)
     result = op.Gemm(op.Concat(*columns, axis=1), terms, total).with_shape([count, outputs])
-    return _from_int8(result.reshape([*shape[:-1], outputs]))
-
-
-def _from_int8(result: Value) -> Value:
-    result.output.meta["int8"] = True
-    return result
+    return result.reshape([*shape[:-1], outputs])

@@ -9,7 +9,7 @@ import torch
 from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, is_fixed, require_equal
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
-from structio.executors.onnx_runtime.values import Value, ints, op, positions, rounded
+from structio.executors.onnx_runtime.values import Value, ints, op, positions
 
 #: As the end of a slice, this lies beyond every tensor.
 _END = 2**62
@@ -52,8 +52,6 @@ def _convert(call: OpCall, x: Value, *_: Any) -> Value:
     if x.dtype.is_floating_point and call.dtype in (torch.uint8, torch.int8, torch.int16):
         # Eager wraps a float that is out of range, as it does an integer.
         x = x.to(torch.int64)
-    if call.dtype is torch.bfloat16 and "int8" in x.output.meta and not call.careful:
-        return rounded(x)  # Beside the errors of an int8 layer, this rounding is of no account.
     result = x.to(call.dtype)
     if call.dtype is torch.float32 and "unrounded" in x.output.meta:
         result.output.meta["unrounded"] = x.output.meta["unrounded"]

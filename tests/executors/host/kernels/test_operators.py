@@ -100,3 +100,14 @@ def test_every_cheap_binding_is_its_operation():
 def test_numbers_wrapped_in_advance_round_as_in_eager(dtype, number):
     x = (torch.randn(40) * 9).to(dtype)
     check(lambda x: (x + number, x - number, x * number, x / number, x[0] * number), x, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+@pytest.mark.parametrize("x", [torch.randn(5), torch.randn(5, 3), torch.randn(3, 5).T])
+def test_rows_are_taken_at_any_valid_positions(x, dtype):
+    compiled, _ = spied(lambda x, positions: x[positions] + 1, dynamic=True)
+    for positions in ([4, 0, 4], [-1, 2, -5], []):
+        positions = torch.tensor(positions, dtype=dtype)
+        assert torch.equal(compiled(x, positions), x[positions] + 1)
+    with pytest.raises(IndexError, match="index 5 is out of bounds"):
+        compiled(x, torch.tensor([0, 5, 1], dtype=dtype))
