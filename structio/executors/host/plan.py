@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from structio.executors.host.buffers import BufferPlanner
+from structio.executors.host.kernels.operators import RECURRENT
 from structio.executors.host.passes import optimise
 from structio.executors.protocol import Run
 from structio.executors.timing import Inputs, Timing, clock_for
@@ -77,7 +78,7 @@ class Plan:
         writer = CodeWriter(inputs)
         writer.names |= {node: f"w{number}" for number, node in enumerate(constants)}
         with contextlib.ExitStack() as blocks:
-            if len(steps) >= _STEPS_TO_SKIP_AUTOGRAD:
+            if len(steps) >= _STEPS_TO_SKIP_AUTOGRAD or any(n.target in RECURRENT for n in steps):
                 if written := [node for node in inputs if node in buffers.written]:
                     writer.add(writer.call(torch.autograd.graph.increment_version, written))
                 blocks.enter_context(writer.block(f"with {writer.call(below_autograd)}:"))

@@ -47,12 +47,13 @@ DIRECT = (
         squeeze.dim stack sum sum.dim_IntList t topk transpose.int unsqueeze where.self
     """)
 )
+#: torch runs each of these as many small operations.
+RECURRENT = overloads("gru.input gru_cell lstm.input lstm_cell rnn_relu_cell rnn_tanh_cell")
 #: These also work on any layout and return a view or their own memory, but have no such binding.
-BOXED = bindings.CAST, *overloads("""
+BOXED = bindings.CAST, *RECURRENT, *overloads("""
     batch_norm constant_pad_nd conv1d.padding conv2d.padding conv3d.padding conv_transpose1d
     conv_transpose2d.input conv_transpose3d.input copy index.Tensor index_put native_layer_norm pad
-    gru.input gru_cell lstm.input lstm_cell prelu rnn_relu_cell rnn_tanh_cell
-    select_scatter slice.Tensor slice_scatter squeeze squeeze.dims upsample_bicubic2d.vec
+    prelu select_scatter slice.Tensor slice_scatter squeeze squeeze.dims upsample_bicubic2d.vec
     upsample_bilinear2d.vec upsample_nearest2d.vec
 """)  # fmt: skip
 #: The operations that are known to work on any layout.
