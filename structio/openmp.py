@@ -17,8 +17,6 @@ from structio.locks import thread_frames
 
 #: `omp_pause_soft`, which keeps OpenMP's settings.
 _PAUSE = 1
-#: No worker exits sooner than this.
-_WORKER_EXIT_SECONDS = 1e-5
 #: The main thread may start a team again at any time, so it is asked to end it this often.
 _REQUEST_SECONDS = 0.1
 #: Has an item from a request to the main thread until that thread has carried it out.
@@ -36,11 +34,9 @@ def can_end_teams() -> bool:
     return _pause() is not None
 
 
-def end_team() -> bool:
-    """End this thread's team. Return whether it had one, which only the time taken can tell."""
-    pause, start = _pause(), time.perf_counter()
-    pause(_PAUSE)
-    return time.perf_counter() - start > _WORKER_EXIT_SECONDS
+def end_team() -> None:
+    """End this thread's team, if it has one."""
+    _pause()(_PAUSE)
 
 
 @functools.cache
@@ -60,16 +56,17 @@ def end_main_threads_team() -> None:
     Only C functions run there, so no debugger, trace or interrupt meets code of ours.
     """
     global _next_request
-    if not _asked and (now := time.monotonic()) >= _next_request:
-        _next_request, python = now + _REQUEST_SECONDS, ctypes.pythonapi
+    if (now := time.monotonic()) < _next_request:
+        return
+    _next_request, python = now + _REQUEST_SECONDS, ctypes.pythonapi
+    if not _asked:
         _asked.add(None)
         python.Py_AddPendingCall(_pause(), ctypes.c_void_p(_PAUSE))
         if python.Py_AddPendingCall(python.PySet_Clear, ctypes.py_object(_asked)):
             _asked.clear()  # The queue is full.
-    if _asked:
-        frame = thread_frames().get(threading.main_thread().ident or 0)
-        if frame is not None and frame.f_globals is vars(threading):
-            _wake_main_thread()
+    frame = thread_frames().get(threading.main_thread().ident or 0)
+    if frame is not None and frame.f_globals is vars(threading):
+        _wake_main_thread()
 
 
 def _wake_main_thread() -> None:

@@ -6,7 +6,6 @@ from a checkpoint. All other memory is compared with a copy.
 """
 
 import hashlib
-import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
@@ -26,8 +25,6 @@ from structio.torch_private.tripwire import tripwire_on
 
 #: Held while a watch is used.
 LOCK = new_lock()
-#: From this size, a storage is compared with its copy on all of torch's threads.
-_LARGE_BYTES = 1 << 20
 
 
 class StorageGuards:
@@ -44,8 +41,6 @@ class StorageGuards:
         #: Whole storages, and the copy that each must equal.
         self._memories: list[object] = []
         self._copies: list[object] = []
-        #: The same for large storages, as pairs of tensors.
-        self._large: list[list[torch.Tensor]] = []
 
     def expect(self, read: Callable[[Any], object], subject: object, value: object) -> None:
         subjects, values = self._readings.setdefault(read, ([], []))
@@ -57,11 +52,8 @@ class StorageGuards:
         self._bytes += memoryview(fields)
 
     def expect_equal(self, memory: Bytes, copy: bytearray | None) -> None:
-        if copy and len(memory) >= _LARGE_BYTES and len(memory) % 8 == 0:
-            self._large.append([torch.frombuffer(x, dtype=torch.int64) for x in (memory, copy)])
-        else:
-            self._memories.append(memory)
-            self._copies.append(copy)
+        self._memories.append(memory)
+        self._copies.append(copy)
 
     def hold(self) -> bool:
         # The readings come first, since they show that the memories are still there to be read.
@@ -71,7 +63,6 @@ class StorageGuards:
         return (
             self._bytes == b"".join(self._fields)
             and self._copies == self._memories
-            and (not self._large or all(itertools.starmap(torch.equal, self._large)))
             and self._armings == Watch.armings
         )
 

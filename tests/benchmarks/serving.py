@@ -1,13 +1,15 @@
-"""Mixed traffic through buckets, and text generation, beside eager and torch.compile.
+"""Mixed traffic through buckets, text generation and calls from threads, beside eager.
 
-python -m tests.benchmarks.serving [queries] [prose] [generation] [--no-compile]
+python -m tests.benchmarks.serving [queries] [prose] [generation] [threads] [--no-compile]
 """
 
 import copy
 import functools
+import itertools
 import random
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import transformers
@@ -94,10 +96,36 @@ def generation(with_compile, tokens=64):
     print(compiled.cache_info())
 
 
+def threads(_):
+    """Short queries, one to a call. The main thread has run torch's kernels before, as usual."""
+    name = "sentence-transformers/all-MiniLM-L12-v2"
+    model = transformers.AutoModel.from_pretrained(name)
+    tokenizer, choose = transformers.AutoTokenizer.from_pretrained(name), random.Random(0)
+    texts = [" ".join(choose.choices(WORDS, k=choose.randint(3, 12))) for _ in range(96)]
+    queries = [tokenizer(text, return_tensors="pt") for text in texts]
+    models = {"eager": model}
+    for executor in ("host", "onnxruntime"):
+        models[executor] = structio.inferenceModel(model, structio.Options(executor, dynamic=True))
+
+    def serve(model, clients):
+        answer = torch.no_grad()(lambda query: model(**query).last_hidden_state.mean(1))
+        if not clients:
+            return list(map(answer, queries))
+        with ThreadPoolExecutor(clients) as pool:
+            return list(pool.map(answer, queries))
+
+    columns = {"Main thread": 0, "One other thread": 1, "16 threads": 16}
+    cells = itertools.product(models, columns.values())
+    runs = {(label, n): functools.partial(serve, models[label], n) for label, n in cells}
+    times = side_by_side(runs, seconds=0.1, rounds=7)
+    rows = [[k, *(f"{len(queries) / times[k, n]:.0f}" for n in columns.values())] for k in models]
+    print_table(["Queries a second", *columns], rows)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    parts = [*WORKLOADS, "generation"]
+    parts = {name: functools.partial(embeddings, name) for name in WORKLOADS}
+    parts |= {"generation": generation, "threads": threads}
     with torch.no_grad():
         for part in [part for part in parts if part in sys.argv] or parts:
-            run = functools.partial(embeddings, part) if part in WORKLOADS else generation
-            run("--no-compile" not in sys.argv)
+            parts[part]("--no-compile" not in sys.argv)

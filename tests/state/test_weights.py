@@ -333,14 +333,12 @@ def test_moving_to_shared_memory_is_seen():
     assert not Weights([p]).watchable(0)
 
 
-@pytest.mark.parametrize("size", [2, 1 << 20, (1 << 20) + 1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex128])
-def test_compared_weights_are_compared_by_bits(dtype, size):
-    tensor = torch.zeros(size, dtype=dtype).share_memory_()
-    tensor[0] = torch.nan
+def test_compared_weights_are_compared_by_bits(dtype):
+    tensor = torch.tensor([torch.nan, 0.0], dtype=dtype).share_memory_()
     weights, _ = bound(tensor)
-    assert not weights.changed() and not weights.changed()
-    tensor.data[-1] = -0.0
+    assert not weights.changed()
+    tensor[1] = -0.0
     assert weights.changed()
 
 

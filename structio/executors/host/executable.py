@@ -10,13 +10,16 @@ from structio.executors.host.kernels.layers import (
     packed_linear,
     unpacked_linear,
 )
+from structio.executors.host.kernels.operators import RECURRENT
 from structio.executors.host.kernels.per_row import int8_linear_per_row
+from structio.executors.host.kernels.recurrent import recurrent_network
 from structio.executors.host.plan import Constants, Plan
 from structio.executors.host.threads import on_any_thread
 from structio.executors.protocol import Context, Run
 from structio.executors.timing import Inputs, Timing
 from structio.program import CHECKS, Program, TensorSpec, spec_of
-from structio.program.passes.editing import is_pure
+from structio.program.operators import PRODUCTS
+from structio.program.passes.editing import aten, is_pure
 from structio.program.passes.tiling import in_parts, temporary_growth
 from structio.state.weights import Weights
 
@@ -30,7 +33,11 @@ _PARALLEL = {
     int8_conv2d,
     int8_linear,
     int8_linear_per_row,
+    recurrent_network,
+    aten.lstm.input,
 }
+#: torch gives a pointwise operation on more values than this to several threads.
+_SERIAL_VALUES = 1 << 15
 
 
 class Host:
@@ -83,7 +90,7 @@ class HostExecutable:
         keep_heap_for(plan.program)
         run = plan.bind(constants)
         run = in_parts(run, self._growth) if self._growth else run
-        run = on_any_thread(run) if _is_parallel_and_pure(plan.program) else run
+        run = _for_threads(run, plan.program)
         return self._graphs.wrap(run, plan.program, constants) if self._graphs else run
 
     def time_operations(self, weights: Weights, calls: Inputs) -> list[list[Timing]]:
@@ -103,12 +110,14 @@ class HostExecutable:
                 live |= error.indices
 
 
-def _is_parallel_and_pure(program: Program) -> bool:
-    """Whether a program has layers that use all cores, and does the same on any thread."""
-    operations = program.operations
-    specs = (node.meta.get("spec") for node in program.graph.nodes)
-    return (
-        any(node.target in _PARALLEL for node in operations)
-        and all(is_pure(node) or node.target in CHECKS for node in operations)
-        and all(spec.device.type == "cpu" for spec in specs if isinstance(spec, TensorSpec))
-    )
+def _for_threads(run: Run, program: Program) -> Run:
+    """Keep a run on the CPU as fast from other threads, unless it is too small to use all cores."""
+    operations, given = program.operations, (node.meta.get("spec") for node in program.graph.nodes)
+    specs = [spec for spec in given if isinstance(spec, TensorSpec)]
+    targets = {node.target for node in operations}
+    has_layers = not targets.isdisjoint([*_PARALLEL, *PRODUCTS, *RECURRENT])
+    is_large = has_layers or any(int(spec.numel) > _SERIAL_VALUES for spec in specs)
+    if not is_large or any(spec.device.type != "cpu" for spec in specs):
+        return run
+    has_no_effects = all(is_pure(node) or node.target in CHECKS for node in operations)
+    return on_any_thread(run, hand_over=has_no_effects and not targets.isdisjoint(_PARALLEL))

@@ -5,7 +5,7 @@ sleep after each kernel, and waking them takes longer than a short kernel does. 
 their own teams and the main thread's, and hand their runs to *runners*. These are as many threads
 of ours as have room for a team each, and they exit when they are idle.
 
-A thread that is the only caller, and whose own code keeps starting a team, makes its runs itself.
+A thread that is the only caller makes its runs itself.
 """
 
 import functools
@@ -26,8 +26,8 @@ from structio.locks import new_lock
 
 #: A shorter run does not earn back being handed over. A longer one loses little by sleeping
 #: workers, and would hold up the others.
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.0005, 0.05
-#: A thread makes its own runs once it has come with a team this many times in a row.
+_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.0003, 0.05
+#: A thread counts as the only caller after this many runs in a row.
 _STREAK = 3
 #: A run that no runner has begun by then is made by its caller after all.
 _PATIENCE_SECONDS = 0.25
@@ -42,20 +42,22 @@ class _Runners:
         self.reset()
 
     def reset(self) -> None:
+        #: The system's number for the main thread.
+        self.main = os.getpid()
         self._lock = new_lock()
         self._jobs = queue.SimpleQueue[_Job]()
         #: How many runners there are, and how many callers wait for them.
         self._count = self._waiting = 0
-        #: The latest caller, and how often in a row it has come with a team.
+        #: The latest caller, and how many runs in a row it has asked for.
         self._caller = self._streak = 0
 
+    def is_only_caller(self) -> bool:
+        caller = threading.get_ident()
+        self._caller, self._streak = caller, self._streak + 1 if caller == self._caller else 1
+        return self._streak > _STREAK and not self._waiting
+
     def run(self, work: Callable[[], _Outputs]) -> _Outputs:
-        openmp.end_main_threads_team()
-        if (caller := threading.get_ident()) != self._caller:
-            self._caller, self._streak = caller, 0
-        if self._streak >= _STREAK:
-            return work()
-        self._streak = self._streak + 1 if openmp.end_team() else 0
+        openmp.end_team()
         in_callers_mode = torch.inference_mode(torch.is_inference_mode_enabled())(work)
         future = futures.Future[_Outputs]()
         try:
@@ -102,26 +104,30 @@ if sys.platform == "linux":
     os.register_at_fork(after_in_child=_runners.reset)
 
 
-def on_any_thread(run: Run) -> Run:
-    """Wrap a run whose kernels are parallel, and which has no effects but on its inputs."""
+def on_any_thread(run: Run, hand_over: bool = True) -> Run:
+    """Wrap a run that may use all cores.
+
+    To `hand_over` one, its kernels must be parallel, and it must have no effects but on its inputs.
+    """
     if sys.platform != "linux" or not openmp.can_end_teams():
         return run
+    # The latest run's time on a core, which leaves out its waits for the GIL and for workers.
     seconds = 0.0
 
     def timed(inputs: Sequence[Tensor]) -> _Outputs:
         nonlocal seconds
-        start = time.perf_counter()
+        start = time.thread_time()
         outputs = run(*inputs)
-        seconds = time.perf_counter() - start
+        seconds = time.thread_time() - start
         return outputs
 
     @functools.wraps(run)
     def run_here_or_hand_over(*inputs: Tensor) -> _Outputs:
-        if (
-            _SHORTEST_SECONDS < seconds < _LONGEST_SECONDS
-            and threading.get_native_id() != os.getpid()
-            and torch.get_num_threads() > 1
-        ):
+        if threading.get_native_id() == _runners.main or torch.get_num_threads() == 1:
+            return run(*inputs)
+        openmp.end_main_threads_team()
+        suits = hand_over and _SHORTEST_SECONDS < seconds < _LONGEST_SECONDS
+        if suits and not _runners.is_only_caller():
             return _runners.run(functools.partial(timed, inputs))
         return timed(inputs)
 

@@ -124,12 +124,26 @@ def test_a_run_does_not_wait_long_behind_another(monkeypatch):
     assert name != "structio runner"
 
 
-@pytest.mark.parametrize("has_team", [False, True])
-def test_a_lone_caller_with_a_team_of_its_own_keeps_it(has_team, monkeypatch):
-    monkeypatch.setattr(openmp, "end_team", lambda: has_team)
+def test_a_lone_caller_makes_its_runs_itself_until_another_comes():
     run = threads.on_any_thread(where)
-    names = on_a_thread(lambda: [run() for _ in range(6)])
-    assert names[0] == "structio runner" and (names[-1] == names[0]) != has_team
+    with ThreadPoolExecutor(1, "lone") as pool:
+        names = [pool.submit(run).result() for _ in range(5)]
+        assert names == ["structio runner"] * 3 + ["lone_0"] * 2
+        assert on_a_thread(run) == pool.submit(run).result() == "structio runner"
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "ends"),
+    [(nn.GRU(4, 4), (2, 4), True), (nn.Tanh(), (300, 300), True), (nn.Tanh(), (3,), False)],
+)
+def test_only_a_run_that_may_use_all_cores_ends_the_main_team(model, shape, ends, monkeypatch):
+    requests = []
+    monkeypatch.setattr(openmp, "end_main_threads_team", lambda: requests.append(where()))
+    compiled = structio.inferenceModel(model)
+    compiled(torch.ones(shape))
+    assert not requests
+    on_a_thread(compiled, torch.ones(shape))
+    assert bool(requests) == ends
 
 
 def test_a_custom_operation_runs_on_the_callers_thread():
