@@ -10,10 +10,18 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from structio.executors.host.kernels.bounds import SAFE, after_clamp, after_layer, gain, magnitude
+from structio.executors.host.kernels.layers import is_large
 from structio.executors.host.kernels.operators import ACTIVATIONS
 from structio.program import Program, spec_of, varies
 from structio.program.operators import TRANSPOSED_CONVOLUTIONS, overloads
-from structio.program.passes.editing import Editor, arguments_of, aten, only_user, shape_of
+from structio.program.passes.editing import (
+    Editor,
+    arguments_of,
+    aten,
+    only_user,
+    operand_of,
+    shape_of,
+)
 from structio.torch_private.onednn import NO_ACTIVATION, Activation
 
 _CLAMPS = overloads("relu hardtanh")
@@ -99,6 +107,8 @@ def _is_worth_measuring(x: fx.Node, layer: fx.Node) -> bool:
     user = only_user(layer)
     if user is None or user.target not in _CLAMPS:
         return False
-    size = int(spec_of(layer).numel)
-    large = size >= _FEWEST_CLAMPED or varies(shape_of(layer))
+    size, weights = int(spec_of(layer).numel), int(spec_of(operand_of(layer, 1)).numel)
+    # A small linear layer mostly runs on torch's kernel, which has no use for a bound.
+    is_small = layer.target is aten.linear.default and not is_large(1, weights)
+    large = size >= _FEWEST_CLAMPED or (varies(shape_of(layer)) and not is_small)
     return large and 2 * int(spec_of(x).numel) <= size
