@@ -103,6 +103,10 @@ def small_bert():
     return Flat(transformers.BertModel(config), lambda model, ids: model(ids)[0]), tokens(1, 64)[:1]
 
 
+def deit_tiny():
+    return timm.create_model("deit_tiny_patch16_224"), images(1)
+
+
 def from_torchvision(name):
     """Random weights, with batch norm's statistics taken from one batch."""
     model = torchvision.models.get_model(name)
@@ -139,6 +143,6 @@ SMALL = {
     "small_bert-1": small_bert,
     "mobilenet_v3-1": partial(from_torchvision, "mobilenet_v3_small"),
     "shufflenet-1": partial(from_torchvision, "shufflenet_v2_x1_0"),
-    "deit_tiny-1": lambda: (timm.create_model("deit_tiny_patch16_224"), images(1)),
+    "deit_tiny-1": deit_tiny,
 }
 SETS = {"main": MAIN, "others": OTHERS, "small": SMALL}

@@ -9,7 +9,7 @@ from torch import fx
 
 from structio.executors.onnx_runtime.graph import Unsupported, current_graph, element_type
 from structio.executors.onnx_runtime.numbers import Number
-from structio.executors.onnx_runtime.values import Value, scalar
+from structio.executors.onnx_runtime.values import Value, constant, scalar
 from structio.locks import new_lock
 from structio.torch_private.onnx_export import onnx_input, onnx_recorder
 from structio.torch_private.operators import Operator
@@ -58,5 +58,22 @@ def translate_call(target: Operator, dtype: torch.dtype, *arguments: Any) -> lis
         raise Unsupported(f"ONNX Script says: {error}") from error
     if recorder.functions:
         raise Unsupported
-    nodes.extend(recorder.nodes)
+    for node in recorder.nodes:
+        _fix_known_sizes(node)
+        nodes.append(node)
     return [Value(x, dtype) for x in ([result] if isinstance(result, ir.Value) else result)]
+
+
+def _fix_known_sizes(node: ir.Node) -> None:
+    """Have a node that reads only fixed sizes give a constant.
+
+    The runtime would not if another size varies, and would then cut up an LSTM's weights each run.
+    """
+    x = node.inputs[0] if node.op_type == "Shape" else None
+    if x is None or x.shape is None:
+        return
+    sizes = x.shape[node.attributes.get_int("start") : node.attributes.get_int("end")]
+    if all(isinstance(size, int) for size in sizes):
+        node.op_type = "Identity"
+        node.attributes.clear()
+        node.replace_input_with(0, constant(torch.tensor(sizes, dtype=torch.int64)).output)

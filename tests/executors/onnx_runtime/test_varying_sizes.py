@@ -312,3 +312,14 @@ def test_architectures_at_sizes_that_they_were_not_traced_at(name):
     compiled = wrap(model)
     for args, kwargs in [calls[-1], *other_calls(name, calls[-1])]:
         assert_matches_eager(compiled, model, *args, tolerance=1e-3, **kwargs)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layers_weights_are_cut_up_in_advance(kind):
+    model = kind(5, 3)
+    compiled = structio.inferenceModel(model, structio.Options("onnxruntime", dynamic=True))
+    x = torch.randn(4, 2, 5)
+    _, state = compiled(x)
+    for arguments in ((x,), (x, state)):
+        torch.testing.assert_close(compiled(*arguments), model(*arguments))
+        assert structio.measure(compiled, *arguments).by_operation()["Slice"].calls < 8
