@@ -1,9 +1,6 @@
 """`export`, and what it returns."""
 
-import contextlib
 import dataclasses
-import functools
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,16 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from structio.archive.container import replacing, resolve
+from structio.archive.container import resolve
 from structio.errors import ArchiveError, DeviceError, Error, SignatureError
-from structio.executors.portable.checks import lower_checks
-from structio.executors.portable.torch_export import larger_examples, to_exported_program
 from structio.exporting.boundary import InputFlattener, ResultBuilder
-from structio.exporting.interface import Interface, interface_of
+from structio.exporting.description import DESCRIPTION, describe
+from structio.exporting.interface import interface_of
+from structio.exporting.pt2_file import exported_program, write_pt2
 from structio.exporting.tracing import general_trace
 from structio.locks import cached_property
-from structio.program import spec_of
-from structio.program.sizes import varies
 from structio.runtime.call_hooks import refuse_hooks
 from structio.runtime.engine import Engine
 from structio.runtime.variant import neutral_modes
@@ -31,8 +26,6 @@ from structio.trace.result import Trace
 from structio.verify import Sample
 from structio.wrapper.compiled_model import CompiledModel
 
-#: The name under which each format keeps the description of the inputs and outputs.
-_DESCRIPTION = "structio"
 _SUFFIXES = (".pt2", ".onnx", ".pte")
 
 
@@ -88,17 +81,7 @@ class Exported:
     @cached_property
     def program(self) -> torch.export.ExportedProgram:
         """The program in ATen operations. It shares its weights' memory with the model."""
-        program, examples = self._interface.program, self._interface.examples
-        export = functools.partial(
-            to_exported_program, lower_checks(program), self._interface.weights, state=self._state
-        )
-        if larger := larger_examples(program, examples):
-            with contextlib.suppress(DeviceError):  # The program's checks may rule those sizes out.
-                return export(larger)
-        try:
-            return export(examples)
-        except DeviceError as error:
-            raise ArchiveError(str(error)) from error.__cause__
+        return exported_program(self._interface, self._state)
 
     def flatten_inputs(self, /, *args: Any, **kwargs: Any) -> list[Tensor]:
         """Check a call against the exported one, and return a tensor for each of `input_names`."""
@@ -134,45 +117,20 @@ class Exported:
             raise ArchiveError(str(error)) from error.__cause__
 
     def _write(self, path: Path, suffix: str) -> None:
-        interface, description = self._interface, _describe(self._interface)
+        interface, notes = self._interface, {DESCRIPTION: describe(self._interface)}
         if suffix == ".pt2":
-            program, extra = self.program, {f"{_DESCRIPTION}.json": description}
-            with replacing(path) as file:
-                try:
-                    torch.export.save(program, file, extra_files=extra)
-                except RuntimeError as error:
-                    raise ArchiveError(f"torch.export cannot save the program: {error}") from error
+            write_pt2(path, self.program, notes)
             return
         tensors = interface.weights, interface.examples
         sample = Sample.of(interface.program, *tensors, self._generators)
         if suffix == ".onnx":
             from structio.exporting.onnx_file import write_onnx
 
-            write_onnx(path, interface, sample, {_DESCRIPTION: description})
+            write_onnx(path, interface, sample, notes)
         else:
             from structio.exporting.pte_file import write_pte
 
-            write_pte(path, self._executor, sample, {_DESCRIPTION: description})
+            write_pte(path, self._executor, sample, notes)
 
     def __repr__(self) -> str:
         return f"<Exported ({', '.join(self.input_names)}) -> ({', '.join(self.output_names)})>"
-
-
-def _describe(interface: Interface) -> str:
-    """List the inputs and outputs in JSON. A size that varies is its name, or else null."""
-    names = interface.size_names()
-
-    def entry(name: str, node: torch.fx.Node) -> dict[str, Any]:
-        dtype, shape, *_ = spec_of(node)
-        sizes = [names.get(size) if varies(size) else size for size in shape]
-        return {"name": name, "dtype": str(dtype).removeprefix("torch."), "shape": sizes}
-
-    declared = (size for dims in interface.dims for size in dims.values() if size.name)
-    return json.dumps(
-        {
-            "inputs": [*map(entry, interface.input_names, interface.program.inputs)],
-            "outputs": [*map(entry, interface.output_names, interface.program.outputs)],
-            "sizes": {size.name: {"min": size.low, "max": size.high} for size in declared},
-            "updates": interface.updates,
-        }
-    )
