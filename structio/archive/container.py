@@ -8,7 +8,7 @@ import os
 import shutil
 import struct
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -54,8 +54,12 @@ def write(path: Path, manifest: dict[str, object], tensors: Sequence[torch.Tenso
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Give a new file, which takes the place of `path` if the block ends without an error."""
+def replacing(path: Path, check: Callable[[Path], None] | None = None) -> Iterator[BinaryIO]:
+    """Give a new file, which takes the place of `path` if the block ends without an error.
+
+    `check` may refuse the file by raising. It gets the file once that is closed, since Windows does
+    not let a runtime open one that is being written.
+    """
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,6 +69,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if check:
+            check(partial)
         os.replace(partial, path)
     except OSError as error:
         raise ArchiveError(f"Cannot write {path}: {error.strerror}.") from error
