@@ -24,6 +24,7 @@ LAYERS = [
     {"lower", "verify"},
     {"executors"},
     {"runtime"},
+    {"paths"},
     {"archive"},
     {"wrapper"},
     {"exporting", "measuring"},

@@ -6,6 +6,7 @@ import os
 import torch
 
 from structio.archive.contents import StoredWeights, stored_place
+from structio.archive.other_paths import other_paths
 from structio.archive.writer import write
 from structio.errors import ArchiveError
 from structio.options import Int8, Options
@@ -67,10 +68,10 @@ def _is_quantized(options: Options) -> bool:
 
 
 def _variants(engine: Engine, rounded: list[Weights]) -> list[tuple[Conditions, Trace]]:
-    quantized = _is_quantized(engine.options)
+    quantized, called = _is_quantized(engine.options), _current_variants(engine)
     return [
         (variant.conditions, _in_int8(variant, engine, rounded) if quantized else variant.trace)
-        for variant in _current_variants(engine)
+        for variant in (*called, *other_paths(engine, called))
     ]
 
 
@@ -99,6 +100,7 @@ def _in_int8(variant: Variant, engine: Engine, rounded: list[Weights]) -> Trace:
             'values. Use precision="int8", which is saved for every size.'
         )
     rounded.append(Weights(variant.weight_tensors(), engine.cache.store))
-    lowered = engine.builder.lower(trace.program, rounded[-1], executable=variant.executable)
+    executable = variant.executable if variant.is_verified else None
+    lowered = engine.builder.lower(trace.program, rounded[-1], executable)
     weights = lowered.select(trace.weights)
     return dataclasses.replace(trace, program=lowered.program, weights=weights)

@@ -34,9 +34,14 @@ from structio.tree.structure import Arguments, Node, Structure
 
 
 def write(filename: str | os.PathLike[str], contents: StoredModel) -> None:
-    path, writer = container.resolve(filename, "write"), _ManifestWriter(contents)
+    container.write(container.resolve(filename, "write"), *encoded(contents))
+
+
+def encoded(contents: StoredModel) -> tuple[dict[str, object], list[torch.Tensor]]:
+    """Return the manifest and the tensors, or raise for what a file cannot hold."""
+    writer = _ManifestWriter(contents)
     try:
-        manifest = writer.manifest()
+        return writer.manifest(), writer.tensors
     except UnencodableArgument as problem:
         raise ArchiveError(f"Cannot save {problem}.") from None
     except Unsaveable as value:
@@ -47,7 +52,6 @@ def write(filename: str | os.PathLike[str], contents: StoredModel) -> None:
             "and a file keeps only state that lives in tensors of a fixed shape. If only the first "
             "call does that, call the model twice before saving."
         ) from None
-    container.write(path, manifest, writer.tensors)
 
 
 class _ManifestWriter:

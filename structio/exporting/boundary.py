@@ -33,11 +33,14 @@ RESULT, ARGUMENT, NUMBER = "result", "argument", "number"
 class InputFlattener:
     """Checks a call against the exported one, and returns a tensor for each of `sources`."""
 
-    def __init__(self, engine: Engine, call: Call, trace: Trace, sources: Sequence[Outside]):
-        self._engine, self._trace = engine, trace
-        self._with_all_inputs = dataclasses.replace(trace, inputs=sources)
+    def __init__(
+        self, engine: Engine, call: Call, traces: Sequence[Trace], sources: Sequence[Outside]
+    ) -> None:
+        """`traces` has one for each path of the file."""
+        self._engine = engine
+        self._with_all_inputs = dataclasses.replace(traces[0], inputs=sources)
         self._signature = Signature(call.flat.structure, call.positional)
-        self._unmet = split_requirements(trace.program).unmet
+        self._unmet = {trace: split_requirements(trace.program).unmet for trace in traces}
 
     def __call__(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
         call, structure = self._engine.bind(args, kwargs), self._signature.structure
@@ -55,7 +58,7 @@ class InputFlattener:
                     "To tell them apart, export with separate objects."
                 )
         with self._engine.lock:
-            if changed := self._trace.state.rematch():
+            if changed := next(filter(None, (t.state.rematch() for t in self._unmet)), None):
                 raise self._refusal(f" Since then, {changed}. Export it again.")
         flat = call.flat._replace(
             structure=structure,
@@ -63,8 +66,9 @@ class InputFlattener:
             tensors=[tensors[path] for path in structure.paths],
         )
         call = call._replace(flat=flat)
-        if check := self._unmet(*inputs_of(self._trace, call)):
-            raise self._refusal(f" For this one, {size_cause(check)}.")
+        failed = [unmet(*inputs_of(trace, call)) for trace, unmet in self._unmet.items()]
+        if failed[0] and all(failed):
+            raise self._refusal(f" For this one, {size_cause(failed[0])}.")
         return [plain(x) for x in inputs_of(self._with_all_inputs, call)]
 
     def _refusal(self, detail: str, mismatches: Any = ()) -> SignatureError:

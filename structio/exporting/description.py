@@ -13,8 +13,9 @@ from structio.program.sizes import varies
 DESCRIPTION = "structio"
 
 
-def describe(interface: Interface) -> str:
+def describe(paths: list[Interface]) -> str:
     """List the inputs and outputs in JSON. A size that varies is its name, or else null."""
+    interface = paths[0]
     names = interface.size_names()
 
     def entry(name: str, node: fx.Node) -> dict[str, Any]:

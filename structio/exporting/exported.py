@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,17 @@ from torch import Tensor
 from structio.archive.container import resolve
 from structio.errors import ArchiveError, DeviceError, Error, SignatureError
 from structio.exporting.boundary import InputFlattener, ResultBuilder
+from structio.exporting.branches import Body, ExportedPaths, leaf_for, leaves_of, mapped
 from structio.exporting.description import DESCRIPTION, describe
-from structio.exporting.interface import interface_of
+from structio.exporting.interface import Interface
 from structio.exporting.pt2_file import exported_program, write_pt2
-from structio.exporting.tracing import general_trace
 from structio.locks import cached_property
 from structio.runtime.call_hooks import refuse_hooks
 from structio.runtime.engine import Engine
 from structio.runtime.variant import neutral_modes
-from structio.signature.binding import Call
 from structio.state.weights import Weights
-from structio.trace.result import Trace
 from structio.verify import Sample
+from structio.verify.first_run import verify_file
 from structio.wrapper.compiled_model import CompiledModel
 
 _SUFFIXES = (".pt2", ".onnx", ".pte")
@@ -46,10 +45,9 @@ def export(compiled: CompiledModel[..., Any], /, *args: Any, **kwargs: Any) -> "
             "replicationFactor."
         )
     with engine.lock:
-        call = engine.bind(args, kwargs)
-        trace = general_trace(engine, call, args, kwargs)
+        paths = ExportedPaths(engine, args, kwargs)
         with neutral_modes():
-            return Exported(engine, call, trace)
+            return Exported(engine, paths)
 
 
 class Exported:
@@ -57,31 +55,34 @@ class Exported:
 
     __module__ = "structio"
 
-    def __init__(self, engine: Engine, call: Call, trace: Trace) -> None:
-        interface = interface_of(trace, call, engine.options.namespace)
+    def __init__(self, engine: Engine, paths: ExportedPaths) -> None:
+        self._paths, self._executor, interface = paths, engine.executor, paths.interface
         #: One name for each tensor that the program takes, and for each that it gives.
         self.input_names, self.output_names = interface.input_names, interface.output_names
         #: For each output that is the next value of an input, the name of that input.
         self.updates = interface.updates
-        self._flatten = InputFlattener(engine, call, trace, interface.sources)
-        self._rebuild = ResultBuilder(call.flat.structure, trace)
-        self._executor, self._generators = engine.executor, trace.generators
-        program, weights = interface.program, interface.weights
+        traces = [path.trace for path in paths.search.paths]
+        self._flatten = InputFlattener(engine, paths.call, traces, interface.sources)
+        self._rebuild = ResultBuilder(paths.call.flat.structure, paths.trace)
+        # While these are alive, programs that quantize the same weight share one int8 tensor.
+        rounded: list[Weights] = []
+
+        def lower(leaf: Interface) -> Interface:
+            rounded.append(Weights(leaf.weights, engine.cache.store))
+            lowered = engine.builder.lower(leaf.program, rounded[-1])
+            weights = list(rounded[-1].inner(lowered.weights))
+            return dataclasses.replace(leaf, program=lowered.program, weights=weights)
+
+        self._body = paths.body()
         if engine.options.precision is not None:
-            originals = Weights(weights)
-            lowered = engine.builder.lower(program, originals)
-            program, weights = lowered.program, list(originals.inner(lowered.weights))
-        examples = [example.clone() for example in interface.examples]
-        self._interface = dataclasses.replace(
-            interface, program=program, weights=weights, examples=examples
-        )
+            self._body = mapped(self._body, lower)
         model = getattr(engine.subject.model, "__self__", engine.subject.model)
         self._state = model.state_dict(keep_vars=True) if hasattr(model, "state_dict") else {}
 
     @cached_property
     def program(self) -> torch.export.ExportedProgram:
         """The program in ATen operations. It shares its weights' memory with the model."""
-        return exported_program(self._interface, self._state)
+        return exported_program(self._body, self._state)
 
     def flatten_inputs(self, /, *args: Any, **kwargs: Any) -> list[Tensor]:
         """Check a call against the exported one, and return a tensor for each of `input_names`."""
@@ -98,11 +99,14 @@ class Exported:
                 f"{', '.join(self.output_names)}."
             )
         values = [torch.as_tensor(tensor) for tensor in tensors]
-        positions = self._interface.positions
+        positions = self._paths.interface.positions
         return self._rebuild(lambda slot: values[positions[slot]] if slot in positions else None)[0]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a `.pt2`, `.onnx` or `.pte` file, which replaces any other in one step."""
+    def save(self, path: str | os.PathLike[str], *, names: Mapping[str, str] | None = None) -> None:
+        """Write a `.pt2`, `.onnx` or `.pte` file, which replaces any other in one step.
+
+        `names` gives some of `input_names` and `output_names` other names in the file.
+        """
         target = resolve(path, "write")
         suffix = Path(os.fsdecode(path)).suffix.lower()
         if suffix not in _SUFFIXES or os.path.isdir(path):
@@ -110,27 +114,35 @@ class Exported:
             raise ArchiveError(
                 f"Cannot write {os.fsdecode(path)}: name a file that ends in {known}."
             )
+        body = self._body if names is None else mapped(self._body, lambda x: x.renamed(names))
         try:
             with neutral_modes():
-                self._write(target, suffix)
+                self._write(target, suffix, body)
         except DeviceError as error:
             raise ArchiveError(str(error)) from error.__cause__
 
-    def _write(self, path: Path, suffix: str) -> None:
-        interface, notes = self._interface, {DESCRIPTION: describe(self._interface)}
+    def _write(self, path: Path, suffix: str, body: Body) -> None:
+        paths = self._paths
+        held = leaves_of(body) if suffix != ".pte" else [paths.only_leaf(body, suffix)]
+        notes = {DESCRIPTION: describe(held)}
+
+        def verify(runtime: str, run: Callable[..., Sequence[Tensor]]) -> None:
+            for inputs in paths.trials():
+                if any((leaf := leaf_for(body, inputs)) is each for each in held):
+                    sample = Sample.of(leaf.program, leaf.weights, inputs, paths.generators)
+                    verify_file(runtime, sample, leaf.input_names, run)
+
         if suffix == ".pt2":
-            write_pt2(path, self.program, notes)
-            return
-        tensors = interface.weights, interface.examples
-        sample = Sample.of(interface.program, *tensors, self._generators)
-        if suffix == ".onnx":
+            program = self.program if body is self._body else exported_program(body, self._state)
+            write_pt2(path, program, notes, verify)
+        elif suffix == ".onnx":
             from structio.exporting.onnx_file import write_onnx
 
-            write_onnx(path, interface, sample, notes)
+            write_onnx(path, body, notes, verify)
         else:
             from structio.exporting.pte_file import write_pte
 
-            write_pte(path, self._executor, sample, notes)
+            write_pte(path, self._executor, held[0], notes, verify)
 
     def __repr__(self) -> str:
         return f"<Exported ({', '.join(self.input_names)}) -> ({', '.join(self.output_names)})>"

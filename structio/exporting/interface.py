@@ -5,14 +5,15 @@ of the arguments is an input, and every tensor of the result or of the new state
 """
 
 import dataclasses
-from collections.abc import Container, Sequence
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
 from structio.archive.state import OtherChange, Replacement, edits_of, replacements
 from structio.dims import Varying
-from structio.errors import ArchiveError
+from structio.errors import ArchiveError, did_you_mean
 from structio.executors.portable.torch_export import identifiers, plain
 from structio.exporting.boundary import NUMBER, RESULT, Slot, find_paths
 from structio.exporting.views import Views
@@ -59,6 +60,27 @@ class Interface:
     positions: dict[Slot, int]
     #: By output, the input that it is the next value of.
     updates: dict[str, str]
+
+    def renamed(self, names: Mapping[str, str]) -> "Interface":
+        """Give some of the inputs and outputs other names."""
+        known = [*self.input_names, *self.output_names]
+        if not isinstance(names, Mapping):
+            raise ArchiveError(f'names takes a dict, as {{"{known[0]}": "new"}}, not {names!r}.')
+        for old, new in names.items():
+            if old not in known:
+                hint = did_you_mean(str(old), known)
+                raise ArchiveError(f"names has {old!r}, which is no input or output.{hint}")
+            if not isinstance(new, str) or not new:
+                raise ArchiveError(f"The new name of {old} must be text, and is {new!r}.")
+        given = {name: names.get(name, name) for name in known}
+        if repeated := [name for name, count in Counter(given.values()).items() if count > 1]:
+            raise ArchiveError(f"Two inputs or outputs would both be named {repeated[0]!r}.")
+        return dataclasses.replace(
+            self,
+            input_names=[given[name] for name in self.input_names],
+            output_names=[given[name] for name in self.output_names],
+            updates={given[output]: given[name] for output, name in self.updates.items()},
+        )
 
     def size_names(self) -> dict[Size, str]:
         """Name each `Size` of the inputs as it was declared, or else after its first place."""

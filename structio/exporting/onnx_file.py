@@ -1,10 +1,11 @@
 """Write the ONNX Runtime executor's translation as a model that stands alone."""
 
 import contextlib
+import functools
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,9 +16,9 @@ from structio.errors import import_extra
 from structio.executors.onnx_runtime.binding import copy_of
 from structio.executors.onnx_runtime.common import ELEMENT_TYPES
 from structio.executors.onnx_runtime.session import CPU, SessionSettings, open_session, ort_value
+from structio.exporting.branches import Body, leaves_of
 from structio.exporting.interface import Interface
-from structio.verify import Sample
-from structio.verify.first_run import verify_file
+from structio.verify.first_run import VerifyFile
 
 #: Protocol buffers end at 2 GiB. Weights that come near that go in a file of their own.
 MAX_INLINE_BYTES = 15 << 27
@@ -27,25 +28,27 @@ _SMALL_BYTES = 1024
 _ALIGNMENT = 1 << 16
 
 
-def write_onnx(path: Path, interface: Interface, sample: Sample, notes: Mapping[str, str]) -> None:
+def write_onnx(path: Path, body: Body, notes: Mapping[str, str], verify: VerifyFile) -> None:
     ir = import_extra("onnx_ir", "onnxruntime")
     import_extra("onnxscript", "onnxruntime")
-    from structio.exporting.onnx_model import standalone_model
+    from structio.exporting.onnx_branches import branching_model
 
-    model = standalone_model(interface)
+    model = branching_model(body)
     model.metadata_props.update(notes)
     weights: list[Any] = list(model.graph.initializers.values())
     # The weights get a new name each time, so that an older model works until it is replaced.
     data = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
+
+    def check(written: Path) -> None:
+        verify("ONNX Runtime", _runner(written, leaves_of(body)[0]))
+
     try:
         if sum(weight.const_value.nbytes for weight in weights) > MAX_INLINE_BYTES:
             with replacing(data) as file:
                 for weight in weights:
                     weight.const_value = _store(weight.const_value, file, data.name)
-        with replacing(path) as file:
+        with replacing(path, check) as file:
             file.write(ir.to_proto(model).SerializeToString())
-            file.flush()
-            verify_file("ONNX Runtime", sample, lambda: _run(file.name, interface))
     except BaseException:
         with contextlib.suppress(OSError):
             data.unlink()
@@ -69,13 +72,19 @@ def _store(tensor: Any, file: BinaryIO, location: str) -> object:
     )
 
 
-def _run(filename: str, interface: Interface) -> list[torch.Tensor]:
-    """Run the exported call as a user would, with the runtime's default optimizations."""
+def _runner(path: Path, interface: Interface) -> Callable[..., list[torch.Tensor]]:
+    """Return what runs a file as a user would, with the runtime's default optimizations."""
     settings = SessionSettings([CPU], threads=None, disabled=frozenset(), pack=False)
-    examples = [x.cpu() for x in interface.examples]
-    feeds = dict(zip(interface.input_names, map(ort_value, examples), strict=True))
+    session = functools.cache(lambda: open_session(str(path), {}, settings))
     dtypes = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
-    return [
-        copy_of(value, torch.empty(0, dtype=dtypes[value.element_type()], device="cpu"))
-        for value in open_session(filename, {}, settings).run_with_ort_values(None, feeds)
-    ]
+
+    def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        given = [x.cpu() for x in inputs]
+        feeds = dict(zip(interface.input_names, map(ort_value, given), strict=True))
+        outputs = session().run_with_ort_values(None, feeds)
+        return [
+            copy_of(value, torch.empty(0, dtype=dtypes[value.element_type()], device="cpu"))
+            for value in outputs[: len(interface.output_names)]
+        ]
+
+    return run

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from structio.errors import ArchiveError, DeviceError
 from structio.executors.portable.checks import lower_checks
 from structio.executors.portable.torch_export import larger_examples, to_exported_program
 from structio.exporting.interface import Interface
+from structio.verify.first_run import VerifyFile
 
 
 def exported_program(
@@ -32,9 +34,18 @@ def exported_program(
         raise ArchiveError(str(error)) from error.__cause__
 
 
-def write_pt2(path: Path, program: torch.export.ExportedProgram, notes: Mapping[str, str]) -> None:
+def write_pt2(
+    path: Path, program: torch.export.ExportedProgram, notes: Mapping[str, str], verify: VerifyFile
+) -> None:
     extra = {f"{name}.json": text for name, text in notes.items()}
-    with replacing(path) as file:
+
+    def check(written: Path) -> None:
+        module = functools.cache(
+            lambda: torch.export.load(io.BytesIO(written.read_bytes())).module()
+        )
+        verify("torch.export", lambda *inputs: module()(*inputs))
+
+    with replacing(path, check) as file:
         try:
             torch.export.save(program, file, extra_files=extra)
         except RuntimeError as error:

@@ -11,26 +11,32 @@ from structio.executors.executorch_runtime.method import can_run, load_method
 from structio.executors.executorch_runtime.nans import with_nan_checks
 from structio.executors.portable.checks import lower_checks, refuse_effects
 from structio.executors.protocol import Executor
-from structio.verify import Sample
-from structio.verify.first_run import verify_file
+from structio.exporting.interface import Interface
+from structio.verify.first_run import VerifyFile
 
 
-def write_pte(path: Path, executor: Executor, sample: Sample, notes: Mapping[str, str]) -> None:
-    """Write the sample's program. If `executor` is ExecuTorch, its partitioners are used."""
+def write_pte(
+    path: Path,
+    executor: Executor,
+    interface: Interface,
+    notes: Mapping[str, str],
+    verify: VerifyFile,
+) -> None:
+    """If `executor` is ExecuTorch, its partitioners are used."""
     chosen = executor if isinstance(executor, ExecuTorch) else ExecuTorch()
-    program = lower_checks(sample.program)
+    program = lower_checks(interface.program)
     refuse_effects(program, ".pte")
     if chosen.partitioners != ():
         # The executor would repeat a run that may lose a NaN on other kernels. A file cannot.
-        if (checked := with_nan_checks(program, sample.weights)) is None:
+        if (checked := with_nan_checks(program, interface.weights)) is None:
             raise ArchiveError(
                 "A weight is not finite, or is so large that a layer may overflow, and "
                 "ExecuTorch's back ends would lose the NaN that it gives. "
                 "Correct it, or export with Options(executor=ExecuTorch(partitioners=[]))."
             )
         program = checked
-    file = lower(program, sample.weights, sample.inputs, chosen.partitioners, notes=notes)
+    file = lower(program, interface.weights, interface.examples, chosen.partitioners, notes=notes)
     if can_run(file.backends):
-        verify_file("ExecuTorch", sample, lambda: load_method(file.data)(*sample.inputs))
+        verify("ExecuTorch", lambda *inputs: load_method(file.data)(*inputs))
     with replacing(path) as target:
         target.write(file.data)

@@ -11,18 +11,22 @@ from structio.errors import DeviceError, SignatureError
 from structio.executors.protocol import Context, Executable, Executor, Run, trait
 from structio.lower import Lowered, Lowering
 from structio.options import Int8
-from structio.program import Program
+from structio.program import CHECKS, Program
 from structio.program.serial import run_decoded
 from structio.runtime.entry import Counts
 from structio.runtime.executables import Int8Executable, PerShapeExecutable
 from structio.runtime.subject import Subject
 from structio.runtime.variant import Variant, executor_work, inputs_of, weights_of
 from structio.signature.binding import Call
+from structio.signature.template import CallTemplate
 from structio.state.weights import Weights
 from structio.verify import Sample, rehearsal
 from structio.verify.first_run import Load, rounds_to_int8, verify_first_run
 
 logger = logging.getLogger("structio")
+
+#: How much of a traced call's tensors a variant keeps a copy of, along each dimension.
+_TEMPLATE_SIDE = 8
 
 #: A program, with the weights and the inputs that it takes.
 Traced = tuple[Program, list[Tensor], list[Tensor]]
@@ -54,6 +58,9 @@ class VariantBuilder:
         outputs = self._build(variant, self._sample(variant, call))
         self._peers.add(variant)
         variant.used = self._counts.runs
+        operations = variant.trace.program.operations
+        if not self._subject.stored and any(node.target in CHECKS for node in operations):
+            variant.template = CallTemplate(call, _TEMPLATE_SIDE)
         if self.context.options.executor == "auto":
             from structio.runtime.auto.race import Race
 

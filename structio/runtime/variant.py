@@ -19,6 +19,7 @@ from structio.program import CheckFailed, Program, origin_of
 from structio.program.layout import overlaps
 from structio.program.requirements import fixes_number, split_requirements
 from structio.signature.binding import Call
+from structio.signature.template import CallTemplate
 from structio.signature.varying import number_tensor
 from structio.state.objects import Changed
 from structio.state.places import Place
@@ -105,6 +106,8 @@ class Variant:
         #: When it last ran, by the wrapper's count of runs.
         self.used = 0
         self.race: ExecutorRace | None = None
+        #: The traced call in short, from which `save` finds the paths that its checks lead to.
+        self.template: CallTemplate | None = None
         #: The weights that `bound` uses, and the tensors that they were read from.
         self.weights = Weights(())
         self._tensors: Sequence[torch.Tensor] | None = None

@@ -17,11 +17,14 @@ VALUE_REMEDY = (
     "Keep the value in a tensor: use torch.where or structio.cond for a branch, and "
     "structio.dynamic_slice for a slice."
 )
+_NARROW = "Use another format, or declare narrower sizes in Options(dynamic=...)."
 #: The share of an output's norm by which roundings to int8 that fall the other way may move it.
 _INT8_SLACK = 0.25
 
 #: Compiles a program, binds the sample's weights, and returns the function that runs it.
 Load = Callable[[Program], Callable[..., Sequence[Tensor]]]
+#: Takes the name of a runtime and a function that runs a file on it, and raises if that is wrong.
+VerifyFile = Callable[[str, Callable[..., Sequence[Tensor]]], None]
 
 
 def verify_first_run(
@@ -80,19 +83,23 @@ def _wrong_result(sample: Sample, name: str, load: Load) -> DeviceError:
     )
 
 
-def verify_file(runtime: str, sample: Sample, run: Callable[[], Sequence[Tensor]]) -> None:
-    """Raise unless `run`, which runs an exported file on the sample, gives the right outputs."""
+def verify_file(
+    runtime: str, sample: Sample, names: Sequence[str], run: Callable[..., Sequence[Tensor]]
+) -> None:
+    """Raise unless `run`, which runs an exported file, is right on a sample's named inputs."""
+    shapes = [f"{name} {list(x.shape)}" for name, x in zip(names, sample.inputs, strict=True)]
+    call = f"a call with {', '.join(shapes[:4]) or 'no inputs'}"
     try:
-        outputs = run()
+        outputs = sample.rehearse(run)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ArchiveError(
-            f"{runtime} cannot run the file on the exported call: {reason}"
+            f"{runtime} cannot run the file on {call}, so it was not written: {reason}\n{_NARROW}"
         ) from error
     if not (sample.agrees(outputs, COARSE) or _agrees_in_int8(sample, outputs)):
         raise ArchiveError(
-            f"{runtime} gives another result than eager for the exported call, by more than "
-            "rounding can explain, so the file was not written. Use another format."
+            f"{runtime} gives another result than eager on {call}, by more than rounding can "
+            f"explain, so the file was not written. {_NARROW}"
         )
 
 

@@ -107,7 +107,7 @@ def _halved(node: fx.Node, second: bool) -> fx.Node | None:
     return operand_of(node) if slice(*window).indices(width) == wanted else None
 
 
-def _grouped_heads(node: fx.Node) -> None:
+def group_heads(node: fx.Node) -> None:
     """Give attention its keys and values as they were before each head was repeated."""
     query, *repeated = (operand_of(node, position) for position in range(3))
     key, value = map(_before_repeating, repeated)
@@ -138,4 +138,4 @@ def _before_repeating(node: fx.Node) -> fx.Node | None:
     return operand_of(single) if fits else None
 
 
-_REWRITES = {aten.rsqrt.default: _rms_norm, aten.cat.default: _rotation, ATTENTION: _grouped_heads}
+_REWRITES = {aten.rsqrt.default: _rms_norm, aten.cat.default: _rotation, ATTENTION: group_heads}

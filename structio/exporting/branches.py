@@ -1,0 +1,233 @@
+"""What an exported file computes: one program, or a test that chooses between two."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from structio.errors import ArchiveError
+from structio.executors.protocol import Run
+from structio.exporting.interface import Interface, interface_of
+from structio.options import Int8
+from structio.paths.conditions import ConditionWriter
+from structio.paths.merging import Weighted, merge
+from structio.paths.search import PathSearch, TracedPath, failed_checks, report_gap
+from structio.program import CHECKS, Origin, origin_of, spec_of
+from structio.program.graph import ancestors
+from structio.runtime.engine import Engine
+from structio.runtime.entry import Substitute
+from structio.runtime.subject import Args, Kwargs, StoredModel
+from structio.runtime.variant import Variant, inputs_of
+from structio.signature.binding import Call
+from structio.signature.template import CallTemplate
+from structio.state.places import Place
+from structio.torch_private.generators import default_generators
+from structio.trace.result import Outside, Trace
+from structio.tree.structure import DATA, Node, Structure
+from structio.verify import FINE, Sample, rehearsal
+
+
+class Branch(NamedTuple):
+    #: Its one output is a tensor of one bool.
+    test: Interface
+    #: The model's line that makes the test.
+    origin: Origin
+    then: "Body"
+    otherwise: "Body"
+
+
+#: All its programs have the same inputs and outputs, and each makes all the checks of its path.
+Body = Interface | Branch
+
+
+def leaves_of(body: Body) -> list[Interface]:
+    """List the programs that give results."""
+    return (
+        [body] if isinstance(body, Interface) else leaves_of(body.then) + leaves_of(body.otherwise)
+    )
+
+
+def mapped(body: Body, change: Callable[[Interface], Interface]) -> Body:
+    """Return a body in which `change` has replaced each program that gives results."""
+    if isinstance(body, Interface):
+        return change(body)
+    return body._replace(then=mapped(body.then, change), otherwise=mapped(body.otherwise, change))
+
+
+def leaf_for(body: Body, inputs: Sequence[Tensor]) -> Interface:
+    while isinstance(body, Branch):
+        (holds,) = Sample.of(body.test.program, body.test.weights, inputs).expected
+        body = body.then if holds else body.otherwise
+    return body
+
+
+class ExportedPaths:
+    """The paths of the calls that are like the exported one."""
+
+    def __init__(self, engine: Engine, args: Args, kwargs: Kwargs) -> None:
+        self._engine, self.call = engine, engine.bind(args, kwargs)
+        self._calibrated = isinstance(engine.options.precision, Int8)
+        self._interfaces: dict[Trace, Interface] = {}
+        self.search = PathSearch(engine, CallTemplate(self.call), self._trace, self._vet)
+        #: The path of the exported call itself.
+        self.trace = self._trace(self.call)
+        self.interface = self._interface(self.trace, self.call)
+        self.search.add(self.trace, self.search.template.shapes, self.call)
+        self.search.explore()
+        #: The random generators that any path draws from.
+        self.generators = [*{g for path in self.search.paths for g in path.trace.generators}]
+
+    def _trace(self, call: Call) -> Trace:
+        engine = self._engine
+        if isinstance(engine.subject, StoredModel):
+            return _stored_trace(engine, call)
+        if self._calibrated and engine.dynamic:
+            raise ArchiveError(
+                "Int8(samples) quantizes for fixed shapes. Export without Options(dynamic=...), or "
+                'with precision="int8".'
+            )
+        # A trace that follows the numbers read from tensors serves more inputs than a fixed one.
+        found = engine.subject.trace(call, lambda: "it is exported", varying=not self._calibrated)
+        found.outputs.clear()
+        if given := found.traits.addresses.arguments:
+            raise ArchiveError(
+                f"The model tests the address of {call.flat.structure.node_paths[given[0]]}, which "
+                "an exported file cannot do. Pass the outcome as an argument."
+            )
+        return found
+
+    def _interface(self, trace: Trace, call: Call) -> Interface:
+        if trace not in self._interfaces:
+            self._interfaces[trace] = interface_of(trace, call, self._engine.options.namespace)
+        return self._interfaces[trace]
+
+    def _vet(self, path: TracedPath) -> None:
+        interface = self._interface(path.trace, path.call)
+        if _outline(path.trace, interface) != _outline(self.trace, self.interface):
+            raise ArchiveError("There the model returns or changes something of another kind.")
+
+    def inputs(self, call: Call) -> list[Tensor]:
+        """Return the file's inputs for a call."""
+        trace = dataclasses.replace(self.trace, inputs=self.interface.sources)
+        return [x.clone(memory_format=torch.contiguous_format) for x in inputs_of(trace, call)]
+
+    def trials(self) -> Iterator[list[Tensor]]:
+        """Yield inputs to try a file on: those of each path, and the first's at other sizes."""
+        first, *others = self.search.paths
+        yield from (self.inputs(path.call) for path in (first, *others))
+        yield from map(self.inputs, filter(first.runs, self.search.neighbours(first, bounds=True)))
+
+    def body(self, paths: Sequence[TracedPath] | None = None) -> Body:
+        """Merge the paths where they can be, and branch where they cannot."""
+        paths = paths or self.search.paths
+        if len(paths) == 1:
+            return self._interfaces[paths[0].trace]
+        if merged := self._merged(paths):
+            return merged
+        # A path was traced only if its call fails a test of each earlier one.
+        first, *later = paths
+        failed = {path: next(first.failures(path.call)) for path in later}
+        check = min(failed.values())
+        then = [first, *(path for path in later if failed[path] is not check)]
+        otherwise = [path for path in later if failed[path] is check]
+        return Branch(
+            self._test(first, check), origin_of(check), self.body(then), self.body(otherwise)
+        )
+
+    def only_leaf(self, body: Body, suffix: str) -> Interface:
+        """Return the exported call's program, for a format that holds one. Report the others."""
+        leaf = leaf_for(body, self.inputs(self.call))
+        for path in self.search.paths:
+            if leaf_for(body, self.inputs(path.call)) is not leaf:
+                origin = origin_of(next(self.search.paths[0].failures(path.call)))
+                why = f"{origin} leads to two programs, and a {suffix} file holds one."
+                for axis in path.via or [None]:
+                    report_gap(self.search.template, axis, f"{why} Use .pt2 or .onnx.")
+        return leaf
+
+    def _merged(self, paths: Sequence[TracedPath]) -> Interface | None:
+        interfaces = [self._interfaces[path.trace] for path in paths]
+        tested = {mask for path in self.search.paths for mask in path.masks}
+        masks = [n for n, source in enumerate(self.interface.sources) if source in tested]
+        for general, merged in merge([Weighted(x.program, x.weights) for x in interfaces], masks):
+            if all(self._serves(merged, path) for path in paths):
+                program, weights = merged
+                return dataclasses.replace(interfaces[general], program=program, weights=[*weights])
+        return None
+
+    def _serves(self, merged: Weighted, path: TracedPath) -> bool:
+        """Whether the conditions of a merged program let a path's calls pass."""
+        program, weights = merged
+        checks = [node for node in program.operations if node.target in CHECKS]
+
+        def fails(call: Call) -> bool:
+            found = failed_checks(program, [*weights, *self.inputs(call)], checks)
+            return next(found, None) is not None and path.runs(call)
+
+        if any(map(fails, (path.call, *self.search.neighbours(path)))):
+            return False
+        own, generators = self._interfaces[path.trace], path.trace.generators
+        try:
+            outputs = Sample.of(program, weights, own.examples, generators).expected
+        except (RuntimeError, IndexError):  # The general path's operations refuse these sizes.
+            return False
+        return Sample.of(own.program, own.weights, own.examples, generators).agrees(outputs, FINE)
+
+    def _test(self, path: TracedPath, check: fx.Node) -> Interface:
+        """Return a program that gives whether one of a path's checks holds."""
+        interface = self._interfaces[path.trace]
+        program = interface.program.copy()
+        listed = (
+            [n for n in p.operations if n.target in CHECKS] for p in (path.trace.program, program)
+        )
+        writer = ConditionWriter(program, interface.weights)
+        holds = writer.all_of([writer.condition(dict(zip(*listed, strict=True))[check])])
+        program.graph.output_node().args = ([holds],)
+        needed = ancestors([holds])
+        weights = [
+            x for n, x in zip(program.weights, interface.weights, strict=True) if n in needed
+        ]
+        for node in reversed([*program.weights, *program.operations]):
+            if node not in needed:
+                program.graph.erase_node(node)
+        program = dataclasses.replace(program, weight_count=len(weights))
+        return dataclasses.replace(
+            interface, program=program, weights=weights, output_names=["test"]
+        )
+
+
+def _stored_trace(engine: Engine, call: Call) -> Trace:
+    """Return the trace that a loaded model runs for a call."""
+    tried: list[Trace] = []
+
+    def run_for(variant: Variant) -> Run:
+        tried.append(variant.trace)
+        return variant.bound
+
+    with rehearsal(default_generators()):
+        engine.answer(*call.with_tensors({}), Substitute(run_for, has_effects=False))
+    return tried[-1]
+
+
+def _outline(trace: Trace, interface: Interface) -> object:
+    """Describe all that the paths of one file have to agree in."""
+    edits = [(_key(target), edit.set_keys, edit.set_names) for target, edit in trace.edits]
+    return (
+        (interface.input_names, interface.output_names, interface.positions, interface.updates),
+        [spec_of(node).dtype for node in interface.program.outputs],
+        Structure(tuple(map(_bare, trace.result.nodes)), trace.result.same),
+        edits,
+    )
+
+
+def _key(source: Outside) -> object:
+    return source if isinstance(source, int) else source.path
+
+
+def _bare(node: Node) -> Node:
+    """Leave out a tensor's shape, and name a part of the model by its path."""
+    if node.kind in DATA:
+        return node._replace(meta=None)
+    return node._replace(meta=node.meta.path) if isinstance(node.meta, Place) else node

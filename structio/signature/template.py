@@ -1,0 +1,50 @@
+"""Remember a call well enough to make others like it, at other sizes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from structio.dims import ANY
+from structio.signature.binding import Call
+from structio.tree import kinds
+from structio.tree.flatten import Flat
+
+
+class CallTemplate:
+    """A call's structure, numbers and shapes, with a copy of the start of each tensor."""
+
+    def __init__(self, call: Call, side: int | None = None) -> None:
+        """`side` is how many elements are kept along each dimension, or None for all."""
+        self.structure = structure = call.flat.structure
+        given = dict(zip(structure.leaves, call.flat.tensors, strict=True))
+        tensors = {index: x for index, x in given.items() if index not in structure.same}
+        #: By node, as all that follows.
+        self.shapes = {index: tuple(x.shape) for index, x in tensors.items()}
+        self.samples = {i: x.detach()[(slice(side),) * x.dim()].clone() for i, x in tensors.items()}
+        nodes = enumerate(structure.nodes)
+        self.numbers = {index: call.flat.objects[index] for index, n in nodes if n.meta is ANY}
+        self._call = call._replace(flat=Flat(structure, [], []))
+
+    def resized(self, index: int, shape: Sequence[int]) -> Tensor:
+        """Return a new tensor that repeats one of the call's. Positions go on counting."""
+        x = self.samples[index]
+        if not x.numel():
+            return x.new_zeros(shape)
+        counts = x.dtype in (torch.int32, torch.int64) and x.dim() > 0 and x.shape[-1] > 1
+        counts = counts and bool((x.diff() == 1).all() and (x[..., 0] == 0).all())
+        for dim, size in enumerate(shape):
+            steps = torch.arange(size, device=x.device)
+            x = x.index_select(dim, steps % x.shape[dim])
+        return x.copy_(steps) if counts else x.clone()
+
+    def write(self, tensors: Mapping[int, Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        """Write the call with a tensor for each of `shapes`, in new containers."""
+
+        def given(index: int, build: object) -> object:
+            if self.structure.nodes[index].kind is kinds.ARRAY:
+                return tensors[index].numpy()
+            return tensors[index] if index in tensors else self.numbers.get(index, build)
+
+        return self._call.respell(list(self.structure.rebuild(given)[0].values()))
