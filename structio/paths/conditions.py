@@ -1,6 +1,7 @@
 """Add conditions to a program, and check that one of several sets of them holds."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -142,7 +143,7 @@ class ConditionWriter:
     def is_all(self, tensor: fx.Node, value: int) -> fx.Node:
         return self._all(aten.eq.Scalar, tensor, value, shape=shape_of(tensor))
 
-    def is_causal(self, mask: fx.Node, query: fx.Node, key: fx.Node) -> fx.Node:
+    def is_causal(self, mask: fx.Node, query: fx.Node, key: fx.Node) -> fx.Node | None:
         """Return the condition that query `i` sees just the keys up to `i`."""
         rows, columns = shape_of(query)[-2], shape_of(key)[-2]
         spec = spec_of(mask)._replace(dtype=torch.int64)
@@ -154,7 +155,13 @@ class ConditionWriter:
         column = self._add(spec.dense([rows, 1]), aten.unsqueeze.default, positions(query), 1)
         like = spec_of(mask).dense([rows, columns])
         causal = self._add(like, aten.ge.Tensor, column, positions(key))
-        return self._all(aten.eq.Tensor, mask, causal, shape=(*shape_of(mask)[:-2], rows, columns))
+        return self.are_equal(mask, causal)
+
+    def are_equal(self, a: fx.Node, b: fx.Node) -> fx.Node | None:
+        """Return the condition that two tensors are equal once they are broadcast."""
+        columns = itertools.zip_longest(shape_of(a)[::-1], shape_of(b)[::-1], fillvalue=1)
+        shape = [*itertools.starmap(_broadcast, columns)][::-1]
+        return None if a is b else self._all(aten.eq.Tensor, a, b, shape=tuple(shape))
 
     def require_any(self, alternatives: Iterable[Sequence[fx.Node]], origin: Origin) -> None:
         """Add a check that all the conditions of at least one alternative hold."""
@@ -183,6 +190,12 @@ class ConditionWriter:
         dtype = {bool: torch.bool, float: torch.float64}.get(type(example), torch.int64)
         spec = _BOOL._replace(dtype=dtype)
         return self._add(spec, aten.scalar_tensor.default, value, dtype=dtype, device=_CPU)
+
+
+def _broadcast(a: int | Size, b: int | Size) -> int | Size:
+    if a == b or 1 in (a, b):
+        return b if a == 1 else a
+    return Size(max(int(a), int(b)), (f"broadcast_{a}_{b}",))
 
 
 def _key(target: object, args: Sequence[object], kwargs: Mapping[str, object]) -> object:

@@ -7,8 +7,10 @@ sizes are equal or that a mask is causal. The merged program computes as the gen
 checks on each call that either the general path applies, or a special one with all its conditions.
 """
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +21,7 @@ from torch import Tensor, fx
 from structio.paths.conditions import ConditionWriter, Unprovable
 from structio.program import CHECKS, Program, TensorSpec, is_number, origin_of, spec_of
 from structio.program.checks import CHECK_THAT
-from structio.program.passes import collapse_views, remove_dead_code, share_common_subexpressions
+from structio.program.passes import remove_dead_code
 from structio.program.passes.editing import (
     Editor,
     arguments_of,
@@ -43,23 +45,19 @@ def merge(paths: Sequence[Weighted], masks: Collection[int]) -> Iterator[tuple[i
     The paths take the same inputs, and `masks` are the positions of those that conditions may read.
     """
     normal = [Weighted(_normalised(program), weights) for program, weights in paths]
-    for number, general in enumerate(normal):
-        try:
-            yield number, _merged(general, [p for p in normal if p is not general], masks)
-        except Unprovable:
-            continue
+    for by_value, (number, general) in itertools.product((False, True), enumerate(normal)):
+        with contextlib.suppress(Unprovable):
+            yield number, _merged(general, [p for p in normal if p is not general], masks, by_value)
 
 
 def _normalised(program: Program) -> Program:
     program = program.copy()
-    collapse_views(program)
     for node in calls(program, {aten.clone.default}):
         Editor(node).replace(operand_of(node))
     for node in calls(program, {ATTENTION}):
         group_heads(node)
     for node in calls(program, {ATTENTION}):
         _unpack_heads(node)
-    share_common_subexpressions(program)
     remove_dead_code(program)
     return program
 
@@ -81,16 +79,18 @@ def _unpack_heads(node: fx.Node) -> None:
         users, packed = list(node.users), edit.reshape(plain, shape_of(node))
         edit.replace(packed)
         for user in users:
-            if user.target is aten.reshape.default:
-                user.update_arg(0, plain)
+            if user.target is aten.reshape.default and shape_of(user) == shape:
+                Editor(user).replace(plain)
 
 
-def _merged(general: Weighted, others: Sequence[Weighted], masks: Collection[int]) -> Weighted:
+def _merged(
+    general: Weighted, others: Sequence[Weighted], masks: Collection[int], by_value: bool
+) -> Weighted:
     program = general.program.copy()
     own = [node for node in program.operations if node.target in CHECKS]
     varied = input_dependent(program, frozenset(program.inputs[mask] for mask in masks))
     writer = ConditionWriter(program, general.weights)
-    needs = [_Comparison(writer, varied, other).conditions() for other in others]
+    needs = [_Comparison(writer, varied, each, by_value).conditions() for each in others]
     dropped = [check for check in own if any(writer.condition(check) not in n for n in needs)]
     kept = {writer.condition(check) for check in own if check not in dropped}
     facts = [fact for check in dropped for fact in _relied_on(writer, check)]
@@ -120,8 +120,14 @@ def _relied_on(writer: ConditionWriter, check: fx.Node) -> Iterator[fx.Node]:
 class _Comparison:
     """Pairs the nodes of the general path with those of a special one, from the outputs back."""
 
-    def __init__(self, writer: ConditionWriter, varied: set[fx.Node], special: Weighted) -> None:
-        """`varied` has the general path's nodes that depend on values other than the masks."""
+    def __init__(
+        self, writer: ConditionWriter, varied: set[fx.Node], special: Weighted, by_value: bool
+    ) -> None:
+        """`varied` has the general path's nodes that depend on values other than the masks.
+
+        With `by_value`, each call computes both paths' masks of attention and compares them.
+        """
+        self.by_value = by_value
         self.writer, self.varied, self.special = writer, varied, special.program
         #: For a node of the special path, one of the merged program that has the same value.
         self.equal = dict(zip(self.special.inputs, writer.inputs, strict=True))
@@ -203,6 +209,11 @@ class _Comparison:
                 self.assumed.append(lambda: write.is_causal(mask, query, key))
             else:
                 _require(self._assume_all(mask, int(spec_of(mask).dtype is torch.bool)))
+        elif self.by_value and mask is not None and (other := theirs["attn_mask"]):
+            _require(mask not in self.varied and spec_of(mask).dtype is spec_of(other).dtype)
+            _require(not any(causal))
+            ours["attn_mask"] = theirs["attn_mask"] = None
+            self.assumed.append(lambda: write.are_equal(mask, self._copy(other)))
         elif causal[0] != causal[1]:  # Every query sees a single key, causal or not.
             self.assumed.append(lambda: write.equality(write.size(key, -2), 1))
 

@@ -74,6 +74,8 @@ class TracedPath:
         self.masks = {sources[node] for node in nodes & ancestors(on_masks)}
         #: Whether it tests sizes that only a run can tell.
         self.tests_late = bool({*self.tests} - {*on_masks, *self.requirements.checks})
+        #: The most elements in any of its inputs, or in a tensor that is computed from one.
+        self.largest = max((int(spec_of(n).numel) for n in on_values if _is_tensor(n)), default=0)
         #: By the model's line, the numbers that it compares sizes with.
         self.thresholds: dict[object, set[float]] = collections.defaultdict(set)
         for check in self.tests:
@@ -200,8 +202,10 @@ class PathSearch:
 
     def _works(self, axis: Axis) -> bool:
         size, first = axis.size(self.start.shapes), self.paths[0]
+        # A size of 1 says little, since it broadcasts.
+        least = 2 if axis.moved(self.start.shapes, size + 1) else 1
         for other in dict.fromkeys((size + 1, 2 * size, size - 1)):
-            if other > 0 and (shapes := axis.moved(self.start.shapes, other)):
+            if other >= min(least, size + 1) and (shapes := axis.moved(self.start.shapes, other)):
                 call = self.call_for(Probe(shapes))
                 known = next((path for path in self.paths if path.takes(call)), None)
                 if known.runs(call) if known else self._follow(first, Probe(shapes), call, axis):
@@ -274,7 +278,7 @@ class PathSearch:
         self, limits: tuple[int, int], path: TracedPath, shapes: Shapes, axis: Axis
     ) -> bool:
         growth = axis.size(shapes) / max(axis.size(path.probe.shapes), 1)
-        fits = axis.size(shapes) <= limits[0] and _largest(path.trace.program) * growth <= limits[1]
+        fits = axis.size(shapes) <= limits[0] and path.largest * growth <= limits[1]
         return fits or growth <= 2
 
     def _visit(self, source: TracedPath, probe: Probe, axis: Axis | None = None) -> bool:
@@ -354,13 +358,6 @@ _BRANCHES = f"is one of the tests that lead to more than {MAX_PATHS} paths"
 
 def _halves(size: int) -> Iterator[int]:
     return (size >> step for step in range(size.bit_length() + 1))
-
-
-def _largest(program: Program) -> int:
-    """Count the elements of the largest input or computed tensor in the traced call."""
-    nodes = filter(_is_tensor, (*program.inputs, *program.operations))
-    dependent = input_dependent(program)
-    return max((int(spec_of(node).numel) for node in nodes if node in dependent), default=0)
 
 
 def report_gap(template: CallTemplate, axis: Axis | None, why: str) -> None:
