@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from structio.archive.contents import StoredWeights
 from structio.archive.writer import encoded
-from structio.paths.search import PathSearch, TracedPath
+from structio.paths.search import PathSearch
+from structio.paths.traced import TracedPath
 from structio.runtime.engine import Engine
 from structio.runtime.subject import StoredModel
 from structio.runtime.variant import Variant
@@ -55,6 +56,6 @@ def _search(engine: Engine, known: dict[Variant, CallTemplate], varying: bool) -
 
     search = PathSearch(engine, next(iter(known.values())), trace, vet)
     for variant, template in known.items():
-        search.add(variant.trace, template.shapes)
+        search.add(variant.trace, template)
     search.explore()
     return (Variant(conditions(path), path.trace) for path in search.paths[len(known) :])

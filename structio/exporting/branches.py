@@ -9,12 +9,14 @@ from torch import Tensor, fx
 
 from structio.errors import ArchiveError
 from structio.executors.protocol import Run
-from structio.exporting.interface import Interface, interface_of
+from structio.exporting.alignment import aligned
+from structio.exporting.interface import Interface
 from structio.options import Int8
 from structio.paths.conditions import ConditionWriter
 from structio.paths.merging import Weighted, merge
-from structio.paths.search import PathSearch, TracedPath, failed_checks, report_gap
-from structio.program import CHECKS, Origin, origin_of, spec_of
+from structio.paths.search import PathSearch
+from structio.paths.traced import TracedPath, failed_check
+from structio.program import CHECKS, Origin, origin_of
 from structio.program.graph import ancestors
 from structio.runtime.engine import Engine
 from structio.runtime.entry import Substitute
@@ -22,10 +24,8 @@ from structio.runtime.subject import Args, Kwargs, StoredModel
 from structio.runtime.variant import Variant, inputs_of
 from structio.signature.binding import Call
 from structio.signature.template import CallTemplate
-from structio.state.places import Place
 from structio.torch_private.generators import default_generators
-from structio.trace.result import Outside, Trace
-from structio.tree.structure import DATA, Node, Structure
+from structio.trace.result import Trace
 from structio.verify import FINE, Sample, rehearsal
 
 
@@ -69,13 +69,21 @@ class ExportedPaths:
     def __init__(self, engine: Engine, args: Args, kwargs: Kwargs) -> None:
         self._engine, self.call = engine, engine.bind(args, kwargs)
         self._calibrated = isinstance(engine.options.precision, Int8)
-        self._interfaces: dict[Trace, Interface] = {}
-        self.search = PathSearch(engine, CallTemplate(self.call), self._trace, self._vet)
-        #: The path of the exported call itself.
-        self.trace = self._trace(self.call)
-        self.interface = self._interface(self.trace, self.call)
-        self.search.add(self.trace, self.search.template.shapes, self.call)
+        template, namespace = CallTemplate(self.call), engine.options.namespace
+        self._numbers = template.numbers.keys()
+
+        def vet(path: TracedPath) -> None:
+            aligned([self.search.paths[0], path], namespace)
+
+        self.search = PathSearch(engine, template, self._trace, vet)
+        self.search.add(self._trace(self.call), template, self.call)
+        found = aligned(self.search.paths, namespace)
         self.search.explore()
+        if len(self.search.paths) > 1:
+            found = aligned(self.search.paths, namespace)
+        #: Those of the exported call itself.
+        self.trace, self.interface = found[0]
+        self._interfaces = {p: each for p, (_, each) in zip(self.search.paths, found, strict=True)}
         #: The random generators that any path draws from.
         self.generators = [*{g for path in self.search.paths for g in path.trace.generators}]
 
@@ -98,16 +106,6 @@ class ExportedPaths:
             )
         return found
 
-    def _interface(self, trace: Trace, call: Call) -> Interface:
-        if trace not in self._interfaces:
-            self._interfaces[trace] = interface_of(trace, call, self._engine.options.namespace)
-        return self._interfaces[trace]
-
-    def _vet(self, path: TracedPath) -> None:
-        interface = self._interface(path.trace, path.call)
-        if _outline(path.trace, interface) != _outline(self.trace, self.interface):
-            raise ArchiveError("There the model returns or changes something of another kind.")
-
     def inputs(self, call: Call) -> list[Tensor]:
         """Return the file's inputs for a call."""
         trace = dataclasses.replace(self.trace, inputs=self.interface.sources)
@@ -117,19 +115,21 @@ class ExportedPaths:
         """Yield inputs to try a file on: those of each path, and the first's at other sizes."""
         first, *others = self.search.paths
         yield from (self.inputs(path.call) for path in (first, *others))
-        yield from map(self.inputs, filter(first.runs, self.search.neighbours(first, bounds=True)))
+        yield from map(
+            self.inputs, filter(first.runs, self.search.neighbours(first, to_bound=True))
+        )
 
     def body(self, paths: Sequence[TracedPath] | None = None) -> Body:
         """Merge the paths where they can be, and branch where they cannot."""
         paths = paths or self.search.paths
         if len(paths) == 1:
-            return self._interfaces[paths[0].trace]
+            return self._interfaces[paths[0]]
         if merged := self._merged(paths):
             return merged
         # A path was traced only if its call fails a test of each earlier one.
         first, *later = paths
-        failed = {path: next(first.failures(path.call)) for path in later}
-        check = min(failed.values())
+        failed = {path: first.failure(path.call) for path in later}
+        check = min(filter(None, failed.values()))
         then = [first, *(path for path in later if failed[path] is not check)]
         otherwise = [path for path in later if failed[path] is check]
         return Branch(
@@ -139,19 +139,21 @@ class ExportedPaths:
     def only_leaf(self, body: Body, suffix: str) -> Interface:
         """Return the exported call's program, for a format that holds one. Report the others."""
         leaf = leaf_for(body, self.inputs(self.call))
-        for path in self.search.paths:
-            if leaf_for(body, self.inputs(path.call)) is not leaf:
-                origin = origin_of(next(self.search.paths[0].failures(path.call)))
-                why = f"{origin} leads to two programs, and a {suffix} file holds one."
+        first, *later = self.search.paths
+        for path in later:
+            check = first.failure(path.call)
+            if check and leaf_for(body, self.inputs(path.call)) is not leaf:
+                why = f"{origin_of(check)} leads to two programs, and a {suffix} file holds one."
                 for axis in path.via or [None]:
-                    report_gap(self.search.template, axis, f"{why} Use .pt2 or .onnx.")
+                    self.search.report(axis, f"{why} Use .pt2 or .onnx.")
         return leaf
 
     def _merged(self, paths: Sequence[TracedPath]) -> Interface | None:
-        interfaces = [self._interfaces[path.trace] for path in paths]
+        interfaces = [self._interfaces[path] for path in paths]
         tested = {mask for path in self.search.paths for mask in path.masks}
-        masks = [n for n, source in enumerate(self.interface.sources) if source in tested]
-        for general, merged in merge([Weighted(x.program, x.weights) for x in interfaces], masks):
+        tested.update(self._numbers)
+        known = [n for n, source in enumerate(self.interface.sources) if source in tested]
+        for general, merged in merge([Weighted(x.program, x.weights) for x in interfaces], known):
             if all(self._serves(merged, path) for path in paths):
                 program, weights = merged
                 return dataclasses.replace(interfaces[general], program=program, weights=[*weights])
@@ -163,12 +165,12 @@ class ExportedPaths:
         checks = [node for node in program.operations if node.target in CHECKS]
 
         def fails(call: Call) -> bool:
-            found = failed_checks(program, [*weights, *self.inputs(call)], checks)
-            return next(found, None) is not None and path.runs(call)
+            found = failed_check(program, [*weights, *self.inputs(call)], checks)
+            return found is not None and path.runs(call)
 
         if any(map(fails, (path.call, *self.search.neighbours(path)))):
             return False
-        own, generators = self._interfaces[path.trace], path.trace.generators
+        own, generators = self._interfaces[path], path.trace.generators
         try:
             outputs = Sample.of(program, weights, own.examples, generators).expected
         except (RuntimeError, IndexError):  # The general path's operations refuse these sizes.
@@ -177,7 +179,7 @@ class ExportedPaths:
 
     def _test(self, path: TracedPath, check: fx.Node) -> Interface:
         """Return a program that gives whether one of a path's checks holds."""
-        interface = self._interfaces[path.trace]
+        interface = self._interfaces[path]
         program = interface.program.copy()
         listed = (
             [n for n in p.operations if n.target in CHECKS] for p in (path.trace.program, program)
@@ -209,25 +211,3 @@ def _stored_trace(engine: Engine, call: Call) -> Trace:
     with rehearsal(default_generators()):
         engine.answer(*call.with_tensors({}), Substitute(run_for, has_effects=False))
     return tried[-1]
-
-
-def _outline(trace: Trace, interface: Interface) -> object:
-    """Describe all that the paths of one file have to agree in."""
-    edits = [(_key(target), edit.set_keys, edit.set_names) for target, edit in trace.edits]
-    return (
-        (interface.input_names, interface.output_names, interface.positions, interface.updates),
-        [spec_of(node).dtype for node in interface.program.outputs],
-        Structure(tuple(map(_bare, trace.result.nodes)), trace.result.same),
-        edits,
-    )
-
-
-def _key(source: Outside) -> object:
-    return source if isinstance(source, int) else source.path
-
-
-def _bare(node: Node) -> Node:
-    """Leave out a tensor's shape, and name a part of the model by its path."""
-    if node.kind in DATA:
-        return node._replace(meta=None)
-    return node._replace(meta=node.meta.path) if isinstance(node.meta, Place) else node

@@ -27,8 +27,7 @@ def branching_model(body: Body) -> ir.Model:
         opsets.update(graph.opset_imports)
         for own, shared in zip(graph.inputs, inputs, strict=True):
             own.replace_all_uses_with(shared)
-        for own in list(graph.initializers.values()):
-            graph.initializers.pop(own.name)
+        for own in map(graph.initializers.pop, list(graph.initializers)):
             if (shared := weights.setdefault(_identity(own), own)) is not own:
                 own.replace_all_uses_with(shared)
         nodes, results = list(graph), list(graph.outputs)

@@ -1,16 +1,18 @@
 """The ways in which a call's sizes may change, since most sizes cannot change alone."""
 
 import collections
+import dataclasses
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from structio.dims import Varying
+from structio.paths.probes import Probe, Shapes
 from structio.signature.template import CallTemplate
 from structio.signature.varying import varying_dimensions
 
-#: The shape of each tensor of a call, by its node.
-Shapes = Mapping[int, tuple[int, ...]]
+#: Stands for the declaration of an integer that counts along a dimension of a tensor.
+_COUNT = Varying()
 
 
 class Dimension(NamedTuple):
@@ -27,6 +29,25 @@ class Axis(tuple[Dimension, ...]):
 
     def size(self, shapes: Shapes) -> int:
         return self[0].size(shapes)
+
+    @property
+    def nodes(self) -> set[int]:
+        return {each.node for each in self}
+
+    @property
+    def bounds(self) -> tuple[int, int | None]:
+        """The least and the greatest size that were declared."""
+        _, low, high, scale, offset = dataclasses.astuple(self[0].declared)
+        return low * scale + offset, None if high is None else high * scale + offset
+
+    def counted_on(self, full: Shapes, later: Shapes, masks: Collection[int]) -> Shapes | None:
+        """Return `later`, but with the tensors that an integer counts as they are in `full`.
+
+        A cache with a window stops growing, while its count of tokens and its mask go on.
+        """
+        counts = {each.node for each in self if each.declared is _COUNT}
+        stopped = {node: full[node] for node in self.nodes - counts if node not in masks}
+        return {**later, **stopped} if counts else None
 
     def moved(self, shapes: Shapes, size: int) -> Shapes | None:
         """Return the shapes in which the axis has about this size, or None if there are none."""
@@ -47,7 +68,7 @@ def find_axes(
 
     A mask's size changes only with the sizes that it equals, or that it is the sum of.
     """
-    shapes, groups = template.shapes, _groups(template)
+    shapes, groups = Probe.of(template).shapes, _groups(template)
     of_masks = [group for group in groups if all(each.node in masks for each in group)]
     others = [group for group in groups if group not in of_masks]
     verdicts: dict[frozenset[Dimension], Axis | None] = {}
@@ -78,11 +99,21 @@ def find_axes(
 
 
 def _groups(template: CallTemplate) -> list[Axis]:
-    """Group the dimensions that were given one name, or that differ only in a layer's number."""
+    """Group the dimensions that were given one name, or that differ only in a layer's number.
+
+    An integer goes with each dimension that it equals, of a tensor in the same object.
+    """
+    paths = template.structure.node_paths
+    counts = collections.defaultdict(list)
+    for node, number in template.numbers.items():
+        if type(number) is int and (owner := paths[node].rpartition(".")[0]):
+            counts[owner, number].append(Dimension(node, 0, _COUNT))
     groups: dict[object, list[Dimension]] = collections.defaultdict(list)
     for node, dims in varying_dimensions(template.structure).items():
-        path = re.sub(r"\[\d+\](?=[.\[])", "", template.structure.node_paths[node])
+        in_any_layer = re.sub(r"\[\d+\](?=[.\[])", "", paths[node])
         for dim, (declared, *_) in dims.items():
-            key = declared.name or (path, dim, template.shapes[node][dim])
-            groups[key].append(Dimension(node, dim, declared))
+            size = template.shapes[node][dim]
+            beside = counts[paths[node].rpartition(".")[0], size] if dim else []
+            key = declared.name or (in_any_layer, dim, size)
+            groups[key] += Dimension(node, dim, declared), *beside
     return list(map(Axis, groups.values()))

@@ -39,15 +39,15 @@ class Weighted(NamedTuple):
     weights: Sequence[Tensor]
 
 
-def merge(paths: Sequence[Weighted], masks: Collection[int]) -> Iterator[tuple[int, Weighted]]:
+def merge(paths: Sequence[Weighted], known: Collection[int]) -> Iterator[tuple[int, Weighted]]:
     """Yield each program that stands for all the paths, with the number of its general path.
 
-    The paths take the same inputs, and `masks` are the positions of those that conditions may read.
+    The paths take the same inputs, and conditions may read those at the positions `known`.
     """
     normal = [Weighted(_normalised(program), weights) for program, weights in paths]
     for by_value, (number, general) in itertools.product((False, True), enumerate(normal)):
         with contextlib.suppress(Unprovable):
-            yield number, _merged(general, [p for p in normal if p is not general], masks, by_value)
+            yield number, _merged(general, [p for p in normal if p is not general], known, by_value)
 
 
 def _normalised(program: Program) -> Program:
@@ -84,11 +84,11 @@ def _unpack_heads(node: fx.Node) -> None:
 
 
 def _merged(
-    general: Weighted, others: Sequence[Weighted], masks: Collection[int], by_value: bool
+    general: Weighted, others: Sequence[Weighted], known: Collection[int], by_value: bool
 ) -> Weighted:
     program = general.program.copy()
     own = [node for node in program.operations if node.target in CHECKS]
-    varied = input_dependent(program, frozenset(program.inputs[mask] for mask in masks))
+    varied = input_dependent(program, frozenset(program.inputs[n] for n in known))
     writer = ConditionWriter(program, general.weights)
     needs = [_Comparison(writer, varied, each, by_value).conditions() for each in others]
     dropped = [check for check in own if any(writer.condition(check) not in n for n in needs)]
@@ -123,7 +123,7 @@ class _Comparison:
     def __init__(
         self, writer: ConditionWriter, varied: set[fx.Node], special: Weighted, by_value: bool
     ) -> None:
-        """`varied` has the general path's nodes that depend on values other than the masks.
+        """`varied` has the general path's nodes that no condition may read.
 
         With `by_value`, each call computes both paths' masks of attention and compares them.
         """

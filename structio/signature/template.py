@@ -39,12 +39,12 @@ class CallTemplate:
             x = x.index_select(dim, steps % x.shape[dim])
         return x.copy_(steps) if counts else x.clone()
 
-    def write(self, tensors: Mapping[int, Tensor]) -> tuple[list[Any], dict[str, Any]]:
-        """Write the call with a tensor for each of `shapes`, in new containers."""
+    def write(self, values: Mapping[int, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Write the call in new containers. `values` has all its tensors, and may have numbers."""
 
         def given(index: int, build: object) -> object:
             if self.structure.nodes[index].kind is kinds.ARRAY:
-                return tensors[index].numpy()
-            return tensors[index] if index in tensors else self.numbers.get(index, build)
+                return values[index].numpy()
+            return values[index] if index in values else self.numbers.get(index, build)
 
         return self._call.respell(list(self.structure.rebuild(given)[0].values()))

@@ -1,0 +1,81 @@
+"""Give the paths of one file the same outputs."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from structio.errors import ArchiveError
+from structio.exporting.interface import Interface, interface_of
+from structio.paths.traced import TracedPath
+from structio.program import TensorSpec, spec_of
+from structio.program.passes.editing import Editor, aten
+from structio.signature.varying import number_tensor
+from structio.state.places import Place
+from structio.trace.result import Outside, Returned, Trace
+from structio.tree import kinds
+from structio.tree.forms import Form
+from structio.tree.structure import DATA, Node, Structure
+
+
+def aligned(paths: Sequence[TracedPath], namespace: str) -> list[tuple[Trace, Interface]]:
+    """Return each path's trace and interface, or raise if one file cannot hold them all.
+
+    A number in the result that is not the same constant on every path becomes an output of each.
+    """
+    traces = [path.trace for path in paths]
+    if len(traces) > 1:
+        columns = enumerate(zip(*(trace.result.nodes for trace in traces), strict=False))
+        numbers = [index for index, nodes in columns if _is_varying_number(nodes)]
+        traces = [_returning(trace, numbers) for trace in traces]
+    found = [(t, interface_of(t, p.call, namespace)) for t, p in zip(traces, paths, strict=True)]
+    if any(_outline(*each) != _outline(*found[0]) for each in found[1:]):
+        raise ArchiveError("There the model returns or changes something of another kind.")
+    return found
+
+
+def _is_varying_number(nodes: Sequence[Node]) -> bool:
+    constants = [n.meta for n in nodes if n.kind is kinds.CONSTANT and type(n.meta) in (int, float)]
+    computed = [node for node in nodes if type(node.meta) is Returned]
+    differ = computed or len(set(map(repr, constants))) > 1
+    return bool(differ) and len(constants) + len(computed) == len(nodes)
+
+
+def _returning(trace: Trace, numbers: Sequence[int]) -> Trace:
+    """Give each of these nodes of the result an output of its own."""
+    program, nodes = trace.program.copy(), list(trace.result.nodes)
+    end, outputs = program.graph.output_node(), program.outputs
+    for index in numbers:
+        if type(number := nodes[index].meta) is Returned:
+            outputs.append(outputs[number.output])
+        else:
+            like = TensorSpec.of(number_tensor(number))
+            options = {"dtype": like.dtype, "device": torch.device("cpu")}
+            outputs.append(
+                Editor(end).call(aten.scalar_tensor.default, number, like=like, **options)
+            )
+        nodes[index] = Node(Form(object, kinds.REFERENCE), Returned(len(outputs) - 1))
+    end.args = (outputs,)
+    result = dataclasses.replace(trace.result, nodes=tuple(nodes))
+    return dataclasses.replace(trace, program=program, result=result)
+
+
+def _outline(trace: Trace, interface: Interface) -> object:
+    """Describe all that the paths of one file have to agree in."""
+    return (
+        (interface.input_names, interface.output_names, interface.updates),
+        [spec_of(node).dtype for node in interface.program.outputs],
+        Structure(tuple(map(_bare, trace.result.nodes)), trace.result.same),
+        [(_key(target), edit.set_keys, edit.set_names) for target, edit in trace.edits],
+    )
+
+
+def _key(source: Outside) -> object:
+    return source if isinstance(source, int) else source.path
+
+
+def _bare(node: Node) -> Node:
+    """Leave out a tensor's shape and a number's position, and name a part of the model."""
+    if node.kind in DATA or type(node.meta) is Returned:
+        return node._replace(meta=None)
+    return node._replace(meta=node.meta.path) if isinstance(node.meta, Place) else node

@@ -1,0 +1,107 @@
+"""One path through a model, and the tests of sizes and masks that lead to it."""
+
+import collections
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from structio.interrupts import is_interrupt
+from structio.paths.axes import Axis
+from structio.paths.probes import Probe
+from structio.program import CHECKS, Program, TensorSpec, origin_of, spec_of
+from structio.program.checks import CHECK_THAT, CHECK_VALUE
+from structio.program.graph import ancestors, evaluate
+from structio.program.requirements import split_requirements
+from structio.runtime.buckets.influence.dependence import costly, input_dependent
+from structio.runtime.variant import inputs_of, weights_of
+from structio.signature.binding import Call
+from structio.trace.result import Trace
+from structio.verify import rehearsal
+
+
+class TracedPath:
+    """A trace, with a call that leads to it."""
+
+    def __init__(
+        self, trace: Trace, call: Call, probe: Probe, masks: Collection[int], via: frozenset[Axis]
+    ) -> None:
+        """`via` has the axes that were moved on the way from a path that was given."""
+        self.trace, self.call, self.probe, self.via = trace, call, probe, via
+        program, tensors = trace.program, set(call.flat.structure.leaves)
+        self.requirements = split_requirements(program)
+        sources = dict(zip(program.inputs, trace.inputs, strict=True))
+        numbers = frozenset(n for n, at in sources.items() if type(at) is int and at not in tensors)
+        binary = frozenset(node for node, at in sources.items() if at in masks)
+        on_values = input_dependent(program, numbers)
+        on_others = input_dependent(program, numbers | binary)
+        checks = [node for node in program.operations if node.target in CHECKS]
+        on_masks = [n for n in on_values - on_others if _is_branch(n, program)]
+        #: The checks that the sizes, the numbers and the masks decide.
+        self.tests = [check for check in checks if check not in on_values or check in on_masks]
+        #: Whether it also checks other values.
+        self.checks_values = len(self.tests) < len(checks)
+        #: The masks that the tests read.
+        self.masks = {at for n in binary & ancestors(on_masks) if type(at := sources[n]) is int}
+        #: Whether it tests sizes that only a run can tell.
+        self.tests_late = bool({*self.tests} - {*on_masks, *self.requirements.checks})
+        #: The most elements in any of its inputs, or in a tensor that is computed from one.
+        self.largest = max((int(spec_of(n).numel) for n in on_values if _is_tensor(n)), default=0)
+        #: By the model's line, the constants in its tests of sizes.
+        self.thresholds: dict[object, set[float]] = collections.defaultdict(set)
+        for check in self.tests:
+            if check.target is CHECK_THAT and (origin := origin_of(check)).line:
+                self.thresholds[origin.file, origin.line].update(_constants(check.args[0]))
+
+    def _tensors(self, call: Call) -> list[Tensor]:
+        return [*weights_of(self.trace), *inputs_of(self.trace, call)]
+
+    def failure(self, call: Call) -> fx.Node | None:
+        """Return the first test that a call fails."""
+        return failed_check(self.trace.program, self._tensors(call), self.tests)
+
+    def runs(self, call: Call) -> bool:
+        """Whether the whole program gives a result, as eager then would."""
+        program = self.trace.program
+        ends = [*program.outputs, *(node for node in program.operations if not node.users)]
+        with rehearsal(self.trace.generators):
+            return failed_check(program, self._tensors(call), ends) is None
+
+
+def failed_check(
+    program: Program, tensors: Sequence[Tensor], checks: Sequence[fx.Node]
+) -> fx.Node | None:
+    """Compute some nodes from a program's weights and inputs. Return the first that cannot be."""
+    values: dict[fx.Node, Any] = dict(zip(program.placeholders, tensors, strict=True))
+    steps = sorted(ancestors(checks, values))
+    try:
+        with rehearsal([torch.default_generator]):
+            evaluate(steps, values, keep=checks)
+    except Exception as error:
+        if is_interrupt(error):
+            raise
+        return min(check for check in checks if check not in values)
+    return None
+
+
+def _is_branch(check: fx.Node, program: Program) -> bool:
+    if check.target is not CHECK_VALUE or check in costly(program):
+        return False
+    tested = spec_of(check.all_input_nodes[0])
+    return tested.dtype is torch.bool and tested.numel == 1
+
+
+def _constants(number: Any) -> Iterator[float]:
+    """Yield the constants that a number is computed from."""
+    pending, seen = [number], set()
+    while pending:
+        if isinstance(each := pending.pop(), int | float):
+            yield each
+        elif each not in seen and not any(map(_is_tensor, each.all_input_nodes)):
+            seen.add(each)
+            pending += each.args
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("spec"), TensorSpec)
