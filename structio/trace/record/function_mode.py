@@ -29,7 +29,7 @@ from structio.trace.record.overlap import share_elements
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import Args, Kwargs, instances_in, tensors_in
 from structio.trace.sizes import leaks
-from structio.trace.sizes.numbers import SYMBOLIC, VaryingFloat, VaryingInt
+from structio.trace.sizes.numbers import SYMBOLIC, VaryingFloat, VaryingInt, is_varying
 from structio.trace.sizes.queries import QUERIES, SHAPE_QUERIES
 from structio.trace.sizes.symbols import Function
 
@@ -354,6 +354,20 @@ def _await_gradient(
 # The rest.
 
 
+def _attend(mode: FunctionMode, func: Function, *args: Any, **kwargs: Any) -> object:
+    """Multiply the query by a scale that varies, since attention takes only a plain number.
+
+    In sixteen bits the product could overflow, and unless the scale is positive the kernel's causal
+    mask gives NaN. Such a scale is fixed.
+    """
+    scale, query = kwargs.get("scale"), args[0] if args else kwargs.get("query")
+    is_wide = isinstance(query, Tensor) and query.dtype in (torch.float32, torch.float64)
+    if is_varying(scale) and is_wide and not dispatch.autocast_enabled() and scale > 0:
+        kwargs = {name: value for name, value in kwargs.items() if args or name != "query"}
+        args, kwargs["scale"] = (query * scale, *args[1:]), 1.0
+    return func(*args, **kwargs)
+
+
 def _unfollowed(mode: FunctionMode, func: Function, *args: Any, **kwargs: Any) -> object:
     """Call a function with the mode off. It asks for no size, and torch 2.11 breaks otherwise."""
     return func(*args, **kwargs)
@@ -395,6 +409,7 @@ _HANDLED: dict[Function, tuple[object, ...]] = {
     _requires_grad: (_tensor.requires_grad.__get__,),
     _graph: (_tensor.grad_fn.__get__, _tensor.is_leaf.__get__),
     _await_gradient: (Tensor.retain_grad, Tensor.register_hook),
+    _attend: (torch.nn.functional.scaled_dot_product_attention,),
     _unfollowed: (torch.unique, torch.unique_consecutive),
     _fast_path: (*attention.SUBSTITUTES,),
 }
