@@ -1,35 +1,164 @@
 """Write a program as a file for `torch.export.load`."""
 
-import contextlib
-import functools
-from collections.abc import Mapping
+import builtins
+import keyword
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
 
 from structio.archive.container import replacing
-from structio.errors import ArchiveError, DeviceError
+from structio.errors import ArchiveError
 from structio.executors.portable.checks import lower_checks
-from structio.executors.portable.torch_export import larger_examples, to_exported_program
+from structio.executors.portable.modules import compiling
+from structio.executors.portable.torch_export import identifiers, plain
+from structio.executors.staging.numbers import decomposed
 from structio.exporting.interface import Interface
+from structio.exporting.pt2_graph import ExportedGraph, refuse_operations
+from structio.interrupts import is_interrupt
+from structio.program import Program, spec_of, varies
+from structio.program.checks import CHECK_VALUE
+from structio.program.graph import call_target
+from structio.torch_private.dispatch import autocast_disabled
+from structio.torch_private.exporting import flat_call
+from structio.verify import rehearsal
+
+#: The code that torch generates for a graph may use these names, so no input may hide them.
+_GLOBALS = {*dir(builtins), "self", "torch", "math", "inf", "nan", "device", "pytree", "fx_pytree"}
+#: torch hangs the weights on a module that has these attributes, so none may be named alike.
+_ATTRIBUTES = {*dir(fx.GraphModule(nn.Module(), fx.Graph())), "range_constraints", "constants"}
 
 
 def exported_program(
     interface: Interface, state: Mapping[str, Tensor]
 ) -> torch.export.ExportedProgram:
-    """Have `torch.export` record a program. `state` is the model's `state_dict`."""
-    program, examples = interface.program, interface.examples
-    export = functools.partial(
-        to_exported_program, lower_checks(program), interface.weights, state=state
+    """Return a program in `torch.export`'s form. It shares the weights' memory.
+
+    Weights that the model's `state` names go in its `state_dict`, and the rest in its constants.
+    """
+    program = decomposed(lower_checks(interface.program))
+    refuse_operations(program)
+    names = [f"{name}_" if name in _GLOBALS else name for name in interface.input_names]
+    specs = _weight_specs(program, state, names)
+    with compiling(), autocast_disabled():
+        examples = tuple(x.clone() for x in _larger_examples(interface) or interface.examples)
+        stored, constants = dict[str, Any](), dict[str, Any]()
+        copy = ExportedGraph()
+        for node, spec, weight in zip(program.weights, specs, interface.weights, strict=True):
+            copy.add_placeholder(node, spec.arg.name)
+            holder = constants if spec.persistent is False else stored
+            holder[str(spec.target)] = _storable(weight, spec.kind is InputKind.PARAMETER)
+        for declared in zip(program.inputs, examples, interface.dims, strict=True):
+            copy.declare_sizes(*declared)
+        for node, name in zip(program.inputs, names, strict=True):
+            copy.add_placeholder(node, name)
+            specs.append(InputSpec(InputKind.USER_INPUT, TensorArgument(name), None))
+        for node in program.operations:
+            copy.add_operation(node)
+        outputs = [
+            OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None)
+            for node in copy.add_outputs(program.outputs)
+        ]
+        return torch.export.ExportedProgram(
+            root=nn.Module(),
+            graph=copy.graph,
+            graph_signature=ExportGraphSignature(specs, outputs),
+            state_dict=stored,
+            range_constraints=copy.fakes.ranges,
+            module_call_graph=flat_call(names, len(outputs)),
+            example_inputs=(examples, {}),
+            constants=constants,
+        )
+
+
+def _weight_specs(
+    program: Program, state: Mapping[str, Tensor], input_names: Sequence[str]
+) -> list[InputSpec]:
+    """Say where each weight is kept: under its name in `state` if it can be, or else a new one."""
+    names: list[str] = [node.meta["name"] for node in program.weights]
+    unclaimed = {name: x for name, x in state.items() if _can_name_weight(name)}
+    taken = {*input_names, *(name.split(".")[0] for name in unclaimed)}
+    specs = []
+    for name, new in zip(names, identifiers((f"w_{name}" for name in names), taken), strict=True):
+        original, argument = unclaimed.pop(name, None), TensorArgument(new)
+        if isinstance(original, nn.Parameter):
+            specs.append(InputSpec(InputKind.PARAMETER, argument, name))
+        else:
+            known = original is not None
+            specs.append(InputSpec(InputKind.BUFFER, argument, name if known else new, known))
+    return specs
+
+
+def _can_name_weight(name: str) -> bool:
+    """Whether the code that torch generates for a graph could reach a weight by this path."""
+    steps = name.split(".")
+    spellable = all(
+        re.fullmatch(r"[\w -]+", step) and not keyword.iskeyword(step) for step in steps
     )
-    if larger := larger_examples(program, examples):
-        with contextlib.suppress(DeviceError):  # The program's checks may rule those sizes out.
-            return export(larger)
+    return spellable and steps[0] not in _ATTRIBUTES
+
+
+def _storable(weight: Tensor, is_parameter: bool) -> Tensor:
+    tensor = plain(weight)
+    # torch writes whole storages, and can lose the values of weights that each use part of one.
+    if tensor.is_inference() or tensor.untyped_storage().nbytes() != tensor.nbytes:
+        tensor = tensor.clone()
+    return nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
+def _larger_examples(interface: Interface) -> list[Tensor] | None:
+    """Return other examples, in which each size that varies is 2 or more, if the program runs.
+
+    AOTInductor takes a size to be fixed if its example is 0 or 1, and does not check it afterwards.
+    """
+    varying = [
+        [dim for dim, size in enumerate(spec_of(node).shape) if varies(size)]
+        for node in interface.program.inputs
+    ]
+    pairs = list(zip(interface.examples, varying, strict=True))
+    least = min((x.shape[dim] for x, dims in pairs for dim in dims), default=2)
+    if least >= 2:
+        return None
+
+    def grown(x: Tensor, dims: list[int], step: int) -> Tensor:
+        shape = tuple(max(n + step, 2) if dim in dims else n for dim, n in enumerate(x.shape))
+        return x if x.shape == shape else x.new_zeros(shape)
+
+    # The second try grows all sizes alike. That keeps a difference between two of them, such as
+    # the lengths of a cache and of its mask.
+    for step in (0, 2 - least):
+        larger = [grown(x, dims, step) for x, dims in pairs]
+        if _takes_shapes(interface, larger):
+            return larger
+    return None
+
+
+def _takes_shapes(interface: Interface, inputs: Sequence[Tensor]) -> bool:
+    """Whether the program runs on these inputs, if their values are not checked."""
+
+    def call(node: fx.Node, args: Any, kwargs: Any) -> object:
+        return None if node.target is CHECK_VALUE else call_target(node, args, kwargs)
+
+    tensors = [*interface.weights, *inputs]
     try:
-        return export(examples)
-    except DeviceError as error:
-        raise ArchiveError(str(error)) from error.__cause__
+        with rehearsal(), torch.random.fork_rng({x.device for x in tensors if x.is_cuda}):
+            interface.program.interpret(tensors, call)
+    except Exception as error:
+        if is_interrupt(error):
+            raise
+        return False
+    return True
 
 
 def write_pt2(path: Path, program: torch.export.ExportedProgram, notes: Mapping[str, str]) -> None:

@@ -26,6 +26,10 @@ def functional_form(op: Operator) -> Operator:
     return _forms[op][0]
 
 
+def is_functional_form(op: Operator) -> bool:
+    return op.namespace.startswith(_PREFIX)
+
+
 def define_if_functional_form(namespace: str, name: str, overload: str) -> None:
     """Make the operation of this name exist, if it is the form of one that does."""
     if namespace.startswith(_PREFIX) and (library := namespace.removeprefix(_PREFIX)) != "aten":

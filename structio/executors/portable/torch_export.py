@@ -1,4 +1,4 @@
-"""From a program to a `torch.export.ExportedProgram` of ATen operations."""
+"""Have `torch.export` trace a program, for a compiler that needs a formula for every size."""
 
 import inspect
 import keyword
@@ -15,7 +15,6 @@ from structio.executors.portable.modules import compiling
 from structio.ops.library import DECOMPOSITIONS
 from structio.program import Program, origin_of, spec_of
 from structio.program.checks import CHECK_SHAPE, CHECK_THAT, RAISE_IF
-from structio.program.requirements import split_requirements
 from structio.program.sizes import varies
 from structio.torch_private.dispatch import autocast_disabled
 from structio.torch_private.exporting import ASSERT_TENSOR, assume, attend, sizes_stay_symbolic
@@ -36,15 +35,11 @@ def identifiers(paths: Iterable[str], taken: Collection[str] = ()) -> list[str]:
 
 
 def to_exported_program(
-    program: Program,
-    weights: Sequence[Tensor],
-    examples: Sequence[Tensor],
-    state: Mapping[str, Tensor] | None = None,
+    program: Program, weights: Sequence[Tensor], examples: Sequence[Tensor]
 ) -> torch.export.ExportedProgram:
     """Export a program that has been through `lower_checks`. Its checks become assertions.
 
-    The result shares the weights' memory. Weights that the model's `state` names go in its
-    `state_dict`, and the rest in its constants.
+    The result shares the weights' memory. Whatever torch assumes of the sizes is asserted too.
     """
     # The node that is being exported, for an error to name.
     current: list[fx.Node] = []
@@ -54,7 +49,7 @@ def to_exported_program(
         return _record(node, args, kwargs)
 
     def forward(self: nn.Module, *inputs: Tensor) -> tuple[Tensor, ...]:
-        held = [getattr(self.get_submodule(owner), name) for owner, name in places]
+        held = [getattr(self, name) for name in weight_names]
         outputs = program.interpret([*held, *inputs], call)
         current.clear()
         # Runtimes need outputs that are contiguous and share memory with no other value.
@@ -65,18 +60,16 @@ def to_exported_program(
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     vars(forward)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
     module = type("Exported", (nn.Module,), {"forward": forward})()
-    weight_names = [node.meta["name"] for node in program.weights]
+    weight_names = identifiers((node.meta["name"] for node in program.weights), dir(module))
     sizes = [
         {dim: torch.export.Dim.AUTO for dim, size in enumerate(spec.shape) if varies(size)}
         for spec in map(spec_of, program.inputs)
     ]
     try:
         with compiling(), autocast_disabled(), sizes_stay_symbolic():
-            unclaimed = dict(state or {})
-            places = [
-                _register(module, name, weight, unclaimed.pop(name, None))
-                for name, weight in zip(weight_names, weights, strict=True)
-            ]
+            for name, tensor in zip(weight_names, map(plain, weights), strict=True):
+                tensor = tensor.clone() if tensor.is_inference() else tensor
+                module.register_buffer(name, tensor, persistent=False)
             return torch.export.export(
                 module,
                 tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in examples),
@@ -91,33 +84,6 @@ def to_exported_program(
         raise DeviceError(
             f"torch.export cannot hold{where or ' the program'}: {first_line(error)}"
         ) from error
-
-
-def larger_examples(program: Program, examples: Sequence[Tensor]) -> list[Tensor] | None:
-    """Return other examples, in which each size that varies is 2 or more, if the checks allow.
-
-    AOTInductor takes a size to be fixed if its example is 0 or 1, and does not check it afterwards.
-    """
-    varying = [
-        [dim for dim, size in enumerate(spec_of(node).shape) if varies(size)]
-        for node in program.inputs
-    ]
-    pairs = list(zip(examples, varying, strict=True))
-    least = min((x.shape[dim] for x, dims in pairs for dim in dims), default=2)
-    if least >= 2:
-        return None
-
-    def grown(x: Tensor, dims: list[int], step: int) -> Tensor:
-        shape = tuple(max(n + step, 2) if dim in dims else n for dim, n in enumerate(x.shape))
-        return x if x.shape == shape else x.new_zeros(shape)
-
-    # The second try grows all sizes alike. That keeps a difference between two of them, such as
-    # the lengths of a cache and of its mask.
-    for step in (0, 2 - least):
-        larger = [grown(x, dims, step) for x, dims in pairs]
-        if split_requirements(program).unmet(*larger) is None:
-            return larger
-    return None
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -149,22 +115,3 @@ def _record(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, object]) ->
         raise TypeError("it draws from a generator of its own. Use torch's default one.")
     # On fake tensors, a decomposition keeps the sizes that vary.
     return DECOMPOSITIONS.get(target, target)(*args, **kwargs)
-
-
-def _register(
-    root: nn.Module, name: str, weight: Tensor, original: Tensor | None
-) -> tuple[str, str]:
-    """Register a weight, and return the path of its module and its name there."""
-    *path, last = identifiers([name], dir(root)) if original is None else name.split(".")
-    module = root
-    for step in path:
-        if not hasattr(module, step):
-            module.add_module(step, nn.Module())
-        module = getattr(module, step)
-    tensor = plain(weight)
-    tensor = tensor.clone() if tensor.is_inference() else tensor
-    if isinstance(original, nn.Parameter):
-        module.register_parameter(last, nn.Parameter(tensor, requires_grad=False))
-    else:
-        module.register_buffer(last, tensor, persistent=original is not None)
-    return ".".join(path), last
