@@ -27,7 +27,8 @@ LAYERS = [
     {"archive"},
     {"wrapper"},
     {"exporting", "measuring"},
-    {"testing"},
+    {"inspecting"},
+    {"__main__", "testing"},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 FILES = {

@@ -117,7 +117,7 @@ class Exported:
             raise ArchiveError(str(error)) from error.__cause__
 
     def _write(self, path: Path, suffix: str) -> None:
-        interface, notes = self._interface, {DESCRIPTION: describe(self._interface)}
+        interface, notes = self._interface, {DESCRIPTION: describe([self._interface])}
         if suffix == ".pt2":
             write_pt2(path, self.program, notes)
             return

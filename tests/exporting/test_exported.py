@@ -42,7 +42,9 @@ class Opened:
             assert_same(self(*args), copy.deepcopy(self.model)(*copy.deepcopy(args)))
 
     def fails(self, *inputs):
-        with pytest.raises(Exception, match=r"path|assert|Guard|fail|FAIL|range|zero|INVALID"):
+        with pytest.raises(
+            Exception, match=r"path|assert|Guard|fail|FAIL|range|zero|INVALID|declared"
+        ):
             self.run(inputs)
 
 
@@ -193,7 +195,8 @@ def test_examples_of_related_sizes_are_raised_past_one():
 def test_files_describe_their_sizes(tmp_path):
     rows = {0: Dim("rows", min=2, max=9)}
     exported = export(lambda x: {"twice": x * 2}, randn(3, 4), dynamic={"x": rows})
-    (bounds,) = exported.program.range_constraints.values()
+    (x,) = exported.program.graph.find_nodes(op="placeholder")
+    bounds = exported.program.range_constraints[x.meta["val"].shape[0].node.expr]
     assert (bounds.lower, bounds.upper) == (2, 9)
     exported.save(tmp_path / "m.onnx"), exported.save(tmp_path / "m.pt2")
     model, extra = onnx.load(tmp_path / "m.onnx"), {"structio.json": ""}
@@ -206,6 +209,10 @@ def test_files_describe_their_sizes(tmp_path):
         "outputs": [{"name": "twice", "dtype": "float32", "shape": ["rows", 4]}],
         "sizes": {"rows": {"min": 2, "max": 9}},
         "updates": {},
+        "paths": [
+            {"checks": [{"line": None, "test": f"x.shape[0] {n}"} for n in (">= 2", "<= 9")]}
+        ],
+        "weights": [],
     }
 
 
