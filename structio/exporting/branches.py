@@ -49,6 +49,13 @@ def leaves_of(body: Body) -> list[Interface]:
     )
 
 
+def programs_of(body: Body) -> list[Interface]:
+    """List the tests too."""
+    if isinstance(body, Interface):
+        return [body]
+    return [body.test, *programs_of(body.then), *programs_of(body.otherwise)]
+
+
 def mapped(body: Body, change: Callable[[Interface], Interface]) -> Body:
     """Return a body in which `change` has replaced each program that gives results."""
     if isinstance(body, Interface):
