@@ -10,12 +10,13 @@ from structio.exporting.interface import Interface, interface_of
 from structio.paths.traced import TracedPath
 from structio.program import TensorSpec, spec_of
 from structio.program.passes.editing import Editor, aten
-from structio.signature.varying import number_tensor
 from structio.state.places import Place
 from structio.trace.result import Outside, Returned, Trace
 from structio.tree import kinds
 from structio.tree.forms import Form
 from structio.tree.structure import DATA, Node, Structure
+
+_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 def aligned(paths: Sequence[TracedPath], namespace: str) -> list[tuple[Trace, Interface]]:
@@ -35,7 +36,7 @@ def aligned(paths: Sequence[TracedPath], namespace: str) -> list[tuple[Trace, In
 
 
 def _is_varying_number(nodes: Sequence[Node]) -> bool:
-    constants = [n.meta for n in nodes if n.kind is kinds.CONSTANT and type(n.meta) in (int, float)]
+    constants = [n.meta for n in nodes if n.kind is kinds.CONSTANT and type(n.meta) in _DTYPES]
     computed = [node for node in nodes if type(node.meta) is Returned]
     differ = computed or len(set(map(repr, constants))) > 1
     return bool(differ) and len(constants) + len(computed) == len(nodes)
@@ -49,8 +50,8 @@ def _returning(trace: Trace, numbers: Sequence[int]) -> Trace:
         if type(number := nodes[index].meta) is Returned:
             outputs.append(outputs[number.output])
         else:
-            like = TensorSpec.of(number_tensor(number))
-            options = {"dtype": like.dtype, "device": torch.device("cpu")}
+            like = TensorSpec(_DTYPES[type(number)], (), (), torch.device("cpu"))
+            options = {"dtype": like.dtype, "device": like.device}
             outputs.append(
                 Editor(end).call(aten.scalar_tensor.default, number, like=like, **options)
             )

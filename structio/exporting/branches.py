@@ -24,9 +24,9 @@ from structio.runtime.subject import Args, Kwargs, StoredModel
 from structio.runtime.variant import Variant, inputs_of
 from structio.signature.binding import Call
 from structio.signature.template import CallTemplate
-from structio.torch_private.generators import default_generators
 from structio.trace.result import Trace
-from structio.verify import FINE, Sample, rehearsal
+from structio.verify import FINE, Sample
+from structio.verify.rehearsal import copy_written, rehearsal
 
 
 class Branch(NamedTuple):
@@ -157,8 +157,7 @@ class ExportedPaths:
 
     def _merged(self, paths: Sequence[TracedPath]) -> Interface | None:
         interfaces = [self._interfaces[path] for path in paths]
-        tested = {mask for path in self.search.paths for mask in path.masks}
-        tested.update(self._numbers)
+        tested = {*self.search.tested_masks, *self._numbers}
         known = [n for n, source in enumerate(self.interface.sources) if source in tested]
         for general, merged in merge([Weighted(x.program, x.weights) for x in interfaces], known):
             if all(self._serves(merged, path) for path in paths):
@@ -212,9 +211,12 @@ def _stored_trace(engine: Engine, call: Call) -> Trace:
     tried: list[Trace] = []
 
     def run_for(variant: Variant) -> Run:
-        tried.append(variant.trace)
-        return variant.bound
+        def run(*inputs: Tensor) -> Sequence[Tensor]:
+            with rehearsal(variant.trace.generators):
+                return variant.bound(*copy_written(variant.trace.program, inputs))
 
-    with rehearsal(default_generators()):
-        engine.answer(*call.with_tensors({}), Substitute(run_for, has_effects=False))
+        tried.append(variant.trace)
+        return run
+
+    engine.answer(*call.with_tensors({}), Substitute(run_for, has_effects=False))
     return tried[-1]

@@ -36,11 +36,11 @@ def describe(paths: Sequence[Interface]) -> str:
     A size that varies is its name, or else null. So is a shape whose rank depends on the path.
     """
     first = paths[0]
-    names = first.size_names()
+    names = {path.program.graph: path.size_names() for path in paths}
 
     def entry(name: str, *nodes: fx.Node) -> dict[str, Any]:
         shapes = [
-            [names.get(size) if varies(size) else size for size in spec_of(node).shape]
+            [names[node.graph].get(size) if varies(size) else size for size in spec_of(node).shape]
             for node in nodes
         ]
         shape = None

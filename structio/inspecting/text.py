@@ -59,7 +59,8 @@ def weight_lines(weights: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 def _row(entry: Mapping[str, Any]) -> tuple[str, str]:
     if "value" in entry:
         return entry["name"], entry["value"]
-    shape = ", ".join("?" if size is None else str(size) for size in entry["shape"])
+    sizes = ["..."] if entry["shape"] is None else entry["shape"]
+    shape = ", ".join("?" if size is None else str(size) for size in sizes)
     device = entry.get("device", "cpu")
     return entry["name"], f"{entry['dtype']}[{shape}]" + (
         "" if device == "cpu" else f" on {device}"

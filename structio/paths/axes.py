@@ -15,7 +15,9 @@ from structio.signature.varying import varying_dimensions
 _COUNT = Varying()
 
 
-class Dimension(NamedTuple):
+class AxisMember(NamedTuple):
+    """One dimension of one tensor among the arguments."""
+
     node: int
     dim: int
     declared: Varying
@@ -24,7 +26,7 @@ class Dimension(NamedTuple):
         return shapes[self.node][self.dim]
 
 
-class Axis(tuple[Dimension, ...]):
+class Axis(tuple[AxisMember, ...]):
     """Dimensions that grow and shrink together. The axis's size is that of the first."""
 
     def size(self, shapes: Shapes) -> int:
@@ -71,7 +73,7 @@ def find_axes(
     shapes, groups = Probe.of(template).shapes, _groups(template)
     of_masks = [group for group in groups if all(each.node in masks for each in group)]
     others = [group for group in groups if group not in of_masks]
-    verdicts: dict[frozenset[Dimension], Axis | None] = {}
+    verdicts: dict[frozenset[AxisMember], Axis | None] = {}
 
     def tried(*members: Axis) -> bool:
         axis = Axis(dict.fromkeys(each for group in members for each in group))
@@ -107,13 +109,13 @@ def _groups(template: CallTemplate) -> list[Axis]:
     counts = collections.defaultdict(list)
     for node, number in template.numbers.items():
         if type(number) is int and (owner := paths[node].rpartition(".")[0]):
-            counts[owner, number].append(Dimension(node, 0, _COUNT))
-    groups: dict[object, list[Dimension]] = collections.defaultdict(list)
+            counts[owner, number].append(AxisMember(node, 0, _COUNT))
+    groups: dict[object, list[AxisMember]] = collections.defaultdict(list)
     for node, dims in varying_dimensions(template.structure).items():
         in_any_layer = re.sub(r"\[\d+\](?=[.\[])", "", paths[node])
         for dim, (declared, *_) in dims.items():
             size = template.shapes[node][dim]
             beside = counts[paths[node].rpartition(".")[0], size] if dim else []
             key = declared.name or (in_any_layer, dim, size)
-            groups[key] += Dimension(node, dim, declared), *beside
+            groups[key] += AxisMember(node, dim, declared), *beside
     return list(map(Axis, groups.values()))

@@ -1,18 +1,30 @@
 """Calls that are like a given one, but for their sizes and masks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import torch
 
 from structio.signature.template import CallTemplate
 
 #: By its node in the arguments, the shape of each tensor. An integer counts as a shape of one size.
 Shapes = Mapping[int, tuple[int, ...]]
+#: Each takes the positions of a mask's elements and their count, and says which are set.
+_PATTERNS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
+    "all": lambda at, count: at >= 0,
+    "all but the last": lambda at, count: at < count - 1,
+    "all but the first": lambda at, count: at > 0,
+    "all but the middle": lambda at, count: at != count // 2,
+    "only the last": lambda at, count: at == count - 1,
+    "only the first": lambda at, count: at == 0,
+    "none": lambda at, count: at < 0,
+}
 
 
 class Probe(NamedTuple):
     shapes: Shapes
-    #: For each mask that is not the template's, the value of its last element and of the others.
-    masks: frozenset[tuple[int, bool, bool]] = frozenset()
+    #: Each mask that is not the template's, with the name of its pattern.
+    masks: frozenset[tuple[int, str]] = frozenset()
 
     @classmethod
     def of(cls, template: CallTemplate) -> "Probe":
@@ -20,19 +32,19 @@ class Probe(NamedTuple):
         return cls({**template.shapes, **integers})
 
     def with_masks(self, node: int) -> list["Probe"]:
-        """Return probes in which a mask is full, lacks its last element, or is the reverse."""
+        """Return a probe for each pattern of one mask."""
         rest = {state for state in self.masks if state[0] != node}
-        states = (True, True), (False, True), (True, False), (False, False)
-        return [self._replace(masks=frozenset({*rest, (node, *state)})) for state in states]
+        return [self._replace(masks=frozenset({*rest, (node, name)})) for name in _PATTERNS]
 
     def write(self, template: CallTemplate) -> tuple[list[Any], dict[str, Any]]:
         values = {
             node: template.resized(node, shape) if node in template.shapes else shape[0]
             for node, shape in self.shapes.items()
         }
-        for node, last, others in self.masks:
+        for node, name in self.masks:
             mask: Any = values[node]
-            mask.fill_(others).view(-1)[-1:].fill_(last)
+            count = mask.numel()
+            mask.copy_(_PATTERNS[name](torch.arange(count, device="cpu"), count).view(mask.shape))
         return template.write(values)
 
 

@@ -229,23 +229,26 @@ class PathSearch:
             self._closed.add(axis)
             warnings.warn(f"The file will refuse {which}: {why}{advice}", RuntimeWarning, 2)
 
+    @property
+    def tested_masks(self) -> set[int]:
+        return {mask for path in self.paths for mask in path.masks}
+
     def neighbours(self, path: TracedPath, to_bound: bool = False) -> Iterator[Call]:
-        """Yield calls that pass a path's tests, each with one other size than its own call.
+        """Yield calls that pass a path's tests, and differ from its own in one size or mask.
 
         `to_bound` adds each declared maximum, or as large a part of it as is quick to run.
         """
         shapes = path.probe.shapes
+        probes = [each for mask in self.tested_masks for each in path.probe.with_masks(mask)]
         for axis in self.axes:
             size, (low, high) = axis.size(shapes), axis.bounds
             found = [axis.moved(shapes, n) for n in (max(low, 1), size + 3) if n != size]
             if to_bound and high:
                 halved = (axis.moved(shapes, high >> n) for n in range(high.bit_length()))
-                found.append(
-                    next((s for s in halved if s and _fits(_TO_TEST, path, axis, s)), None)
-                )
-            for moved in filter(None, found):
-                if path.failure(call := self._call(path.probe._replace(shapes=moved))) is None:
-                    yield call
+                quick = (each for each in halved if each and _fits(_TO_TEST, path, axis, each))
+                found.append(next(quick, None))
+            probes += (path.probe._replace(shapes=moved) for moved in found if moved)
+        return (call for call in map(self._call, probes) if path.failure(call) is None)
 
 
 def _fits(limits: tuple[int, int], path: TracedPath, axis: Axis, shapes: Shapes) -> bool:

@@ -101,7 +101,7 @@ def test_every_signature_and_variant_is_kept_for_any_executor_and_mode(path):
         return x * 2 if x.sum() > 0 else x - 1
 
     compiled = inferenceModel(model, Options(max_signatures=2))
-    inputs = [torch.ones(2), -torch.ones(2), torch.ones(3)]
+    inputs = [torch.ones(2), -torch.ones(2), torch.ones(3) * 2]
     for x in inputs:
         compiled(x)
     compiled.save(path)

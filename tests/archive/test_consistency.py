@@ -164,7 +164,7 @@ def test_a_first_call_that_the_model_would_refuse_does_not_blame_the_file(tmp_pa
     def model(x, index):
         return x[index] * 2 if x.sum() > 0 else x
 
-    x, index = torch.ones(3), torch.tensor([2])
+    x, index = torch.ones(3) * 2, torch.tensor([2])
     structio.inferenceModel(model).compileAndExport(tmp_path, x, index)
     loaded = structio.load(tmp_path)
     with pytest.raises(structio.TraceError, match="IndexError"):

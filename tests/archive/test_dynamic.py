@@ -84,13 +84,12 @@ def test_random_programs_survive_at_every_size(seed, path):
         assert_agrees(program, loaded, inputs)
 
 
-def test_a_branch_that_was_not_saved_is_refused(path):
-    loaded = structio.load(
-        saved(lambda x: x + 1 if x.shape[0] > 2 else x - 1, path, randn(3), dynamic=True)
-    )
-    assert_same(loaded(torch.zeros(9)), torch.ones(9))
-    with pytest.raises(TraceError, match=r"test of a size or number at .*test_dynamic.py"):
-        loaded(randn(2))
+def test_a_size_that_no_path_takes_is_refused(path):
+    with pytest.warns(RuntimeWarning, match="will refuse some sizes"):
+        loaded = structio.load(saved(lambda x: sum(x), path, randn(3), dynamic=True))
+    assert_same(loaded(torch.ones(3)), torch.tensor(3.0))
+    with pytest.raises(TraceError, match=r"size or number that is fixed at .*test_dynamic.py"):
+        loaded(randn(7))
 
 
 def test_declared_sizes_are_held_to_their_bounds(path):

@@ -16,6 +16,7 @@ from torch.export import Dim
 import structio
 from structio import ArchiveError, SignatureError, ops
 from structio.exporting import onnx_file
+from structio.verify.first_run import verify_file
 from tests.exporting.runners import open_file
 from tests.helpers import Fn, assert_same
 
@@ -148,7 +149,7 @@ def test_an_input_that_fails_a_check_is_an_error(opened):
         y = x.relu() if x.sum() > 0 else -x
         return y * math.copysign(2, scale.tolist()[0]), self.table(index), index // divisor
 
-    good = [ones(3), tensor([0, 3]), tensor([1, 2]), tensor([0.0])]
+    good = [ones(3) * 3, tensor([0, 3]), tensor([1, 2]), tensor([0.0])]
     file = opened(Fn(body, table=nn.Embedding(4, 2)), *good)
     file.matches_eager(ones(3) * 2, tensor([2, 1]), tensor([-3, 1]), tensor([0.0]))
     bad = [(0, -ones(3)), (0, ones(3) * 200), (1, tensor([0, 4])), (1, tensor([-1, 0]))]
@@ -158,14 +159,14 @@ def test_an_input_that_fails_a_check_is_an_error(opened):
 
 def test_sizes_vary_within_their_bounds_and_checks(opened):
     def function(x, y):
-        z = x * 2 if x.shape[0] % 2 == 0 else x * 3
+        z = x * (2 + x.shape[0] % 2)
         return z, z[1:].t(), y.sum(), x.shape[0] + 1
 
     n = Dim("n", min=2, max=10)
     file = opened(function, randn(4, 3), randn(3), dynamic={"x": {0: n + 1}, "y": {0: n}})
-    for rows in (4, 10):
+    for rows in (4, 5, 10):
         file.matches_eager(randn(rows, 3), randn(rows - 1))
-    for rows, count in ((5, 4), (4, 5), (2, 1), (12, 11)):
+    for rows, count in ((4, 5), (2, 1), (12, 11)):
         file.fails(randn(rows, 3), randn(count))
         with pytest.raises(SignatureError):
             file.exported.flatten_inputs(randn(rows, 3), randn(count))
@@ -226,39 +227,53 @@ def test_numbers_and_sizes_that_values_give(tmp_path, suffix):
     file.matches_eager(tensor([1.0, 4, 2, -3, 5]), 7)
 
 
-@pytest.mark.parametrize("example", [[1, 1, 1], [1, 1, 0]])
-def test_a_short_cut_for_masks_without_padding_is_dropped(tmp_path, example):
-    def attend(x, mask):
-        return (x if mask.all() else x.masked_fill(mask == 0, -math.inf)).softmax(-1)
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_a_file_may_have_other_names(tmp_path, suffix):
+    def body(self, x):
+        self.total += x
+        return self.total * 2 if len(x) > 1 else x
 
-    file = Opened(tmp_path / "m.onnx", attend, randn(3), tensor(example))
-    for mask in ([1, 1, 1], [0, 1, 1], [1, 0, 0]):
-        file.matches_eager(randn(3), tensor(mask))
+    exported = export(Fn(body, total=ones(2)), ones(2), dynamic=True)
+    names = {"args_0": "in.0", "output": "x", "new_total": "total", "total": "past/total"}
+    exported.save(path := tmp_path / f"m{suffix}", names=names)
+    if suffix == ".onnx":
+        model = onnx.load(path)
+        assert [x.name for x in model.graph.input] == ["in.0", "past/total"]
+        assert [x.name for x in model.graph.output][:2] == ["x", "total"]
+        assert json.loads(model.metadata_props[0].value)["updates"] == {"total": "past/total"}
+    else:
+        assert torch.export.load(path).graph_signature.user_inputs == ("in_0", "past_total")
+    assert_same(open_file(path)([ones(2), ones(2)])[:2], [ones(2) * 4, ones(2) * 2])
+    assert exported.input_names == ["args_0", "total"]
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("names", "text"),
     [
-        lambda x, mask: x * 2 if mask.all() else x * mask,
-        lambda x, mask: x.clamp(max=50) if mask.all() else x * mask,
-        lambda x, mask: x * mask if mask[-1] == 0 else x,
+        ({"outputs": "y"}, "'outputs', which is no input or output. Did you mean 'output'"),
+        ({"output": "x"}, "both be named 'x'"),
+        ({"x": ""}, "new name of x must be text"),
+        (["y"], "names takes a dict"),
     ],
 )
-def test_a_real_branch_on_a_mask_stays_a_check(tmp_path, function):
-    file = Opened(tmp_path / "m.onnx", function, torch.zeros(8), tensor([1] * 7 + [0]))
-    file.matches_eager(randn(8), tensor([1] * 6 + [0, 0]))
-    file.fails(randn(8), tensor([1] * 8))
+def test_bad_names_are_refused(tmp_path, names, text):
+    with pytest.raises(ArchiveError, match=text):
+        export(lambda x: x * 2, ones(2)).save(tmp_path / "m.pt2", names=names)
 
 
-def test_a_size_of_one_is_taken_only_if_it_makes_no_difference(tmp_path):
-    def model(factor):
-        return lambda x: x * (2 if x.shape[0] > 1 else factor)
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+@pytest.mark.parametrize("wrong_at", [1, 4, 7, 40])
+def test_a_file_is_tried_at_other_sizes_before_it_replaces_one(
+    tmp_path, monkeypatch, suffix, wrong_at
+):
+    def verify(runtime, sample, names, run):
+        verify_file(runtime, sample, names, lambda x: run(x + (len(x) == wrong_at)))
 
-    dynamic = {"x": [Dim("n")]}
-    same = Opened(tmp_path / "m.onnx", model(2), randn(3), dynamic=dynamic)
-    same.matches_eager(randn(1))
-    same.fails(randn(0))
-    Opened(tmp_path / "m.onnx", model(3), randn(3), dynamic=dynamic).fails(randn(1))
+    monkeypatch.setattr("structio.exporting.exported.verify_file", verify)
+    (path := tmp_path / f"m{suffix}").write_text("older")
+    with pytest.raises(ArchiveError, match=rf"another result than eager on .* x \[{wrong_at}\]"):
+        export(lambda x: x * 2, randn(4), dynamic={"x": [Dim("n", max=40)]}).save(path)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["older"]
 
 
 def test_device_operations_become_aten(opened):

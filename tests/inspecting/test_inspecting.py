@@ -35,7 +35,7 @@ class Tagger(nn.Module):
     def forward(self, batch):
         x = batch["x"]
         self.total += 1
-        y = self.head(x) if x.shape[0] % 2 == 0 else x
+        y = self.head(x) if x.shape[0] % 2 == 0 else x[:, 1:]
         return {"logits": y if x.sum() > 0 else -y}
 
 
@@ -44,7 +44,7 @@ def good(request, tmp_path_factory):
     if request.param == ".pte":
         pytest.importorskip("executorch.runtime", exc_type=ImportError)
     options = structio.Options(dynamic={"batch": {0: Dim("rows", min=2, max=8)}})
-    compiled, batch = structio.inferenceModel(Tagger(), options), {"x": ones(4, 4)}
+    compiled, batch = structio.inferenceModel(Tagger(), options), {"x": ones(4, 4) * 2}
     path = tmp_path_factory.mktemp("good") / f"model{request.param}"
     if request.param == ".structio":
         compiled(batch)

@@ -1,0 +1,190 @@
+"""Archives and exported files hold the paths that other sizes and masks lead to."""
+
+import copy
+import gc
+import math
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, ones, randn, tensor
+from torch.export import Dim
+
+import structio
+from structio import ArchiveError
+from tests.exporting.runners import open_file
+from tests.helpers import Fn, assert_same
+
+pytestmark = pytest.mark.filterwarnings("error:The file will refuse")
+
+
+@pytest.fixture(params=[".structio", ".pt2", ".onnx"])
+def written(request, tmp_path):
+    """Write a file after one call, and return a function that runs it."""
+    path = tmp_path / f"model{request.param}"
+
+    def write(model, *args, dynamic=True, **options):
+        compiled = structio.inferenceModel(model, structio.Options(dynamic=dynamic, **options))
+        if request.param == ".structio":
+            compiled.compileAndExport(path, *args)
+            assert compiled.cache_info().variants == 1
+            return structio.load(path)
+        exported = structio.export(compiled, *args)
+        exported.save(path)
+        run = open_file(path)
+        return lambda *call: exported.rebuild_outputs(run(exported.flatten_inputs(*call)))
+
+    write.path = path
+    return write
+
+
+def assert_serves(run, model, calls):
+    for call in calls:
+        with torch.no_grad():
+            assert_same(run(*copy.deepcopy(call)), model(*copy.deepcopy(call)))
+
+
+SIZES = {
+    "one": lambda x: x * (2 if len(x) > 1 else 3),
+    "the example": lambda x: x + 1 if len(x) == 4 else x.cos(),
+    "odd": lambda x: F.pad(x, (0, 0, 0, 1)).view(-1, 6) if len(x) % 2 else x.view(-1, 6),
+    "threshold": lambda x: x[-100:] * 2 if len(x) > 100 else x,
+    "three ways": lambda x: x.sum() if len(x) > 9 else x.mean() if len(x) > 2 else x.max(),
+    "product": lambda x: x.sin() if x.numel() > 250 else x.cos(),
+    "computed size": lambda x: -x if len(F.max_pool1d(x.t(), 2, ceil_mode=True).t()) > 8 else x,
+    "negative start": lambda x: x[len(x) - 3 :] * 2,
+    "returned number": lambda x: (x * 2, len(x) if len(x) != 1 else 1),
+}
+
+
+@pytest.mark.parametrize("model", SIZES.values(), ids=SIZES)
+def test_a_file_takes_every_size(written, model):
+    run = written(model, randn(4, 3), dynamic={"x": {0: Dim("n", min=1, max=300)}})
+    assert_serves(run, model, [(randn(n, 3),) for n in (1, 2, 3, 4, 5, 10, 17, 84, 100, 101, 300)])
+
+
+def test_the_rank_of_a_result_may_depend_on_the_path(tmp_path):
+    import onnxruntime
+
+    def model(x):
+        return (x * 2).squeeze()
+
+    exported = structio.export(
+        structio.inferenceModel(model, structio.Options(dynamic=True)), ones(2, 3)
+    )
+    exported.save(tmp_path / "m.pt2"), exported.save(tmp_path / "m.onnx")
+    module, session = (
+        open_file(tmp_path / "m.pt2"),
+        onnxruntime.InferenceSession(tmp_path / "m.onnx"),
+    )
+    for x in (randn(1, 3), randn(4, 1), randn(1, 1), randn(5, 2)):
+        assert_same(module([x])[0], model(x))
+        assert_same(torch.as_tensor(session.run(None, {"x": x.numpy()})[0]), model(x))
+
+
+def test_sizes_that_are_equal_in_the_example_may_differ(written):
+    def model(a, b):
+        return a + (b if a.shape == b.shape else F.interpolate(b, a.shape[2:]))
+
+    dynamic = {"a": {2: Dim("m", min=1)}, "b": {2: Dim("n", min=1)}}
+    run = written(model, randn(1, 2, 4), randn(1, 2, 4), dynamic=dynamic)
+    assert_serves(run, model, [(randn(1, 2, m), randn(1, 2, n)) for m, n in ((6, 3), (2, 2))])
+
+
+MASKS = {
+    "short cut": lambda x, m: (x if m.all() else x.masked_fill(m == 0, -math.inf)).softmax(-1),
+    "other values": lambda x, m: x * 2 if m.all() else x * m,
+    "equal on the example": lambda x, m: x.clamp(max=50) if m.all() else x * m,
+    "reads the values": lambda x, m: x * (m.bool() if m.all() else m.bool() & (x != 7)),
+    "last element": lambda x, m: x * m if m[-1] == 0 else x,
+    "any": lambda x, m: x - m if m.any() else -x,
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("model", MASKS.values(), ids=MASKS)
+def test_a_file_takes_every_mask(written, model, dynamic):
+    run = written(model, tensor([0.5, 1.5, 2.5]), tensor([1, 1, dynamic]), dynamic=dynamic)
+    masks = [1, 1, 1], [0, 1, 1], [1, 0, 0]
+    assert_serves(run, model, [(tensor([7.0, 99, -1]), tensor(mask)) for mask in masks])
+
+
+def test_both_sides_of_a_branch_share_the_weights(written):
+    def body(self, x):
+        return self.layer(x).relu() if len(x) > 2 else self.layer(x * 2)
+
+    model = Fn(body, layer=nn.Linear(256, 256))
+    assert_serves(written(model, randn(4, 256)), model, [(randn(1, 256),), (randn(5, 256),)])
+    assert written.path.stat().st_size < 1.4 * model.layer.weight.nbytes
+    run = written(model, randn(4, 256), precision="int8")
+    assert written.path.stat().st_size < 0.7 * model.layer.weight.nbytes
+    for x in (randn(1, 256), randn(5, 256)):
+        assert (run(x) - model(x)).abs().max() < 0.1
+
+
+def _refresh(self, x):
+    if len(x) > len(self.table):
+        self.table = torch.arange(len(x))
+    return x + self.table[: len(x)]
+
+
+GAPS = {
+    "fixes it": lambda: lambda x: sum(x),
+    "too many paths": lambda: lambda x: torch.cat([part * 2 for part in x.split(2)]),
+    "cannot hold": lambda: Fn(_refresh, table=torch.arange(20)),
+    "too large to try": lambda: lambda x: x * 2 if len(x) > 50_000 else x,
+}
+
+
+@pytest.mark.parametrize(("text", "build"), GAPS.items(), ids=GAPS)
+def test_a_declared_size_that_no_file_could_take_is_refused(written, text, build):
+    path = "args[0]" if text == "cannot hold" else "x"
+    with pytest.raises(
+        ArchiveError, match=rf"declared to vary, but \S*test_search.py:\d+ .*{text}"
+    ):
+        written(build(), randn(4), dynamic={path: [Dim("n")]})
+    assert not written.path.exists()
+
+
+@pytest.mark.parametrize(("text", "build"), GAPS.items(), ids=GAPS)
+def test_without_a_declaration_the_file_is_written_with_a_warning(written, text, build):
+    with pytest.warns(RuntimeWarning, match=rf"refuse some sizes in dimension 0 of .*{text}"):
+        run = written(build(), randn(4))
+    assert_serves(run, build(), [(randn(4),)])
+
+
+def test_sizes_that_the_model_refuses_are_no_gap(written):
+    def model(x):
+        assert len(x) <= 5000 and x.shape[1] == 3
+        return x * 2
+
+    run = written(model, randn(4, 3), dynamic={"x": [Dim("n"), Dim("m")]})
+    assert_serves(run, model, [(randn(5000, 3),)])
+
+
+def test_a_search_leaves_the_model_and_the_generator_alone(written):
+    def body(self, x):
+        self.total += x.sum()
+        return x * self.total if len(x) > 1 else x
+
+    model, state = Fn(body, total=torch.zeros(())), torch.get_rng_state()
+    written(model, ones(3) * 2)
+    assert model.total == 0
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_wrapper_keeps_only_the_start_of_a_call(tmp_path):
+    compiled = structio.inferenceModel(MASKS["short cut"], structio.Options(dynamic=True))
+    x, mask = randn(300, 300), ones(300, 300)
+    compiled(x, mask)
+    memory = weakref.ref(x.untyped_storage())
+    del x
+    gc.collect()
+    assert memory() is None
+    with warnings.catch_warnings(record=True) as caught:
+        compiled.save(tmp_path / "m.structio")
+    assert not caught
+    call = randn(2, 2), torch.eye(2)
+    assert_serves(structio.load(tmp_path / "m.structio"), compiled.model, [call])
