@@ -98,7 +98,8 @@ def _parts(weight: fx.Node) -> list[fx.Node]:
     """Return the weights of the layers that were merged into this one."""
     if weight.target is aten.cat.default and arguments_of(weight)["dim"] == 0:
         parts = arguments_of(weight)["tensors"]
-        if all(shape_of(part)[1:] == shape_of(weight)[1:] for part in parts):
+        kinds = {(spec_of(x).dtype, shape_of(x)[1:]) for x in (weight, *parts)}
+        if len(kinds) == 1:
             return list(parts)
     return [weight]
 

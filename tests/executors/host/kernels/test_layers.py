@@ -129,6 +129,15 @@ def test_sixteen_bit_convolutions(seed, dtype, either_route):
     assert count(spy.executable.program)["packed_convolution"] == 3
 
 
+@pytest.mark.parametrize("first", [torch.bfloat16, torch.float16, torch.int8], ids=str)
+def test_a_weight_that_is_joined_from_several_dtypes(first):
+    model = Fn(lambda m, x: F.linear(x, torch.cat([m.first, m.second])), second=torch.ones(9, 400))
+    model.register_buffer("first", torch.randn(400, 400).to(first))
+    compiled, _ = spied(model, dynamic=True)
+    for rows in (8, 1, 100):
+        agree(compiled, model, torch.randn(rows, 400))
+
+
 def test_an_overflow_in_float16_is_not_lost_in_a_fused_clamp():
     layers = nn.Conv2d(1, 64, 1), nn.ReLU(), nn.Conv2d(64, 256, 1), nn.ReLU()
     model = nn.Sequential(*layers).half()
