@@ -7,6 +7,7 @@ compute. `kernels/bounds.py` has the functions that compute it on each run.
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from structio.executors.host.kernels.bounds import SAFE, after_clamp, after_layer, gain, magnitude
@@ -45,7 +46,9 @@ def epilogue_of(layer: fx.Node, bound: fx.Node | None) -> Epilogue:
     user = only_user(layer)
     if user is not None and user.target is aten.reshape.default:
         user = only_user(user)
-    if user is None or (activation := _activation(user)) is None:
+    # A fused activation would not see that the layer's result overflows float16.
+    overflows = spec_of(layer).dtype == torch.float16
+    if user is None or overflows or (activation := _activation(user)) is None:
         return Epilogue(layer)
     if user.target not in _CLAMPS:
         return Epilogue(user, activation)

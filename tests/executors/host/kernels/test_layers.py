@@ -138,6 +138,15 @@ def test_a_weight_that_is_joined_from_several_dtypes(first):
         agree(compiled, model, torch.randn(rows, 400))
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_an_activation_sees_an_overflow_in_float16(activation):
+    model = nn.Sequential(nn.Linear(400, 400), activation).half()
+    model[0].weight.data.fill_(1)
+    compiled, _ = spied(model)
+    compiled(x := torch.zeros(8, 400).half())
+    agree(compiled, model, x.fill_(-200))
+
+
 def test_an_overflow_in_float16_is_not_lost_in_a_fused_clamp():
     layers = nn.Conv2d(1, 64, 1), nn.ReLU(), nn.Conv2d(64, 256, 1), nn.ReLU()
     model = nn.Sequential(*layers).half()
