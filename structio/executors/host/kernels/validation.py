@@ -67,10 +67,14 @@ def _ways_to_compute(problem: Problem) -> list[Dtypes]:
     dtypes = problem.dtypes
     if dtypes.weight not in SIXTEEN_BITS:
         return [dtypes]
-    widened = (
-        [Dtypes(weight=dtypes.weight), Dtypes()] if problem.geometry == NO_SIDES else [Dtypes()]
-    )
-    return [dtypes, *widened] if onednn_direct.multiplies_natively(dtypes.weight) else widened
+    native = [dtypes] if onednn_direct.multiplies_natively(dtypes.weight) else []
+    if problem.geometry == NO_SIDES:
+        return [*native, Dtypes(weight=dtypes.weight), Dtypes()]
+    # Those instructions take channels in pairs. A convolution completes an odd count with the next
+    # pixel's first channel times zero, which spreads NaN. A depthwise one pairs nothing.
+    outputs, inputs = problem.weight[:2]
+    is_depthwise = inputs == 1 and outputs == problem.geometry.groups > 1
+    return [*native, Dtypes()] if inputs % 2 == 0 or is_depthwise else [Dtypes()]
 
 
 def _stand_in(kernel: Kernel, small: Problem, one_layout: bool) -> Kernel:

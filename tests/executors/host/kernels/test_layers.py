@@ -129,6 +129,17 @@ def test_sixteen_bit_convolutions(seed, dtype, either_route):
     assert count(spy.executable.program)["packed_convolution"] == 3
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize(("inputs", "groups"), [(1, 1), (3, 1), (18, 1), (6, 2), (32, 32)])
+def test_a_nan_stays_in_its_own_pixel_and_image(inputs, groups, dtype):
+    weight = torch.ones(32, inputs // groups, 1, 1, dtype=dtype)
+    packed = layers.ConvolutionWeight(weight, onednn.Geometry(groups=groups), varying=False)
+    x = torch.ones(2, inputs, 9, 9, dtype=dtype)
+    x[1, 0, 0, 0] = x[0, 0, 4, 4] = math.nan
+    result = layers.packed_convolution(x, packed, None, onednn.NO_ACTIVATION, 0.0)
+    assert result.isnan().equal(F.conv2d(x.double(), weight.double(), groups=groups).isnan())
+
+
 @pytest.mark.parametrize("first", [torch.bfloat16, torch.float16, torch.int8], ids=str)
 def test_a_weight_that_is_joined_from_several_dtypes(first):
     model = Fn(lambda m, x: F.linear(x, torch.cat([m.first, m.second])), second=torch.ones(9, 400))
