@@ -6,6 +6,7 @@ thread can end them sooner.
 
 import ctypes
 import functools
+import operator
 import os
 import signal
 import sys
@@ -19,8 +20,8 @@ from structio.locks import thread_frames
 _PAUSE = 1
 #: The main thread may start a team again at any time, so it is asked to end it this often.
 _REQUEST_SECONDS = 0.1
-#: Has an item from a request to the main thread until that thread has carried it out.
-_asked: set[None] = set()
+#: Holds a request to the main thread, which carries it out by clearing the set.
+_asked: set["_Request"] = set()
 _next_request = 0.0
 
 
@@ -50,6 +51,19 @@ def end_team_at_forks() -> None:
         os.register_at_fork(before=functools.partial(_pause(), _PAUSE))
 
 
+class _Request:
+    """Ends the team of the thread that drops it, with no Python code and whatever OpenMP answers.
+
+    OpenMP refuses inside a parallel region, and LLVM's also if it is paused already. From a pending
+    call, Python would raise such an answer in the main thread as a `SystemError`.
+    """
+
+    __del__ = property(operator.attrgetter("_end"))
+
+    def __init__(self) -> None:
+        self._end = functools.partial(_pause(), _PAUSE)
+
+
 def end_main_threads_team() -> None:
     """Have the main thread end its team before it runs more Python. This is for Linux.
 
@@ -60,8 +74,7 @@ def end_main_threads_team() -> None:
         return
     _next_request, python = now + _REQUEST_SECONDS, ctypes.pythonapi
     if not _asked:
-        _asked.add(None)
-        python.Py_AddPendingCall(_pause(), ctypes.c_void_p(_PAUSE))
+        _asked.add(_Request())
         if python.Py_AddPendingCall(python.PySet_Clear, ctypes.py_object(_asked)):
             _asked.clear()  # The queue is full.
     frame = thread_frames().get(threading.main_thread().ident or 0)

@@ -1,5 +1,6 @@
 """Runs from other threads share few OpenMP teams, and give what they give on the main thread."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -168,6 +169,15 @@ def test_a_handler_of_the_users_gets_no_signal():
     finally:
         signal.signal(signal.SIGURG, earlier)
     assert not received
+
+
+def test_a_refusal_of_openmps_is_not_raised_in_the_main_thread(monkeypatch):
+    monkeypatch.setattr(openmp, "_pause", lambda: ctypes.CDLL(None).abs)  # It answers 1.
+    monkeypatch.setattr(openmp, "_next_request", 0.0)
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(lambda: (time.sleep(0.1), openmp.end_main_threads_team()))
+        while not asking.done() or openmp._asked:
+            time.sleep(0.01)
 
 
 def test_a_main_thread_that_waits_ends_its_team_and_a_child_starts_afresh():
