@@ -77,13 +77,13 @@ def end_main_threads_team() -> None:
         _asked.add(_Request())
         if python.Py_AddPendingCall(python.PySet_Clear, ctypes.py_object(_asked)):
             _asked.clear()  # The queue is full.
-    frame = thread_frames().get(threading.main_thread().ident or 0)
+    frame = thread_frames().get(main := threading.main_thread().ident or 0)
     if frame is not None and frame.f_globals is vars(threading):
-        _wake_main_thread()
+        _wake(main)
 
 
-def _wake_main_thread() -> None:
-    """Interrupt its wait for a lock. Python then makes the pending calls, and waits on.
+def _wake(main: int) -> None:
+    """Interrupt the main thread's wait for a lock. Python makes the pending calls, and waits on.
 
     The signal is one that is ignored by default. It gets a handler that does nothing, unless the
     process has a use for it.
@@ -93,4 +93,4 @@ def _wake_main_thread() -> None:
     handler_of = ctypes.PYFUNCTYPE(address, ctypes.c_int)(("PyOS_getsig", python))
     if sys.platform == "linux" and handler_of(signal.SIGURG) in (None, nothing.value):
         python.PyOS_setsig(signal.SIGURG.value, nothing)
-        os.kill(os.getpid(), signal.SIGURG)
+        signal.pthread_kill(main, signal.SIGURG)

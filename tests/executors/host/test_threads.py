@@ -171,6 +171,26 @@ def test_a_handler_of_the_users_gets_no_signal():
     assert not received
 
 
+def test_no_other_thread_gets_the_signal():
+    script = """
+        import signal, threading, time
+        from structio import openmp
+
+        def wait_for_signals():
+            time.sleep(0.2)
+            openmp.end_main_threads_team()
+            received.append(signal.sigtimedwait([signal.SIGURG], 0))
+
+        received = []
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+        (thread := threading.Thread(target=wait_for_signals)).start()
+        thread.join()
+        assert received == [None]
+    """
+    command, one = [sys.executable, "-c", textwrap.dedent(script)], {"OMP_NUM_THREADS": "1"}
+    subprocess.run(command, check=True, timeout=50, env=os.environ | one)
+
+
 def test_a_refusal_of_openmps_is_not_raised_in_the_main_thread(monkeypatch):
     monkeypatch.setattr(openmp, "_pause", lambda: ctypes.CDLL(None).abs)  # It answers 1.
     monkeypatch.setattr(openmp, "_next_request", 0.0)
