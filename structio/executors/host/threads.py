@@ -8,6 +8,7 @@ of ours as have room for a team each, and they exit when they are idle.
 A thread that is the only caller makes its runs itself.
 """
 
+import contextlib
 import functools
 import os
 import queue
@@ -61,7 +62,8 @@ class _Runners:
         in_callers_mode = torch.inference_mode(torch.is_inference_mode_enabled())(work)
         future = futures.Future[_Outputs]()
         try:
-            self._submit((future, in_callers_mode))
+            if not self._submit((future, in_callers_mode)):
+                return work()
             if not futures.wait([future], _PATIENCE_SECONDS).done and future.cancel():
                 return work()
             return future.result()
@@ -70,14 +72,19 @@ class _Runners:
             with self._lock:
                 self._waiting -= 1
 
-    def _submit(self, job: _Job) -> None:
+    def _submit(self, job: _Job) -> bool:
+        """Queue a job, unless there is no runner and the process may start no more threads."""
         with self._lock:
             self._waiting += 1
             room = max(1, len(os.sched_getaffinity(0)) // torch.get_num_threads())
             if self._count < min(room, self._waiting):
-                threading.Thread(target=self._serve, name="structio runner", daemon=True).start()
-                self._count += 1
-            self._jobs.put(job)
+                runner = threading.Thread(target=self._serve, name="structio runner", daemon=True)
+                with contextlib.suppress(RuntimeError):
+                    runner.start()
+                    self._count += 1
+            if self._count:
+                self._jobs.put(job)
+            return self._count > 0
 
     def _serve(self) -> None:
         while True:

@@ -125,6 +125,16 @@ def test_a_run_does_not_wait_long_behind_another(monkeypatch):
     assert name != "structio runner"
 
 
+def test_a_caller_makes_its_run_itself_if_no_thread_can_start(monkeypatch):
+    def refuse(self):
+        raise RuntimeError("can't start new thread")
+
+    with ThreadPoolExecutor(1, "caller") as pool:
+        pool.submit(int).result()
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        assert pool.submit(threads.on_any_thread(where)).result() == "caller_0"
+
+
 def test_a_lone_caller_makes_its_runs_itself_until_another_comes():
     run = threads.on_any_thread(where)
     with ThreadPoolExecutor(1, "lone") as pool:
