@@ -203,6 +203,22 @@ def test_a_sixteen_bit_model_stays_in_float32_between_its_layers(kept, casts):
     assert_near(structio.inferenceModel(model, options)(x), model(x), 28)
 
 
+#: Each is true for some value in every row.
+MEETING_THE_MAXIMUM = {
+    "difference": lambda y: y - y.amax(-1, True) == 0,
+    "threshold": lambda y: y.float() == y.topk(1).values.float(),
+    "view": lambda y: y - y.T.amax(0)[:, None] == 0,
+    "negation": lambda y: y + (-y).amax(-1, True) == 0,
+    "cast": lambda y: (z := y.float().exp().bfloat16()) - z.amax(-1, True) == 0,
+}
+
+
+@pytest.mark.parametrize("name", MEETING_THE_MAXIMUM)
+def test_a_sixteen_bit_value_equals_what_is_picked_from_it(name):
+    layer, x = nn.Linear(256, 256).bfloat16(), torch.randn(32, 256).bfloat16()
+    assert int8(lambda x: MEETING_THE_MAXIMUM[name](layer(x)))(x).any(-1).all()
+
+
 def test_a_sixteen_bit_cache_is_not_widened():
     layer, cache = nn.Linear(256, 256).bfloat16(), torch.randn(9, 256).bfloat16()
 
