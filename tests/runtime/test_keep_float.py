@@ -92,6 +92,18 @@ def test_weights_that_are_used_without_a_call():
         assert exact(compiled(x), model(x)) == wanted
 
 
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+@pytest.mark.parametrize("name", ["head", "head2"])
+def test_weights_that_are_combined_with_others(name, precision):
+    class Joiner(Branches):
+        def forward(self, x):
+            return [nn.functional.linear(x, torch.cat([self.head.weight, self.head2.weight]))]
+
+    model, x = Joiner(), torch.randn(4, 256)
+    compiled = inferenceModel(model, Options(precision=precision, keep_float=[name]))
+    assert exact(compiled(x), model(x)) == [True]
+
+
 def test_a_submodule_may_be_named_by_any_of_its_paths():
     model, x = Outer(), torch.randn(4, 256)
     model.right.head2 = model.left.head

@@ -20,9 +20,13 @@ def kept_nodes(program: Program, names: Collection[str]) -> set[fx.Node]:
     """
     if not names:
         return set()
-    weights = {node for node in weight_only_nodes(program) if is_within(weight_name(node), names)}
-    return {
-        node
-        for node in program.operations
-        if is_within(origin_of(node).module, names) or not weights.isdisjoint(node.all_input_nodes)
-    }
+    known, kept = weight_only_nodes(program), set[fx.Node]()
+    # Their weights, and what is computed from those in advance.
+    weights = {node for node in program.weights if is_within(weight_name(node), names)}
+    for node in program.operations:
+        reads = not weights.isdisjoint(node.all_input_nodes)
+        if reads and node in known:
+            weights.add(node)
+        if reads or is_within(origin_of(node).module, names):
+            kept.add(node)
+    return kept
