@@ -11,6 +11,7 @@ import structio
 from structio import Options
 from structio.ops import per_row
 from structio.program.passes.weight_only import weight_only_nodes
+from structio.quantize import with_int8_rows
 from structio.testing import Deviation, Tester
 from structio.torch_private import onednn_int8
 from structio.torch_private.bindings import CAST
@@ -227,6 +228,15 @@ def test_a_sixteen_bit_cache_is_not_widened():
 
     program = Tester(model, (cache[:1].clone(), cache), options=Options(precision="int8")).export()
     assert [user.target for user in program.program.inputs[1].users] == [torch.ops.aten.cat.default]
+
+
+def test_a_merged_layer_is_prepared_once_however_many_zeros_its_bias_needs(monkeypatch):
+    monkeypatch.setattr("structio.program.passes.weight_only.ALWAYS_KEPT_BYTES", 0)
+    words, values = nn.Linear(256, 256, bias=False), nn.Linear(256, 64)
+    compiled = structio.inferenceModel(lambda x: (words(x), values(x)))
+    program = with_int8_rows(compiled.program(torch.randn(4, 256))[0])
+    (layer,) = (node for node in program.operations if node.target is per_row.linear)
+    assert layer.args[3] in weight_only_nodes(program)
 
 
 def test_under_autocast():

@@ -16,7 +16,7 @@ from structio.program.passes.editing import (
     shape_of,
 )
 from structio.program.passes.layers import is_plain_linear
-from structio.program.passes.weight_only import weight_only_nodes
+from structio.program.passes.weight_only import always_fold, weight_only_nodes
 from structio.program.sizes import fixed, varies
 
 #: Merging saves a fixed cost for each layer, and keeps all of the results alive together.
@@ -64,7 +64,9 @@ def merge_layers(layers: Sequence[fx.Node]) -> None:
     def zeros(weight: fx.Node) -> fx.Node:
         size = [fixed_shape(weight)[0]]
         spec = spec_of(weight).dense(size)
-        return edit.call(aten.zeros.default, size, like=spec, dtype=spec.dtype, device=spec.device)
+        node = edit.call(aten.zeros.default, size, like=spec, dtype=spec.dtype, device=spec.device)
+        always_fold(node)
+        return node
 
     *rows, _ = shape_of(layers[0])
     bias = None

@@ -25,7 +25,7 @@ def keep_live(program: Program, indices: Iterable[int]) -> None:
 
 
 def always_fold(node: fx.Node) -> None:
-    """Have a weight-only step computed in advance however large it is, as its users shrink it."""
+    """Have a weight-only step computed in advance however large it is."""
     node.meta["folded"] = True
 
 
