@@ -60,7 +60,9 @@ class Lookup(nn.Module):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
-def test_each_of_many_callers_gets_its_own_result_or_error(mode):
+def test_each_of_many_callers_gets_its_own_result_or_error(mode, monkeypatch):
+    places, finish = set(), threads._finish
+    monkeypatch.setattr(threads, "_finish", lambda *job: (places.add(where()), finish(*job)))
     model = Lookup()
     compiled = structio.inferenceModel(model, structio.Options(dynamic=True))
 
@@ -78,7 +80,7 @@ def test_each_of_many_callers_gets_its_own_result_or_error(mode):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(client, range(66)))
-    assert runners()
+    assert places == {"structio runner"}
 
 
 def test_other_threads_use_a_runner_which_exits_and_keeps_nothing():
