@@ -6,6 +6,7 @@ thread can end them sooner.
 
 import ctypes
 import functools
+import operator
 import os
 import signal
 import sys
@@ -19,8 +20,8 @@ from structio.locks import thread_frames
 _PAUSE = 1
 #: The main thread may start a team again at any time, so it is asked to end it this often.
 _REQUEST_SECONDS = 0.1
-#: Has an item from a request to the main thread until that thread has carried it out.
-_asked: set[None] = set()
+#: Holds a request to the main thread, which carries it out by clearing the set.
+_asked: set["_Request"] = set()
 _next_request = 0.0
 
 
@@ -50,6 +51,19 @@ def end_team_at_forks() -> None:
         os.register_at_fork(before=functools.partial(_pause(), _PAUSE))
 
 
+class _Request:
+    """Ends the team of the thread that drops it, with no Python code and whatever OpenMP answers.
+
+    OpenMP refuses inside a parallel region, and LLVM's also if it is paused already. From a pending
+    call, Python would raise such an answer in the main thread as a `SystemError`.
+    """
+
+    __del__ = property(operator.attrgetter("_end"))
+
+    def __init__(self) -> None:
+        self._end = functools.partial(_pause(), _PAUSE)
+
+
 def end_main_threads_team() -> None:
     """Have the main thread end its team before it runs more Python. This is for Linux.
 
@@ -60,17 +74,16 @@ def end_main_threads_team() -> None:
         return
     _next_request, python = now + _REQUEST_SECONDS, ctypes.pythonapi
     if not _asked:
-        _asked.add(None)
-        python.Py_AddPendingCall(_pause(), ctypes.c_void_p(_PAUSE))
+        _asked.add(_Request())
         if python.Py_AddPendingCall(python.PySet_Clear, ctypes.py_object(_asked)):
             _asked.clear()  # The queue is full.
-    frame = thread_frames().get(threading.main_thread().ident or 0)
+    frame = thread_frames().get(main := threading.main_thread().ident or 0)
     if frame is not None and frame.f_globals is vars(threading):
-        _wake_main_thread()
+        _wake(main)
 
 
-def _wake_main_thread() -> None:
-    """Interrupt its wait for a lock. Python then makes the pending calls, and waits on.
+def _wake(main: int) -> None:
+    """Interrupt the main thread's wait for a lock. Python makes the pending calls, and waits on.
 
     The signal is one that is ignored by default. It gets a handler that does nothing, unless the
     process has a use for it.
@@ -80,4 +93,4 @@ def _wake_main_thread() -> None:
     handler_of = ctypes.PYFUNCTYPE(address, ctypes.c_int)(("PyOS_getsig", python))
     if sys.platform == "linux" and handler_of(signal.SIGURG) in (None, nothing.value):
         python.PyOS_setsig(signal.SIGURG.value, nothing)
-        os.kill(os.getpid(), signal.SIGURG)
+        signal.pthread_kill(main, signal.SIGURG)

@@ -1,5 +1,6 @@
 """Runs from other threads share few OpenMP teams, and give what they give on the main thread."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -59,7 +60,9 @@ class Lookup(nn.Module):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
-def test_each_of_many_callers_gets_its_own_result_or_error(mode):
+def test_each_of_many_callers_gets_its_own_result_or_error(mode, monkeypatch):
+    places, finish = set(), threads._finish
+    monkeypatch.setattr(threads, "_finish", lambda *job: (places.add(where()), finish(*job)))
     model = Lookup()
     compiled = structio.inferenceModel(model, structio.Options(dynamic=True))
 
@@ -77,7 +80,7 @@ def test_each_of_many_callers_gets_its_own_result_or_error(mode):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(client, range(66)))
-    assert runners()
+    assert places == {"structio runner"}
 
 
 def test_other_threads_use_a_runner_which_exits_and_keeps_nothing():
@@ -124,6 +127,16 @@ def test_a_run_does_not_wait_long_behind_another(monkeypatch):
     assert name != "structio runner"
 
 
+def test_a_caller_makes_its_run_itself_if_no_thread_can_start(monkeypatch):
+    def refuse(self):
+        raise RuntimeError("can't start new thread")
+
+    with ThreadPoolExecutor(1, "caller") as pool:
+        pool.submit(int).result()
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        assert pool.submit(threads.on_any_thread(where)).result() == "caller_0"
+
+
 def test_a_lone_caller_makes_its_runs_itself_until_another_comes():
     run = threads.on_any_thread(where)
     with ThreadPoolExecutor(1, "lone") as pool:
@@ -168,6 +181,35 @@ def test_a_handler_of_the_users_gets_no_signal():
     finally:
         signal.signal(signal.SIGURG, earlier)
     assert not received
+
+
+def test_no_other_thread_gets_the_signal():
+    script = """
+        import signal, threading, time
+        from structio import openmp
+
+        def wait_for_signals():
+            time.sleep(0.2)
+            openmp.end_main_threads_team()
+            received.append(signal.sigtimedwait([signal.SIGURG], 0))
+
+        received = []
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+        (thread := threading.Thread(target=wait_for_signals)).start()
+        thread.join()
+        assert received == [None]
+    """
+    command, one = [sys.executable, "-c", textwrap.dedent(script)], {"OMP_NUM_THREADS": "1"}
+    subprocess.run(command, check=True, timeout=50, env=os.environ | one)
+
+
+def test_a_refusal_of_openmps_is_not_raised_in_the_main_thread(monkeypatch):
+    monkeypatch.setattr(openmp, "_pause", lambda: ctypes.CDLL(None).abs)  # It answers 1.
+    monkeypatch.setattr(openmp, "_next_request", 0.0)
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(lambda: (time.sleep(0.1), openmp.end_main_threads_team()))
+        while not asking.done() or openmp._asked:
+            time.sleep(0.01)
 
 
 def test_a_main_thread_that_waits_ends_its_team_and_a_child_starts_afresh():

@@ -129,6 +129,35 @@ def test_sixteen_bit_convolutions(seed, dtype, either_route):
     assert count(spy.executable.program)["packed_convolution"] == 3
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize(("inputs", "groups"), [(1, 1), (3, 1), (18, 1), (6, 2), (32, 32)])
+def test_a_nan_stays_in_its_own_pixel_and_image(inputs, groups, dtype):
+    weight = torch.ones(32, inputs // groups, 1, 1, dtype=dtype)
+    packed = layers.ConvolutionWeight(weight, onednn.Geometry(groups=groups), varying=False)
+    x = torch.ones(2, inputs, 9, 9, dtype=dtype)
+    x[1, 0, 0, 0] = x[0, 0, 4, 4] = math.nan
+    result = layers.packed_convolution(x, packed, None, onednn.NO_ACTIVATION, 0.0)
+    assert result.isnan().equal(F.conv2d(x.double(), weight.double(), groups=groups).isnan())
+
+
+@pytest.mark.parametrize("first", [torch.bfloat16, torch.float16, torch.int8], ids=str)
+def test_a_weight_that_is_joined_from_several_dtypes(first):
+    model = Fn(lambda m, x: F.linear(x, torch.cat([m.first, m.second])), second=torch.ones(9, 400))
+    model.register_buffer("first", torch.randn(400, 400).to(first))
+    compiled, _ = spied(model, dynamic=True)
+    for rows in (8, 1, 100):
+        agree(compiled, model, torch.randn(rows, 400))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_an_activation_sees_an_overflow_in_float16(activation):
+    model = nn.Sequential(nn.Linear(400, 400), activation).half()
+    model[0].weight.data.fill_(1)
+    compiled, _ = spied(model)
+    compiled(x := torch.zeros(8, 400).half())
+    agree(compiled, model, x.fill_(-200))
+
+
 def test_an_overflow_in_float16_is_not_lost_in_a_fused_clamp():
     layers = nn.Conv2d(1, 64, 1), nn.ReLU(), nn.Conv2d(64, 256, 1), nn.ReLU()
     model = nn.Sequential(*layers).half()
