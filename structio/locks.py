@@ -111,13 +111,13 @@ def _holds_a_lock() -> bool:
 
 def thread_frames() -> dict[int, types.FrameType]:
     """Return each thread's innermost frame."""
-    collecting = gc.isenabled()
+    if not gc.isenabled():
+        return sys._current_frames()
     try:
         gc.disable()  # In Python 3.11, a collection inside this call can deadlock.
         return sys._current_frames()
     finally:
-        if collecting:
-            gc.enable()
+        gc.enable()
 
 
 def _is_call_in_flight() -> bool:

@@ -283,7 +283,7 @@ def test_device_operations_become_aten(opened):
     def arguments(batch):
         return randn(batch, 1, 3, 4), randn(1, 3, 4, 2), randn(batch, 5)
 
-    rows = {0: Dim("rows", max=8)}
+    rows = {0: Dim("rows", min=2, max=8)}
     file = opened(function, *arguments(2), dynamic={"a": rows, "scores": rows})
     file.matches_eager(*arguments(5))
 

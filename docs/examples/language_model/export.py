@@ -24,6 +24,8 @@ def export_step(model, path, precision=None):
     compiled = structio.inferenceModel(step, structio.Options(dynamic=sizes, precision=precision))
     with torch.no_grad():
         cache = model(torch.tensor([[5, 6, 7]])).past_key_values
+    if any(cache.is_sliding):
+        raise SystemExit("This model's cache counts its tokens, which generate.py does not do.")
     exported = structio.export(compiled, torch.tensor([[8, 9]]), cache)
 
     # The step extends its cache, so each of the cache's tensors is an input and an output.
