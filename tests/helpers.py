@@ -7,12 +7,15 @@ import math
 import os
 import random
 import signal
+import tempfile
 import traceback
 from collections.abc import Mapping
 
 import numpy as np
 import pytest
 import torch
+
+import structio
 
 
 def assert_same(actual, expected, tolerance=1e-4, path="result"):
@@ -63,6 +66,31 @@ def assert_matches_eager(compiled, model, *args, tolerance=1e-4, **kwargs):
     assert_same(actual, expected, tolerance)
     assert_same(ours, theirs, tolerance, "arguments")
     return actual
+
+
+def saved_and_loaded(compiled, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        compiled.save(path := os.path.join(folder, "model.structio"))
+        return structio.load(path, structio.Options(**options))
+
+
+def with_gaps(value):
+    """Copy the tensors in a list, tuple or dict to every other element of a larger one."""
+    if isinstance(value, torch.Tensor) and value.dim():
+        return torch.stack([value, value], -1)[..., 0]
+    if type(value) in (list, tuple):
+        return type(value)(map(with_gaps, value))
+    return {key: with_gaps(item) for key, item in value.items()} if type(value) is dict else value
+
+
+def assert_archive_matches_eager(compiled, model, calls, tolerance):
+    """Repeat some calls from a file, and the last with other strides and keywords in reverse."""
+    loaded = saved_and_loaded(compiled)
+    for args, kwargs in calls:
+        expected = assert_matches_eager(loaded, model, *args, tolerance=tolerance, **kwargs)
+    with torch.no_grad():
+        actual = loaded(*with_gaps(args), **with_gaps(dict(reversed(kwargs.items()))))
+    assert_same(actual, expected, tolerance)
 
 
 def seeded_slice(names, count, costly=()):

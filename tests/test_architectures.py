@@ -6,7 +6,7 @@ import torch
 import torchvision
 
 import structio
-from tests.helpers import assert_matches_eager, seeded_slice
+from tests.helpers import assert_archive_matches_eager, assert_matches_eager, seeded_slice
 from tests.models import SMALL, hugging_face, image_calls, text_calls
 
 TEXT = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, **SMALL}
@@ -106,3 +106,4 @@ def test_architecture_matches_eager(name):
         traces = compiled.cache_info().traces
         assert_matches_eager(compiled, model, *args, tolerance=2e-3, **kwargs)
     assert compiled.cache_info().traces == traces
+    assert_archive_matches_eager(compiled, model, calls, 2e-3)

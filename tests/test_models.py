@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import structio
-from tests.helpers import assert_matches_eager, assert_same
+from tests.helpers import assert_archive_matches_eager, assert_matches_eager, assert_same
 from tests.models import MODELS, PRETRAINED
 
 SIZES = [False, pytest.param(True, marks=pytest.mark.slow)]
@@ -26,6 +26,10 @@ def test_model_matches_eager_on_calls_that_were_not_traced(wrap, name, pretraine
     traces = compiled.cache_info().traces
     assert_matches_eager(compiled, model, *args, tolerance=1e-3, **kwargs)
     assert compiled.cache_info().traces == traces
+    if compiled.options.executor == "host":
+        with torch.no_grad():  # The first call may have filled a cache that its trace relied on.
+            compiled(*calls[0][0], **calls[0][1])
+        assert_archive_matches_eager(compiled, model, calls, 1e-3)
 
 
 @pytest.mark.parametrize("pretrained", SIZES)

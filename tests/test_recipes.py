@@ -1,6 +1,7 @@
 """Real libraries give eager's answers with few traces, and their layers do run compiled."""
 
 import collections
+import functools
 import sys
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from structio import Options, inferenceModel
-from tests.helpers import assert_same, seeded_slice
+from tests.helpers import assert_same, saved_and_loaded, seeded_slice
 from tests.libraries import JOBS, generating, with_adapters
 
 slow = pytest.mark.slow
@@ -39,6 +40,18 @@ def layers_run(request):
     return set(+found)
 
 
+def serving_from_archive(compiled):
+    """Return the wrapped model, whose compiled calls now all go to its archive."""
+    loaded, model, pipeline = saved_and_loaded(compiled), compiled.model, compiled._pipeline
+    for path, engine in {"": pipeline.engine, **pipeline.current_parts()}.items():
+        families = engine.cache.families
+        if families and not any(family.run_split for family in families):
+            module = model.get_submodule(path)
+            part = loaded.__getattr__(path) if path else loaded.forward
+            module.forward = functools.wraps(module.forward)(functools.partial(part))
+    return model
+
+
 def check(name, executor, pretrained):
     job, wrappers = JOBS[name](pretrained), []
 
@@ -50,16 +63,25 @@ def check(name, executor, pretrained):
         torch.manual_seed(number)
         return job.request(model, number)
 
+    def compare(model, number, expected):
+        actual = answer(model, number)
+        if name in DETECTORS:  # Rounding may swap or suppress boxes of nearly the same score.
+            actual, expected = (found[0]["scores"][:5] for found in (actual, expected))
+        assert_same(actual, expected, 2e-2 if name in DETECTORS else 2e-3)
+
+    def assert_no_layer_runs(model):
+        eager = layers_run(lambda: compare(model, number, expected))
+        assert eager.isdisjoint(id(layer) for each in wrappers for layer in each.model.modules())
+
     compiled = job.wrapped(job.model, wrap)
     with torch.no_grad():
         for number in range(40 if name in DETECTORS else 12 if name in TRACES else 6):
-            actual, expected = answer(compiled, number), answer(job.model, number)
-            if name in DETECTORS:  # Rounding may swap or suppress boxes of nearly the same score.
-                actual, expected = (found[0]["scores"][:5] for found in (actual, expected))
-            assert_same(actual, expected, 2e-2 if name in DETECTORS else 2e-3)
-        eager = layers_run(lambda: answer(compiled, number))
-    assert eager.isdisjoint(id(layer) for each in wrappers for layer in each.model.modules())
-    assert sum(each.cache_info().traces for each in wrappers) <= TRACES.get(name, 8)
+            compare(compiled, number, expected := answer(job.model, number))
+        assert_no_layer_runs(compiled)
+        assert sum(each.cache_info().traces for each in wrappers) <= TRACES.get(name, 8)
+        if executor == "host":
+            served = iter([*map(serving_from_archive, wrappers)])
+            assert_no_layer_runs(job.wrapped(job.model, lambda module: next(served)))
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=slow) for n in JOBS])

@@ -40,6 +40,13 @@ def resolve(filename: str | os.PathLike[str], action: str) -> Path:
         raise ArchiveError(f"Cannot {action} {os.fsdecode(filename)!r}: {why}.") from error
 
 
+def suffix_of(filename: object) -> str:
+    """Return the ending of a name as it was given, in lower case. What is no name has none."""
+    if not isinstance(filename, str | bytes | os.PathLike):
+        return ""
+    return Path(os.fsdecode(filename)).suffix.lower()
+
+
 def write(path: Path, manifest: dict[str, object], tensors: Sequence[torch.Tensor]) -> None:
     """Replace `path` in one step, so that it never holds half an archive."""
     sizes = [span(t.shape, t.stride()) * t.element_size() for t in tensors]

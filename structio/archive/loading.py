@@ -1,6 +1,7 @@
 """Make a wrapper's pipeline from an archive, which holds no Python model."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator
 
@@ -8,7 +9,7 @@ import torch
 
 from structio.archive.contents import SAVED_OPTIONS
 from structio.archive.reader import read
-from structio.dims import declared_sizes
+from structio.dims import ANY, declared_sizes
 from structio.errors import ArchiveError, DeviceError, Error
 from structio.interrupts import is_interrupt
 from structio.options import Int8, Options
@@ -17,7 +18,10 @@ from structio.program.serial import is_custom, run_decoded
 from structio.runtime.pipeline import Pipeline
 from structio.runtime.subject import StoredModel, Subject
 from structio.runtime.variant import neutral_modes, weights_of
+from structio.signature.binding import Leeway
+from structio.trace.conditions import Conditions
 from structio.trace.result import Trace
+from structio.tree import kinds
 from structio.verify import rehearsal
 
 EditOptions = Callable[[Options], object]
@@ -79,7 +83,38 @@ def _check_on_ones(trace: Trace) -> None:
 
 def stored_pipeline(subject: StoredModel, options: Options | EditOptions | None) -> Pipeline:
     """Compile the programs of a loaded model."""
-    return Pipeline(subject, _merged(subject.options, options))
+    merged = _merged(subject.options, options)
+    return Pipeline(_for_any_call(subject) if merged.assume_constant else subject, merged)
+
+
+def _for_any_call(subject: StoredModel) -> StoredModel:
+    """Assume that a model ignores strides and spelling, where its file is too old to tell."""
+
+    def loosened(conditions: Conditions, trace: Trace) -> tuple[Conditions, Trace]:
+        if trace.any_strides is None:
+            trace = dataclasses.replace(trace, any_strides=True, leeway=_any_spelling(conditions))
+        return conditions, trace
+
+    return dataclasses.replace(
+        subject,
+        stored=[loosened(*variant) for variant in subject.stored],
+        paths=subject.paths and [loosened(*path) for path in subject.paths],
+        parts={path: _for_any_call(part) for path, part in subject.parts.items()},
+    )
+
+
+def _any_spelling(conditions: Conditions) -> Leeway:
+    """Allow all but passing a tensor or a number for which the model filled in its own default."""
+    structure, most, keywords = conditions.structure, conditions.signature.positional, set()
+    arguments = zip(structure.nodes[0].keys or (), structure.children(0), strict=True)
+    for position, (name, top) in enumerate(arguments):
+        spelling, nodes = conditions.spelling, structure.nodes[top : structure.ends[top]]
+        is_default = spelling and position >= spelling.positional and name not in spelling.keywords
+        is_fixed = all(n.kind in (kinds.CONSTANT, kinds.TUPLE) and n.meta is not ANY for n in nodes)
+        if is_default and not is_fixed:
+            most = min(most, position)
+            keywords.add(name)
+    return Leeway(0, most, frozenset(keywords), {}, frozenset())
 
 
 def _merged(saved: Options, given: Options | EditOptions | None) -> Options:

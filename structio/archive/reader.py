@@ -14,7 +14,7 @@ from structio.archive.contents import SAVED_OPTIONS, SETTINGS, StoredWeights, st
 from structio.archive.state import Rebinding
 from structio.archive.structures import decode_form, decode_structure, decode_varying
 from structio.archive.values import Decoder
-from structio.dims import Declared
+from structio.dims import ANY, Declared
 from structio.errors import ArchiveError
 from structio.locks import cached_property
 from structio.options import Bucket, Options, OutputMode
@@ -35,7 +35,7 @@ from structio.program.serial import (
 )
 from structio.runtime.buckets.trimming import Cut, Trim
 from structio.runtime.subject import StoredModel
-from structio.signature.binding import Parameters, Spelling
+from structio.signature.binding import Leeway, Parameters, Spelling
 from structio.signature.compare import Signature
 from structio.state.objects import State
 from structio.state.places import Place
@@ -90,7 +90,8 @@ class _ManifestReader:
     def contents(self) -> StoredModel:
         manifest, options, paths = self.manifest, self.options(), self.manifest.get("paths")
         named = {name: item(self.places, number) for name, number in manifest["names"].items()}
-        weights = StoredWeights(named, typed(manifest["in_training"], bool), list(self.parts))
+        training, buffers = typed(manifest["in_training"], bool), _texts(manifest.get("buffers", []))
+        weights = StoredWeights(named, training, list(self.parts), buffers, self.places)
 
         def callee(data: Any) -> StoredModel:
             listed = [self._parameter(*each) for each in typed(data["parameters"], list)]
@@ -146,6 +147,7 @@ class _ManifestReader:
             None,
             None if spelling is None else Spelling(typed(spelling[0], int), tuple(spelling[1])),
         )
+        leeway, any_strides = data.get("leeway"), data.get("any_strides")
         weights = [self._outside(weight) for weight in data["weights"]]
         # If another variant replaces one of these weights, each call must look for the new one.
         volatile = any(isinstance(w, Place) and w in self._rebound for w in weights)
@@ -160,11 +162,20 @@ class _ManifestReader:
             settings={SETTINGS[name]: decode(value) for name, value in data["settings"].items()},
             pinned={},
             traits=_traits(data, arguments, self.places),
+            leeway=None if leeway is None else self._leeway(arguments, *typed(leeway, list)),
+            any_strides=None if any_strides is None else typed(any_strides, bool),
             label=typed(data["label"], str),
             distinct=typed(data["distinct"], bool),
             overlap=frozenset(map(integers, data["overlap"])),  # type: ignore[arg-type]
             generators=[default_generator(torch.device(device)) for device in data["generators"]],
         )
+
+    def _leeway(
+        self, arguments: Structure, fewest: int, most: int, keywords: Any, numbers: Any, ordered: Any
+    ) -> Leeway:
+        numbers = typed(self.decoder.decode(numbers), dict)
+        require(all(item(arguments.nodes, n).meta is ANY for n in numbers), "a default is no number")
+        return Leeway(typed(fewest, int), typed(most, int), _texts(keywords), numbers, _texts(ordered))
 
     def _check_allowed(self, op: Operator) -> None:
         """Refuse an operation that does more than compute tensors, unless the user has named it."""
@@ -218,6 +229,10 @@ def _tensor(block: torch.Tensor, data: object) -> torch.Tensor:
     require(span(shape, stride) * dtype.itemsize == len(block), "a tensor does not fill its block")
     flat = torch.empty(0, dtype=dtype, device=device).set_(block.to(device).untyped_storage())
     return flat.as_strided(shape, stride).detach()
+
+
+def _texts(data: object) -> frozenset[str]:
+    return frozenset(typed(text, str) for text in typed(data, list))
 
 
 def _dynamic(data: Any) -> bool | Declared:

@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from structio.archive.container import suffix_of
 from structio.archive.contents import StoredWeights, stored_place
 from structio.archive.writer import write
 from structio.errors import ArchiveError
@@ -19,7 +20,37 @@ from structio.trace.conditions import Conditions
 from structio.trace.result import Trace
 
 
+#: The endings of files that other programs would expect to read, with how to write such a file.
+_OTHER_FORMATS = {
+    **dict.fromkeys((".onnx", ".pt2", ".pte"), "structio.export(compiled, *args).save(path)"),
+    **dict.fromkeys((".bin", ".ckpt", ".pkl", ".pt", ".pth"), "torch.save"),
+    **dict.fromkeys(
+        ".engine .gguf .h5 .keras .mlmodel .mlpackage .npy .npz .ort .pb .safetensors .tflite".split(),
+        "that format's own library",
+    ),
+}
+
+
+def refuse_other_format(filename: str | os.PathLike[str]) -> None:
+    ending = suffix_of(filename)
+    if ending in _OTHER_FORMATS:
+        raise ArchiveError(
+            f"save() writes a structio archive, which is no {ending} file. Give it a name that ends "
+            f"in .structio, or write a {ending} file with {_OTHER_FORMATS[ending]}."
+        )
+
+
+def refuse_hiding(model: object, filename: str | os.PathLike[str]) -> None:
+    """Refuse a call of the wrapper's `save` that may be meant for a method of the model."""
+    if callable(getattr(model, "save", None)) and suffix_of(filename) != ".structio":
+        raise ArchiveError(
+            f"{type(model).__name__} has a save() of its own. To call that, write "
+            "compiled.model.save(...). To write an archive, give a name that ends in .structio."
+        )
+
+
 def save(pipeline: Pipeline, filename: str | os.PathLike[str]) -> None:
+    refuse_other_format(filename)
     refuse_hooks(pipeline.hooks)
     with pipeline.engine.lock, neutral_modes():
         write(filename, _contents(pipeline))
@@ -47,7 +78,8 @@ def _contents(pipeline: Pipeline) -> StoredModel:
     mode_matters = any(trace.generators or trace.changes_model for trace in traces)
     places = {name: stored_place(x) for name, x in named.items() if isinstance(x, torch.Tensor)}
     training = mode_matters and bool(getattr(model, "training", False))
-    weights = StoredWeights(places, training, list(parts))
+    buffers = model.named_buffers(remove_duplicate=False) if hasattr(model, "named_buffers") else ()
+    weights = StoredWeights(places, training, list(parts), {name for name, _ in buffers})
     return StoredModel(
         weights,
         engine.subject.parameters,

@@ -22,6 +22,7 @@ from structio.program.serial import (
     encode_spec,
 )
 from structio.runtime.subject import StoredModel
+from structio.signature.binding import Leeway
 from structio.state.places import Place
 from structio.torch_private.subclasses import plain_parts
 from structio.trace.conditions import Conditions
@@ -94,6 +95,7 @@ class _ManifestWriter:
             "paths": paths,
             "in_training": contents.model.training,
             "names": named,
+            "buffers": [name for name, _ in contents.model.named_buffers(remove_duplicate=False)],
             "tensors": [encode_spec(TensorSpec.of(tensor)) for tensor in self.tensors],
         }
 
@@ -166,6 +168,8 @@ class _ManifestWriter:
             "layouts": conditions.layouts,
             "autocast": encode(conditions.autocast),
             "spelling": conditions.spelling,
+            "leeway": _leeway(trace.leeway),
+            "any_strides": trace.any_strides,
             "settings": {
                 setting.__name__: encode(value)
                 for setting, value in trace.settings.items()
@@ -222,6 +226,13 @@ def _returned(number: object) -> dict[str, int]:
     if not isinstance(number, Returned):
         raise Unsaveable(f"a view that takes a {type(number).__name__}")
     return {"returned": number.output}
+
+
+def _leeway(leeway: Leeway | None) -> list[object] | None:
+    if leeway is None:
+        return None
+    fewest, most, keywords, numbers, ordered = leeway
+    return [fewest, most, sorted(keywords), encode(dict(numbers)), sorted(ordered)]
 
 
 def _dynamic(dynamic: object) -> object:

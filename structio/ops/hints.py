@@ -16,6 +16,8 @@ TryBody = Callable[[Callable[..., object], Sequence[torch.Tensor]], object]
 class _Tracing(threading.local):
     active = False
     try_body: TryBody | None = None
+    #: The getters of the settings that the trace relies on.
+    settings: set[Callable[[], object]] | None = None
 
 
 #: `tracing.active` is true in a thread while it traces a model.

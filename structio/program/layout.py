@@ -145,6 +145,14 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     return spanned(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
+def laid_out_as(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
+    """Give a tensor a spec's strides or, at other sizes, the spec's order of dimensions."""
+    if tensor.shape == spec.example_shape:
+        return tensor.new_empty_strided(tensor.shape, spec.stride).copy_(tensor)
+    order = memory_order(spec) or sorted(range(tensor.dim()), key=lambda dim: -spec.stride[dim])
+    return tensor.permute(order).contiguous().permute(inverse_order(order))
+
+
 def arrangement(tensor: torch.Tensor) -> tuple[int, ...]:
     """Describe a layout whatever the sizes: the order of the dimensions, and the gaps between them.
 

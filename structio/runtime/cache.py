@@ -50,7 +50,12 @@ class Family:
             return None, None
         tried = {failure.variant for failure in failed}
         causes = []
-        for variant in sorted(self.variants, key=lambda variant: -variant.used):
+
+        def rank(variant: Variant) -> tuple[bool, int]:
+            return variant.conditions.layouts != conditions.layouts, -variant.used
+
+        # One that was saved with other strides needs a copy of the arguments, so it comes last.
+        for variant in sorted(self.variants, key=rank):
             if variant not in tried:
                 cause = variant.objection(call, conditions)
                 if cause is None:

@@ -31,6 +31,7 @@ from structio.runtime.builder import VariantBuilder
 from structio.runtime.cache import Cache, Family, Lookup
 from structio.runtime.call_hooks import compile_hooks
 from structio.runtime.entry import Counts, Entry, Substitute, generate_entry
+from structio.runtime.inlining import run_inlined
 from structio.runtime.subject import Args, Kwargs, Subject
 from structio.runtime.variant import Rejected, Variant, inputs_of
 from structio.signature.binding import Call
@@ -42,6 +43,7 @@ from structio.torch_private.dispatch import (
     foreign_mode,
     function_mode_count,
     in_jit_trace,
+    unobserved,
 )
 from structio.torch_private.dynamo import not_compiled
 from structio.trace.conditions import Cause, Conditions, MissKind
@@ -122,6 +124,8 @@ class Engine:
                     self.cache.promote(entry)
                 return result
         if tracing.active:  # Another model is being traced, and its program includes this one.
+            if self.subject.stored:
+                return self._inline(args, kwargs)
             return self.subject.call(*args, **kwargs)
         try:
             result = self._find_and_run(args, kwargs, list(failed), dry_run)
@@ -136,6 +140,20 @@ class Engine:
                 "Options(dynamic=True)."
             )
         return result.run_split(args, kwargs)
+
+    def _inline(self, args: Args, kwargs: Kwargs) -> Any:
+        """Run a loaded model's program where another model's trace can see each operation."""
+        failed: list[Rejected] = []
+        while True:
+            with self.lock, unobserved():
+                found = self._look_up(self.bind(args, kwargs), failed)
+            # A trace cannot take back the random numbers that a failed run has drawn.
+            if found.variant is None or any(each.variant.trace.generators for each in failed):
+                return self.subject.trace(found.call, functools.partial(failures.why_trace, found))
+            try:
+                return run_inlined(found.variant, found.call)
+            except CheckFailed as error:
+                failed.append(Rejected(found.variant, error))
 
     @interruptible
     def _find_and_run(
@@ -262,7 +280,7 @@ class Engine:
         return variant, outputs
 
     def _verify(self, variant: Variant, call: Call) -> Sequence[torch.Tensor] | None:
-        outputs = self.builder.verify(variant, call)
+        outputs = self.builder.verify(variant, variant.laid_out(call))
         variant.refresh()
         raise_if_interrupted()
         variant.is_verified = True
@@ -342,7 +360,7 @@ class Engine:
             if not found.cache.entries[variant]:
                 self._add_entry(found, variant)
         if variant.race:
-            variant.race.decide_now(inputs_of(variant.trace, found.call))
+            variant.race.decide_now(inputs_of(variant.trace, variant.laid_out(found.call)))
         return variant
 
     def explain(self, args: Args, kwargs: Kwargs) -> str:

@@ -13,7 +13,7 @@ import torch
 from torch.autograd import forward_ad
 
 from structio.executors.protocol import Run
-from structio.program.layout import View, arrangement, private_copy
+from structio.program.layout import View, arrangement, laid_out_as, private_copy
 from structio.runtime.variant import Variant
 from structio.signature.binding import Call
 from structio.signature.fast_check import emit_check, tensor_name
@@ -23,11 +23,12 @@ from structio.state.places import Place
 from structio.torch_private.autograd import IN_DUAL_LEVEL
 from structio.torch_private.bindings import boxed_binding
 from structio.torch_private.dispatch import autocast_disabled
-from structio.trace.conditions import autocast_state
+from structio.trace.conditions import autocast_state, layouts_of
 from structio.trace.result import Outside, Returned
 from structio.trace.traits import strides_of
 from structio.tree import kinds
 from structio.tree.builder import emit_build
+from structio.tree.constants import same_constant
 from structio.tree.edits import Edit
 
 #: A trace costs at least as much as this many compiled calls save.
@@ -114,6 +115,7 @@ def generate_entry(
     writer.check_conditions()
     writer.check_traits()
     writer.run()
+    writer.write_back()
     if noting:
         source.add(f"{source.bind(_note, 'note')}(variant, {writer.outputs})")
     writer.rebuild()
@@ -128,6 +130,23 @@ def generate_entry(
     return one_at_a_time
 
 
+def generate_inlined(variant: Variant, call: Call, run: Run) -> Callable[[Sequence[object]], Any]:
+    """Return the end of an entry, which checks nothing, and takes the object at each node.
+
+    It is for a call inside another model's trace, in which it counts as structio's own code.
+    """
+    source = Source({"__name__": __name__, "variant": variant, "counts": Counts(), "substitute": None})
+    writer = _EntryWriter(source, variant, call)
+    source.add(f"{tuple_text([f'v{i}' for i in range(len(call.flat.objects))])} = objects")
+    for index, tensor in zip(call.flat.structure.leaves, call.flat.tensors, strict=True):
+        source.add(f"t{index} = {source.bind(tensor)}")
+    source.add(f"inputs = {tuple_text([*map(writer.tensor, variant.trace.inputs)])}")
+    source.add(f"{writer.outputs} = {source.bind(run, 'run')}(*inputs)")
+    writer.write_back()
+    writer.rebuild()
+    return source.define("call", "objects")
+
+
 #: The header of the lines that a call without effects leaves out.
 _IF_EFFECTS = "if substitute is None or substitute.has_effects:"
 
@@ -140,7 +159,7 @@ class _EntryWriter:
 
     def __init__(self, source: Source, variant: Variant, call: Call) -> None:
         self.source, self.trace, self.variant = source, variant.trace, variant
-        self.arguments = call.flat.structure
+        self.call, self.arguments = call, call.flat.structure
         self.outputs = tuple_text([f"o{i}" for i in range(len(self.trace.program.outputs))])
         leaves = zip(self.arguments.leaves, call.flat.tensors, strict=True)
         self.need_gradients = {index for index, tensor in leaves if tensor.requires_grad}
@@ -172,7 +191,10 @@ class _EntryWriter:
             add(f"if {bind(setting, setting.__name__)}() != {bind(value)}: return MISS")
         for index, pinned in trace.pinned.items():
             add(f"if v{index} is not {bind(pinned)}: return MISS")
-        layouts = dict(zip(self.arguments.leaves, self.variant.conditions.layouts, strict=True))
+        if trace.leeway and self.call.spelling != self.variant.conditions.spelling:
+            for index, default in trace.leeway.numbers.items():
+                add(f"if not {bind(same_constant)}(v{index}, {bind(default)}): return MISS")
+        layouts = dict(zip(self.arguments.leaves, layouts_of(self.call), strict=True))
         for index in (i for i, dims in varying_dimensions(self.arguments).items() if dims):
             name, expected = tensor_name(self.arguments, index), layouts[index][0]
             if expected:
@@ -206,7 +228,7 @@ class _EntryWriter:
             add(f"if {some}{name}.other_attribute({index}, v{index}): return MISS")
 
     def run(self) -> None:
-        """Make the checks on sizes, run the program, and copy what it wrote into its inputs."""
+        """Make the checks on sizes, and run the program."""
         add, bind, trace = self.source.add, self.source.bind, self.trace
         writes = trace.program.writes
         inputs = [self.tensor(outside) for outside in trace.inputs]
@@ -220,6 +242,10 @@ class _EntryWriter:
             add(f"if variant.overlap(*inputs) != {bind(trace.overlap)}: return MISS")
             # An executor may write in place, which must not show through another input.
             inputs = [f"*map({bind(private_copy)}, inputs)" if trace.overlap else "*inputs"]
+        if specs := self.variant.needed_layouts(self.call):
+            copy = bind(laid_out_as, "laid_out_as")
+            given = ((specs.get(outside), self.tensor(outside)) for outside in trace.inputs)
+            inputs = [f"{copy}({bind(spec)}, {text})" if spec else text for spec, text in given]
         states = "()"
         if trace.generators:
             states = "draws"
@@ -230,6 +256,10 @@ class _EntryWriter:
         add(f"    {guard}{self.outputs} = {run}({', '.join(inputs)})")
         add("except Exception as error:")
         add(f"    raise variant.rejection(error, {states})")
+
+    def write_back(self) -> None:
+        """Copy what the program wrote into its inputs."""
+        add, writes = self.source.add, self.trace.program.writes
         if writes:
             with self.source.block(_IF_EFFECTS):
                 for output, index in writes.items():

@@ -15,8 +15,8 @@ from structio.executors.protocol import Executable, Run
 from structio.interrupts import interruptible, is_interrupt
 from structio.locks import new_lock
 from structio.openmp import end_team_at_forks
-from structio.program import CheckFailed, Program, origin_of
-from structio.program.layout import overlaps
+from structio.program import CheckFailed, Program, TensorSpec, origin_of, spec_of
+from structio.program.layout import laid_out_as, overlaps, repeats_elements
 from structio.program.requirements import fixes_number, split_requirements
 from structio.signature.binding import Call
 from structio.signature.varying import number_tensor
@@ -25,8 +25,9 @@ from structio.state.places import Place
 from structio.state.weights import Weights, WeightStore
 from structio.torch_private.autograd import has_tangent
 from structio.torch_private.dispatch import autocast_disabled
-from structio.trace.conditions import Cause, Conditions, MissKind
+from structio.trace.conditions import Cause, Conditions, MissKind, layouts_of
 from structio.trace.result import Outside, Trace
+from structio.tree.constants import same_constant
 
 _STATE_REMEDY = "Keep a value that changes in a tensor, or pass it as a tensor argument."
 _FIXED_REMEDY = (
@@ -34,6 +35,10 @@ _FIXED_REMEDY = (
     "tensor operations in place of the loop or the list, and compute what is cached each time."
 )
 _TEST_REMEDY = "Make the choice with torch.where, or outside the wrapped call."
+_OLD_FILE = (
+    ". The file is too old to say whether the model depends on that. If it does not, load the file "
+    "with Options(assume_constant=True)"
+)
 
 
 class Rejected(Exception):
@@ -100,6 +105,9 @@ class Variant:
         """`cause` is what sets it apart from the earlier variants of its signature."""
         self.conditions, self.trace, self.cause = conditions, trace, cause
         self.requirements = split_requirements(trace.program)
+        #: The arguments that may have any strides. A live model is traced for each layout, which
+        #: saves a copy on every call.
+        self.any_strides = _free_of_strides(conditions, trace) if conditions.is_saved else set()
         #: No entry may run it until a call has checked its result.
         self.is_verified = False
         #: When it last ran, by the wrapper's count of runs.
@@ -219,11 +227,33 @@ class Variant:
             return error
         return error if isinstance(error, Error) else Rejected(self, error)
 
+    def needed_layouts(self, call: Call) -> dict[Outside, TensorSpec]:
+        """By node, the layout that the executable needs for each argument that has another."""
+        if not self.any_strides:
+            return {}
+        pairs = zip(call.flat.structure.leaves, self.conditions.layouts, layouts_of(call), strict=True)
+        others = {index for index, saved, given in pairs if saved != given}
+        inputs = zip(self.trace.inputs, self.trace.program.inputs, strict=True)
+        return {source: spec_of(node) for source, node in inputs if source in others}
+
+    def laid_out(self, call: Call) -> Call:
+        """Return a call whose tensors have the layouts that the executable needs."""
+        specs, flat = self.needed_layouts(call), call.flat
+        pairs = zip(flat.structure.leaves, flat.tensors, strict=True)
+        tensors = [laid_out_as(specs[i], x.detach()) if i in specs else x for i, x in pairs]
+        return call._replace(flat=flat._replace(tensors=tensors))
+
     def objection(self, call: Call, conditions: Conditions) -> Cause | None:
         """Say why this variant does not serve a call, as far as can be told without running."""
         trace, flat = self.trace, call.flat
-        if cause := self.conditions.differ(conditions):
+        if cause := self.conditions.differ(conditions, trace.leeway, self.any_strides):
+            if trace.any_strides is None and cause.kind in (MissKind.STRIDES, MissKind.SPELLING):
+                return cause._replace(detail=cause.detail + _OLD_FILE)
             return cause
+        for index, default in trace.leeway.numbers.items() if trace.leeway else ():
+            if not same_constant(flat.objects[index], default):
+                path, detail = flat.structure.node_paths[index], "no longer has its default"
+                return Cause(MissKind.SPELLING, path, detail, "Pass it in every call.")
         for setting, value in trace.settings.items():
             if setting() != value:
                 subject = f"{setting.__name__}()"
@@ -242,6 +272,17 @@ class Variant:
             subject = "the overlap of the tensors that the model writes"
             return Cause(MissKind.OVERLAP, subject, "differs", "Pass tensors that share no memory.")
         return None
+
+
+def _free_of_strides(conditions: Conditions, trace: Trace) -> set[int]:
+    """Return the nodes of the arguments for which a copy in the traced layout can stand."""
+    if not trace.any_strides or trace.overlap:
+        return set()
+    inputs = zip(trace.inputs, trace.program.inputs, strict=True)
+    bound = {source for source, node in inputs if repeats_elements(spec_of(node))}
+    bound.update(leaf.outside for leaf in trace.leaves.values() if leaf.view and leaf.outside)
+    structure = conditions.structure
+    return {index for index in structure.leaves if structure.same.get(index, index) not in bound}
 
 
 def size_cause(check: fx.Node) -> Cause:

@@ -24,6 +24,28 @@ class Spelling(NamedTuple):
     positional: int
     keywords: tuple[str, ...]
 
+    def __str__(self) -> str:
+        return f"({', '.join(['_'] * self.positional + [f'{key}=_' for key in self.keywords])})"
+
+
+class Leeway(NamedTuple):
+    """The spellings that a model cannot tell from the one that it was traced with."""
+
+    #: The bounds on the number of positional arguments.
+    fewest: int
+    most: int
+    #: The keywords that must be given if the traced call gave them, and otherwise left out.
+    keywords: frozenset[str]
+    #: By node, the numbers in the defaults that the model filled in itself. These cannot vary.
+    numbers: Mapping[int, float]
+    #: The keywords that must keep their order.
+    ordered: frozenset[str]
+
+    def allows(self, traced: Spelling, now: Spelling) -> bool:
+        before, after = ([key for key in s.keywords if key in self.ordered] for s in (traced, now))
+        alike = before == after and self.keywords.isdisjoint({*traced.keywords} ^ {*now.keywords})
+        return alike and self.fewest <= now.positional <= self.most
+
 
 class Call(NamedTuple):
     """A call, flattened from a root that holds each argument under its name."""
@@ -34,12 +56,18 @@ class Call(NamedTuple):
     sources: tuple[int | str | None, ...]
     #: How many arguments fill positional parameters, `*args` included.
     positional: int
+    #: The keywords that go to `**kwargs`, in the caller's order.
+    extras: tuple[str, ...] = ()
 
     def node_of(self, name: str) -> int | None:
         """Return the node of the argument with this name."""
-        structure = self.flat.structure
-        names = structure.nodes[0].keys or ()
-        return list(structure.children(0))[names.index(name)] if name in names else None
+        children, names = self.flat.structure.children(0), self.names
+        return list(children)[names.index(name)] if name in names else None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The name of each argument."""
+        return self.flat.structure.nodes[0].keys or ()
 
     def with_structure(self, structure: Structure) -> "Call":
         return Call(Flat(structure, *self.flat[1:]), *self[1:])
@@ -71,8 +99,10 @@ class Parameters:
         self.name = name
         self.signature = signature
         every = signature.parameters.values()
-        self._positional = [p for p in every if p.kind in _POSITIONAL]
+        self.positional = [p for p in every if p.kind in _POSITIONAL]
         self._keyword_only = [p for p in every if p.kind is _Parameter.KEYWORD_ONLY]
+        #: All but `*args` and `**kwargs`.
+        self.named = {p.name: p for p in (*self.positional, *self._keyword_only)}
         self._var_positional = next(
             (p.name for p in every if p.kind is _Parameter.VAR_POSITIONAL), None
         )
@@ -91,8 +121,12 @@ class Parameters:
         kwargs: Mapping[str, Any],
         loosely: bool = False,
         namespace: str = "",
+        arrange: Callable[[tuple[str, ...]], Sequence[str]] = lambda extras: extras,
     ) -> Call:
-        """With `loosely`, take a call that does not fit: a hook or decorator may make it fit."""
+        """With `loosely`, take a call that does not fit: a hook or decorator may make it fit.
+
+        `arrange` puts the keywords that go to `**kwargs` in the order that the structure is to have.
+        """
         values = Arguments()
         sources: list[int | str | None] = []
         left = dict(kwargs)
@@ -112,7 +146,7 @@ class Parameters:
             else:
                 problems.append(f"Mandatory parameter {name} missing.")
 
-        for position, parameter in enumerate(self._positional):
+        for position, parameter in enumerate(self.positional):
             if position >= len(args):
                 by_name(parameter)
                 continue
@@ -120,7 +154,7 @@ class Parameters:
             if parameter.name in left and parameter.kind is not _Parameter.POSITIONAL_ONLY:
                 del left[parameter.name]
                 problems.append(f"Parameter {parameter.name} was passed twice.")
-        named = len(self._positional)
+        named = len(self.positional)
         if len(args) > named and self._var_positional is None:
             problems.append(f"Too many positional arguments: it takes {named}, not {len(args)}.")
         for position in range(named, len(args)):
@@ -134,8 +168,8 @@ class Parameters:
         if problems:
             lines = "".join(f"\n  {problem}" for problem in problems)
             raise BindingError(f"{self.name} cannot be called with these arguments.{lines}")
-        for name, value in left.items():
-            take(name, name, value)
+        for name in arrange(tuple(left)) if len(left) > 1 else left:
+            take(name, name, left[name])
         spelling = Spelling(len(args), tuple(kwargs))
         # A module that is passed in is watched as a part of the model, not copied on each call.
         flatten = functools.partial(take_apart, whole=(torch.nn.Module,), namespace=namespace)
@@ -147,14 +181,13 @@ class Parameters:
             if not sealed:
                 raise
             flat = flatten(values, sealed=set(map(id, sealed)))
-        return Call(flat, spelling, tuple(sources), max(named, len(args)))
+        return Call(flat, spelling, tuple(sources), max(named, len(args)), tuple(left))
 
     def spell_out(self, call: Call, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Write a call with nothing left to a default."""
-        names = [p.name for p in self._keyword_only]
-        keywords = [*names, *map(str, call.sources[call.positional + len(names) :])]
-        count = call.positional
-        return list(values[:count]), dict(zip(keywords, values[count:], strict=True))
+        count, given = call.positional, dict(zip(call.sources, values, strict=True))
+        named = {p.name: values[count + i] for i, p in enumerate(self._keyword_only)}
+        return list(values[:count]), named | {key: given[key] for key in call.extras}
 
 
 def _is_opaque(value: object, flatten: Callable[[object], Flat]) -> bool:

@@ -207,3 +207,15 @@ def is_cond(function: object) -> bool:
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks or any(GLOBAL_HOOKS))
+
+
+def hooks_after_forward(module: torch.nn.Module) -> list[Callable[..., Any]] | None:
+    """List the hooks that follow a module's `forward`. Return None if any come before it."""
+    if module._forward_pre_hooks or GLOBAL_HOOKS[0]:
+        return None
+    return [*GLOBAL_HOOKS[1].values(), *module._forward_hooks.values()]
+
+
+def hooks_take_kwargs(module: torch.nn.Module) -> bool:
+    own = module._forward_pre_hooks_with_kwargs or module._forward_hooks_with_kwargs
+    return bool(own or any(GLOBAL_HOOKS))

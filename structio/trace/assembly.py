@@ -14,7 +14,7 @@ from structio.torch_private.subclasses import can_flatten
 from structio.torch_private.tensors import unsupported_tensor
 from structio.trace.attempt import Attempt, Outcome
 from structio.trace.python import narrowing
-from structio.trace.record import aliasing
+from structio.trace.record import aliasing, scripted
 from structio.trace.record.memory import External, TracedMemory
 from structio.trace.record.tape import Step
 from structio.trace.result import Leaf, Outside, Trace
@@ -41,6 +41,9 @@ def assemble(attempt: Attempt, outcome: Outcome) -> Trace:
     settings = attempt.observer.settings
     if attempt.recorder.uses_defaults:
         settings |= {torch.get_default_dtype, default_device}
+    # Which element gets which random number depends on the layout, and a script reads it unseen.
+    uses_layout = attempt.recorder.generators or scripted.first_script(snapshot)
+    uses_layout = uses_layout or attempt.recorder.layout_use.matters(outcome.result.tensors)
     return Trace(
         program=program,
         weights=[*(external.source for external in weights), *constants],
@@ -57,6 +60,7 @@ def assemble(attempt: Attempt, outcome: Outcome) -> Trace:
         overlap=overlaps(tensors, set(program.writes.values())),
         generators=narrowing.lasting_generators(snapshot, attempt.recorder.generators),
         traits=attempt.arguments.traits(),
+        any_strides=not uses_layout,
         outputs=[*attempt.outputs.values, *(memory.current(e.tensor) for e in memory.written())],
     )
 

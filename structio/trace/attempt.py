@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from structio.errors import SignatureError, TraceError
+from structio.ops.hints import tracing
 from structio.options import Options
 from structio.program import Origin
 from structio.state.places import Place
@@ -106,7 +107,7 @@ class Attempt:
         """
         self._add_roots()
         self._add_arguments()
-        autocast = autocast_state()
+        autocast, tracing.settings = autocast_state(), self.observer.settings
         try:
             with self.recorder.mode.active(), self.function_mode:
                 confined = self.function_mode.addresses.confined(self.observer.users_code)

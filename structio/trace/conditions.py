@@ -1,14 +1,14 @@
 """The conditions of a call that a trace holds for, and the ways in which a call can miss them."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from structio.program.layout import arrangement, real_strides
-from structio.signature.binding import Call, Spelling
+from structio.signature.binding import Call, Leeway, Spelling
 from structio.signature.compare import Signature
 from structio.signature.varying import varying_dimensions
 from structio.torch_private.dispatch import autocast_enabled
@@ -55,14 +55,27 @@ def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
 
 
+#: A tensor's strides (its `arrangement` if its sizes vary), and whether it is a conjugate or a
+#: negative view.
+TensorLayout = tuple[tuple[int, ...], bool, bool]
+
+
+def layouts_of(call: Call) -> tuple[TensorLayout, ...]:
+    structure, varying = call.flat.structure, varying_dimensions(call.flat.structure)
+    layouts = []
+    for index, t in zip(structure.leaves, call.flat.tensors, strict=True):
+        fixed = not varying[structure.same.get(index, index)]
+        strides = real_strides(t.shape, t.stride()) if fixed else arrangement(t)
+        layouts.append((strides, t.is_conj(), t.is_neg()))
+    return tuple(layouts)
+
+
 @dataclass(frozen=True, eq=False)
 class Conditions:
     """What must be the same in a call as in the traced one, and can be told without the model."""
 
     signature: Signature
-    #: For each tensor, its strides (its `arrangement` if its sizes vary), and whether it is a
-    #: conjugate or a negative view.
-    layouts: tuple[tuple[tuple[int, ...], bool, bool], ...]
+    layouts: tuple[TensorLayout, ...]
     autocast: tuple[tuple[str, torch.dtype], ...]
     #: None for a saved variant, which takes either.
     inference_mode: bool | None
@@ -71,37 +84,42 @@ class Conditions:
 
     @classmethod
     def of(cls, call: Call, sees_spelling: bool) -> "Conditions":
-        structure, varying = call.flat.structure, varying_dimensions(call.flat.structure)
-        layouts = []
-        for index, t in zip(structure.leaves, call.flat.tensors, strict=True):
-            fixed = not varying[structure.same.get(index, index)]
-            strides = real_strides(t.shape, t.stride()) if fixed else arrangement(t)
-            layouts.append((strides, t.is_conj(), t.is_neg()))
         return cls(
-            Signature(structure, call.positional),
-            tuple(layouts),
+            Signature(call.flat.structure, call.positional),
+            layouts_of(call),
             autocast_state(),
             torch.is_inference_mode_enabled(),
-            call.spelling if sees_spelling else None,
+            call.spelling if sees_spelling or len(call.extras) > 1 else None,
         )
 
     @property
     def structure(self) -> Structure:
         return self.signature.structure
 
-    def differ(self, now: "Conditions") -> Cause | None:
-        """Compare with another call of the same signature."""
+    @property
+    def is_saved(self) -> bool:
+        return self.inference_mode is None
+
+    def differ(
+        self, now: "Conditions", leeway: Leeway | None, any_strides: Collection[int]
+    ) -> Cause | None:
+        """Compare with another call of the same signature.
+
+        Its spelling may differ within `leeway`, and so may the strides at the nodes `any_strides`.
+        """
         alike = "Make that the same in every call."
         if self.structure != now.structure:
             return _structure_cause(self.structure, now.structure)
-        if self.layouts != now.layouts:
-            index = _first_difference(self.layouts, now.layouts)
-            subject = f"the strides of {self.structure.paths[index]}"
-            return Cause(MissKind.STRIDES, subject, "differ", "Pass it as .contiguous().")
-        if self.spelling is not None and self.spelling != now.spelling:
-            return Cause(
-                MissKind.SPELLING, "the order and naming of the arguments", "differ", alike
-            )
+        for index, old, new in zip(self.structure.leaves, self.layouts, now.layouts, strict=True):
+            if old != new and (index not in any_strides or old[1:] != new[1:]):
+                subject = f"the strides of {self.structure.node_paths[index]}"
+                return Cause(MissKind.STRIDES, subject, "differ", "Pass it as .contiguous().")
+        traced = self.spelling
+        if traced is not None and traced != now.spelling:
+            if not (leeway and now.spelling and leeway.allows(traced, now.spelling)):
+                detail = f"differ from {traced}, which a hook, decorator or **kwargs may tell"
+                subject = "the order and naming of the arguments"
+                return Cause(MissKind.SPELLING, subject, detail, alike)
         if self.autocast != now.autocast:
             return Cause(MissKind.MODES, "autocast", f"is now {dict(now.autocast) or 'off'}", alike)
         if self.inference_mode not in (None, now.inference_mode):

@@ -9,6 +9,7 @@ import torch
 
 from structio.program import Program
 from structio.program.layout import View
+from structio.signature.binding import Leeway
 from structio.state.objects import State
 from structio.state.places import Place
 from structio.torch_private.operators import Operator
@@ -73,6 +74,11 @@ class Trace:
     #: The generators that the program draws random numbers from.
     generators: Sequence[torch.Generator]
     traits: ArgumentTraits = field(default_factory=ArgumentTraits)
+    #: The other spellings of its call that it holds for, if any.
+    leeway: Leeway | None = None
+    #: Whether the model computes the same values whatever the strides of its arguments. None in
+    #: a file that is too old to tell, which then has no `leeway` either.
+    any_strides: bool | None = False
 
     #: The program's outputs in the traced call, until they have been compared with an executable's.
     outputs: list[torch.Tensor] = field(default_factory=list)

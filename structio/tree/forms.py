@@ -170,7 +170,7 @@ def named_form(cls: type, name: str, namespace: str = "") -> Form | None:
     possible = [optree_kind(cls, namespace), optree_kind(cls, ""), pytree_kind(cls), kinds.PARSED]
     if cls in weak.MAKERS:
         possible += [kinds.WEAK, kinds.SEALED]
-    if own.kind is kinds.OBJECT:
+    if own.kind is kinds.OBJECT or cls is list:  # A list of sealed objects is sealed whole.
         possible.append(kinds.SEALED)
     return next((registered_form(cls, k) for k in possible if k and k.name == name), None)
 

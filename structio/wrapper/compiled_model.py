@@ -147,8 +147,9 @@ class CompiledModel(Generic[P, R]):
 
         The two flags are PopTorch's, and make no difference.
         """
-        from structio.archive.saving import save
+        from structio.archive.saving import refuse_hiding, save
 
+        refuse_hiding(self.model, filename)
         self._require_compiled("save")
         save(self._pipeline, filename)
 
@@ -156,11 +157,14 @@ class CompiledModel(Generic[P, R]):
         self, filename: str | os.PathLike[str] | None = None, /, *args: Any, **kwargs: Any
     ) -> None:
         """`compile`, then `save`. If no path comes first, the keyword `filename` gives it."""
+        from structio.archive.saving import refuse_other_format, save
+
         if filename is None and (filename := kwargs.pop("filename", None)) is None:
             raise Error("compileAndExport() needs the path to save to, as its first argument.")
         kwargs.pop("export_model", None)
+        refuse_other_format(filename)
         self.compile(*args, **kwargs)
-        self.save(filename)
+        save(self._pipeline, filename)
 
     def _require_compiled(self, action: str) -> None:
         if not self.isCompiled():

@@ -59,7 +59,7 @@ def _wrap_again(subject: Subject, options: Options) -> CompiledModel[..., Any]:
         return inferenceModel(model, options)
     from structio.archive.loading import stored_pipeline
 
-    return CompiledModel(stored_pipeline(subject, options))
+    return CompiledModule(stored_pipeline(subject, options))
 
 
 def load(
@@ -68,8 +68,8 @@ def load(
     *,
     edit_opts_fn: Callable[[Options], object] | None = None,
     classes: Iterable[type] = (),
-) -> CompiledModel[..., Any]:
-    """Return the wrapper that `save` wrote. The model's source is not needed, and no code is run.
+) -> CompiledModule[..., Any]:
+    """Return what `save` wrote, as a module. The model's source is not needed, and no code is run.
 
     `options` chooses the executor. PopTorch's `edit_opts_fn`, which may also stand in its place,
     is a function that edits the saved options. `classes` supplies containers' classes that are
@@ -77,4 +77,4 @@ def load(
     """
     from structio.archive.loading import load_pipeline
 
-    return CompiledModel(load_pipeline(filename, options, edit_opts_fn, classes))
+    return CompiledModule(load_pipeline(filename, options, edit_opts_fn, classes))

@@ -11,7 +11,7 @@ from structio.runtime.call_hooks import Hooks
 from structio.runtime.pipeline import Pipeline
 from structio.torch_private.dynamo import is_looking_up_attribute
 from structio.wrapper.compiled_model import CompiledModel, P, R
-from structio.wrapper.views import item_view
+from structio.wrapper.views import StoredPart, item_view
 
 
 class CompiledModule(CompiledModel[P, R], torch.nn.Module):
@@ -24,6 +24,8 @@ class CompiledModule(CompiledModel[P, R], torch.nn.Module):
         forward: CompiledModel[P, R] = CompiledModel(pipeline)
         object.__setattr__(forward, "_hooks", Hooks())
         vars(self).update(forward=forward, __module__=self.model.__module__)
+        if pipeline.subject.stored and "forward" in pipeline.parts.named:
+            vars(self).update(forward=StoredPart(pipeline.parts, "forward"))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

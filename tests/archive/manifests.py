@@ -3,7 +3,11 @@
 import hashlib
 import json
 import struct
+from pathlib import Path
 
+#: Files that earlier releases wrote.
+VERSION_1 = Path(__file__).with_name("version_1.structio")
+VERSION_2 = Path(__file__).with_name("version_2.structio")
 HEADER = struct.Struct("<8sIQ32s")
 
 

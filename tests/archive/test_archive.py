@@ -17,11 +17,9 @@ from torch import nn, randn
 
 import structio
 from structio import ArchiveError, Bucket, Options, inferenceModel
-from tests.archive.manifests import rewrite_manifest
+from tests.archive.manifests import VERSION_1, rewrite_manifest
 from tests.helpers import Fn, assert_matches_eager, assert_same
-from tests.models import MODELS
 
-VERSION_1 = Path(__file__).with_name("version_1.structio")
 Pair = collections.namedtuple("Pair", "low high")
 UNSET = object()
 
@@ -67,20 +65,6 @@ def test_a_default_that_is_told_by_its_identity_is_never_mistaken(path):
     assert_matches_eager(loaded := reloaded(model, path, randn(2)), model, randn(2))
     with pytest.raises(structio.TraceError, match="which of the model's tensors bias is"):
         loaded(randn(2), torch.ones(2))
-
-
-@pytest.mark.parametrize("name", ["mobilenet_v2", "minilm", "distilgpt2", "t5", "faster_rcnn"])
-def test_real_model_round_trip(name, path):
-    model, calls = MODELS[name]()
-    compiled = inferenceModel(model)
-    with torch.no_grad():
-        for args, kwargs in [*calls, calls[0]]:
-            compiled(*args, **kwargs)
-    compiled.save(path)
-    loaded = structio.load(path)
-    for args, kwargs in calls:
-        assert_matches_eager(loaded, model, *args, tolerance=1e-3, **kwargs)
-    assert loaded.cache_info().traces == 0
 
 
 def test_runs_in_a_new_process_without_the_source(path):
@@ -353,6 +337,39 @@ def test_killing_a_save_leaves_the_earlier_file_whole(path):
             time.sleep(0.02)
         process.kill()
     assert process.returncode == -signal.SIGKILL
+    assert_matches_eager(structio.load(path), model, randn(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [
+        ("m.onnx", "structio.export"),
+        ("m.PT2", "structio.export"),
+        ("m.pte", "structio.export"),
+        ("m.pt", "torch.save"),
+        ("m.safetensors", "own library"),
+    ],
+)
+def test_an_archive_is_not_written_under_another_formats_name(tmp_path, name, remedy):
+    compiled = inferenceModel(nn.ReLU())
+    with pytest.raises(ArchiveError, match=remedy):
+        compiled.compileAndExport(tmp_path / name, randn(2))
+    compiled(randn(2))
+    with pytest.raises(ArchiveError, match=remedy):
+        compiled.save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_save_does_not_hide_a_models_own(tmp_path, path):
+    model = Fn(lambda m, x: x * 2, save=lambda folder: (folder / "own").touch())
+    compiled = inferenceModel(model)
+    compiled(randn(2))
+    for name in (tmp_path, tmp_path / "new", tmp_path / "model-1.5"):
+        with pytest.raises(ArchiveError, match=r"Fn has a save\(\).*compiled\.model\.save"):
+            compiled.save(name)
+    compiled.model.save(tmp_path)
+    compiled.save(path)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["model.structio", "own"]
     assert_matches_eager(structio.load(path), model, randn(2))
 
 

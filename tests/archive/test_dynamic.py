@@ -2,7 +2,6 @@
 
 import functools
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,13 +11,12 @@ from torch.export import Dim
 import structio
 from structio import ArchiveError, Int8, Options, SignatureError, TraceError, inferenceModel
 from structio.executors.host import Host
-from tests.archive.manifests import manifest_of, rewrite_manifest
+from tests.archive.manifests import VERSION_2, manifest_of, rewrite_manifest
 from tests.helpers import Fn, assert_matches_eager, assert_same, seeded_slice
 from tests.models import MODELS
 from tests.random_programs import assert_agrees, random_program, random_sizes
 from tests.test_dynamic_models import MANY_PATHS, resized
 
-VERSION_2 = Path(__file__).with_name("version_2.structio")
 EXECUTORS = ["host", "simulator", "onnxruntime"]
 
 

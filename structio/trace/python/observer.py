@@ -18,7 +18,7 @@ from structio.state.libraries import is_ours, module_of
 from structio.state.readers import objects_near
 from structio.torch_private import attention, dispatch
 from structio.torch_private.tensors import unsupported_tensor
-from structio.trace.python import ctypes_calls, printing, resources
+from structio.trace.python import ctypes_calls, printing, resources, spelling
 from structio.trace.python.bytecode import REFLECTION, Usage, usage_of
 from structio.trace.python.call_arguments import attribute_name
 from structio.trace.python.collector import collector, enter_for_all_traces, following_the_collector
@@ -56,6 +56,7 @@ class Observer:
         self.on_loaded: Callable[[torch.Tensor], object] = lambda tensor: None
         #: Told of each result of a function that has an `lru_cache`.
         self.on_cached: Callable[[object], None] = lambda result: None
+        self._spelling = spelling.current.get()
         self._flow = Flow()
         self.texts = Texts(self._flow)
         self._asked = AskedSettings(self._flow)
@@ -174,6 +175,9 @@ class Observer:
             self.io.python_call(frame, resource)
         if usage is not None and usage.reflects_anywhere:
             self._reflect(frame, usage)
+        # This comes last, since reading the frame's variables again would undo what it sets.
+        if usage is not None and self._spelling and self._spelling.awaited:
+            self._spelling.enter(frame)
 
     def _enter(self, frame: types.FrameType) -> Usage | None:
         """Find what a function can reach and use, as it runs for the first time."""

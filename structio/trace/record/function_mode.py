@@ -24,6 +24,7 @@ from structio.trace.python.observer import Observer
 from structio.trace.python.patches import unpatched
 from structio.trace.record import aliasing, attention, history, indexing
 from structio.trace.record.addresses import RAW_MEMORY, TakenAddresses
+from structio.trace.record.layout_use import WATCHED_CALLS
 from structio.trace.record.memory import External
 from structio.trace.record.overlap import share_elements
 from structio.trace.record.recorder import Recorder
@@ -98,9 +99,19 @@ class FunctionMode(TorchFunctionMode):
         return _NOT_PLAIN
 
     def _call(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
-        recorder, symbols = self.recorder, self.recorder.memory.symbols
+        recorder = self.recorder
         if autograd.differentiating():
             raise recorder.refuse(history.DERIVATIVES)
+        result = None
+        try:
+            result = self._answer(func, args, kwargs)
+            return result
+        finally:
+            if func in WATCHED_CALLS:
+                recorder.privately(recorder.layout_use.note_call, func, args, kwargs, result)
+
+    def _answer(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        recorder, symbols = self.recorder, self.recorder.memory.symbols
         if not recorder.tape.numbers and not symbols.enabled:
             return self._handle(func, args, kwargs)
         if not recorder.visible_calls and func not in SHAPE_QUERIES:

@@ -33,6 +33,7 @@ from structio.torch_private.tensors import generator_id, storage_id, unsupported
 from structio.trace.record import aliasing, mutation
 from structio.trace.record.counterparts import out_of_place, with_generator, written_parameters
 from structio.trace.record.history import History
+from structio.trace.record.layout_use import LayoutUse
 from structio.trace.record.memory import TracedMemory
 from structio.trace.record.tape import (
     Args,
@@ -90,6 +91,7 @@ class Recorder:
         #: Whether the default dtype or device decided anything.
         self.uses_defaults = False
         self.history = History()
+        self.layout_use = LayoutUse(memory)
         self._thread = threading.get_ident()
         self.sizes = SizeTracker(memory)
         #: How many of the calls that the function mode has seen are still running.
@@ -126,6 +128,8 @@ class Recorder:
         # If a composite operation was taken apart, its parts have been noted already.
         if op in _WHOLE or self.memory.symbols.enabled or not dispatch.is_composite(op):
             self.history.note(op, args, kwargs, result)
+        if self._depth == 1:  # The model has called it, and not a composite operation.
+            self.layout_use.note_operation(op, args, kwargs, result)
         return result
 
     def without_hooks(self, function: Callable[..., T], *args: object) -> T:

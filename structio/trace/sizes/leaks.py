@@ -14,6 +14,7 @@ from structio.program import Origin
 from structio.state.libraries import is_library
 from structio.state.places import Place
 from structio.state.readers import CACHED_FUNCTION, objects_near
+from structio.trace.python.spelling import WatchedDict, WatchedTuple
 from structio.trace.record.tape import example
 from structio.trace.sizes.numbers import SYMBOLIC, is_varying, node_of
 from structio.tree.constants import EXACT, same_constant
@@ -49,9 +50,9 @@ def items_in(values: Iterable[Any]) -> list[object]:
     found: list[object] = []
     for value in values:
         cls = type(value)
-        if cls is tuple or cls is list or cls is torch.Size:
+        if cls is tuple or cls is list or cls is torch.Size or cls is WatchedTuple:
             found += items_in(value)
-        elif cls is dict:
+        elif cls is dict or cls is WatchedDict:
             found += items_in(value.values())
         elif cls is slice:
             found += items_in((value.start, value.stop, value.step))
