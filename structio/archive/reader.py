@@ -90,7 +90,10 @@ class _ManifestReader:
     def contents(self) -> StoredModel:
         manifest, options, paths = self.manifest, self.options(), self.manifest.get("paths")
         named = {name: item(self.places, number) for name, number in manifest["names"].items()}
-        training, buffers = typed(manifest["in_training"], bool), _texts(manifest.get("buffers", []))
+        training, buffers = (
+            typed(manifest["in_training"], bool),
+            _texts(manifest.get("buffers", [])),
+        )
         weights = StoredWeights(named, training, list(self.parts), buffers, self.places)
 
         def callee(data: Any) -> StoredModel:
@@ -171,11 +174,21 @@ class _ManifestReader:
         )
 
     def _leeway(
-        self, arguments: Structure, fewest: int, most: int, keywords: Any, numbers: Any, ordered: Any
+        self,
+        arguments: Structure,
+        fewest: int,
+        most: int,
+        keywords: Any,
+        numbers: Any,
+        ordered: Any,
     ) -> Leeway:
         numbers = typed(self.decoder.decode(numbers), dict)
-        require(all(item(arguments.nodes, n).meta is ANY for n in numbers), "a default is no number")
-        return Leeway(typed(fewest, int), typed(most, int), _texts(keywords), numbers, _texts(ordered))
+        require(
+            all(item(arguments.nodes, n).meta is ANY for n in numbers), "a default is no number"
+        )
+        return Leeway(
+            typed(fewest, int), typed(most, int), _texts(keywords), numbers, _texts(ordered)
+        )
 
     def _check_allowed(self, op: Operator) -> None:
         """Refuse an operation that does more than compute tensors, unless the user has named it."""

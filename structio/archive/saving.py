@@ -19,13 +19,13 @@ from structio.state.weights import Weights
 from structio.trace.conditions import Conditions
 from structio.trace.result import Trace
 
-
 #: The endings of files that other programs would expect to read, with how to write such a file.
 _OTHER_FORMATS = {
     **dict.fromkeys((".onnx", ".pt2", ".pte"), "structio.export(compiled, *args).save(path)"),
     **dict.fromkeys((".bin", ".ckpt", ".pkl", ".pt", ".pth"), "torch.save"),
     **dict.fromkeys(
-        ".engine .gguf .h5 .keras .mlmodel .mlpackage .npy .npz .ort .pb .safetensors .tflite".split(),
+        """.engine .gguf .h5 .keras .mlmodel .mlpackage .npy .npz .ort .pb .safetensors
+        .tflite""".split(),
         "that format's own library",
     ),
 }
@@ -35,8 +35,8 @@ def refuse_other_format(filename: str | os.PathLike[str]) -> None:
     ending = suffix_of(filename)
     if ending in _OTHER_FORMATS:
         raise ArchiveError(
-            f"save() writes a structio archive, which is no {ending} file. Give it a name that ends "
-            f"in .structio, or write a {ending} file with {_OTHER_FORMATS[ending]}."
+            f"save() writes a structio archive, which is no {ending} file. Give it a name that "
+            f"ends in .structio, or write a {ending} file with {_OTHER_FORMATS[ending]}."
         )
 
 

@@ -160,10 +160,10 @@ class StoredModel:
     def _arrange(self, extras: tuple[str, ...]) -> tuple[str, ...]:
         """Put keywords in the order of a saved structure, unless only that records their order."""
         orders = []
-        for conditions, trace in self.stored:
+        for conditions, saved in self.stored:
             order = (conditions.structure.nodes[0].keys or ())[-len(extras) :]
             if {*order} == {*extras}:
-                orders.append(order if conditions.spelling or trace.leeway else extras)
+                orders.append(order if conditions.spelling or saved.leeway else extras)
         return orders[0] if orders and extras not in orders else extras
 
     def sees_spelling(self) -> bool:

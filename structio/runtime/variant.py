@@ -231,7 +231,9 @@ class Variant:
         """By node, the layout that the executable needs for each argument that has another."""
         if not self.any_strides:
             return {}
-        pairs = zip(call.flat.structure.leaves, self.conditions.layouts, layouts_of(call), strict=True)
+        pairs = zip(
+            call.flat.structure.leaves, self.conditions.layouts, layouts_of(call), strict=True
+        )
         others = {index for index, saved, given in pairs if saved != given}
         inputs = zip(self.trace.inputs, self.trace.program.inputs, strict=True)
         return {source: spec_of(node) for source, node in inputs if source in others}

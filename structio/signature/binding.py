@@ -125,7 +125,7 @@ class Parameters:
     ) -> Call:
         """With `loosely`, take a call that does not fit: a hook or decorator may make it fit.
 
-        `arrange` puts the keywords that go to `**kwargs` in the order that the structure is to have.
+        `arrange` orders the keywords that go to `**kwargs`, for the structure.
         """
         values = Arguments()
         sources: list[int | str | None] = []

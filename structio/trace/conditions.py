@@ -114,12 +114,10 @@ class Conditions:
             if old != new and (index not in any_strides or old[1:] != new[1:]):
                 subject = f"the strides of {self.structure.node_paths[index]}"
                 return Cause(MissKind.STRIDES, subject, "differ", "Pass it as .contiguous().")
-        traced = self.spelling
-        if traced is not None and traced != now.spelling:
-            if not (leeway and now.spelling and leeway.allows(traced, now.spelling)):
-                detail = f"differ from {traced}, which a hook, decorator or **kwargs may tell"
-                subject = "the order and naming of the arguments"
-                return Cause(MissKind.SPELLING, subject, detail, alike)
+        traced, given = self.spelling, now.spelling
+        if traced and traced != given and not (leeway and given and leeway.allows(traced, given)):
+            detail = f"differ from {traced}, which a hook, decorator or **kwargs may tell"
+            return Cause(MissKind.SPELLING, "the order and naming of the arguments", detail, alike)
         if self.autocast != now.autocast:
             return Cause(MissKind.MODES, "autocast", f"is now {dict(now.autocast) or 'off'}", alike)
         if self.inference_mode not in (None, now.inference_mode):

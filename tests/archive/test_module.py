@@ -34,7 +34,7 @@ def test_a_parent_reaches_the_weights_under_their_names():
     ours, theirs = parents(network(), randn(2, 4))
     assert ours.eval().to("cpu").float().requires_grad_(False) is ours
     assert_matches_eager(ours, theirs, randn(2, 4))
-    assert_same(ours.state_dict(), theirs.state_dict(), 0)
+    assert_same(dict(ours.state_dict()), dict(theirs.state_dict()), 0)
     for listing in (nn.Module.named_parameters, nn.Module.named_buffers):
         assert_same(dict(listing(ours)), dict(listing(theirs)), 0)
     other = nn.Sequential(network(), nn.Tanh())

@@ -72,7 +72,9 @@ class SpellingWatch:
         innermost, call, declared = self._chain[-1], self._call, self._parameters
         if type(innermost) is not FunctionType:
             return False
-        bare = FunctionType(innermost.__code__, {}, None, innermost.__defaults__, innermost.__closure__)
+        bare = FunctionType(
+            innermost.__code__, {}, None, innermost.__defaults__, innermost.__closure__
+        )
         bare.__kwdefaults__ = innermost.__kwdefaults__
         own = Parameters.of("", bare.__get__(self) if self._bound else bare)
         alike = [(p.name, p.kind) for p in own.positional] == [
@@ -220,9 +222,15 @@ class _Watched:
 
         With None, the method shows everything, the order included.
         """
-        frame = sys._getframe(2)
-        if is_ours(module_of(frame)) or self.watch.is_unpacking(frame, self.level):
+        frame, observer = sys._getframe(2), sys.getprofile()
+        if is_ours(module_of(frame)):
             return
+        try:
+            sys.setprofile(None)  # It would take the reading of bytecode for the model's work.
+            if self.watch.is_unpacking(frame, self.level):
+                return
+        finally:
+            sys.setprofile(observer)
         if use is None:
             self.watch.see_all(self.level)
         elif self.watch.is_decorator(self.level):
@@ -302,7 +310,10 @@ def _stays_inside(code: CodeType, name: str) -> bool:
 def _is_watched(body: Body, load: int) -> bool:
     """Whether every use of the value that a step loads goes through a watched method."""
     following = [step.op for step in body.steps[load + 1 : load + 3]]
-    if following[0] in (*_LOADS, "LOAD_CONST") and following[1] in ("STORE_SUBSCR", "DELETE_SUBSCR"):
+    if following[0] in (*_LOADS, "LOAD_CONST") and following[1] in (
+        "STORE_SUBSCR",
+        "DELETE_SUBSCR",
+    ):
         return True
 
     def is_watched(at: int | None, depth: int) -> bool:

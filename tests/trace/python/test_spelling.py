@@ -46,7 +46,7 @@ def lists_keywords(*args, **kwargs):
 
 
 def loops(*args, **kwargs):
-    return inner(*args, **kwargs), [key for key in kwargs]
+    return inner(*args, **kwargs), [key.upper() for key in kwargs]
 
 
 def asks_for_presence(*args, **kwargs):
