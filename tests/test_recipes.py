@@ -1,16 +1,19 @@
 """Real libraries give eager's answers with few traces, and their layers do run compiled."""
 
 import collections
+import contextlib
 import functools
+import json
+import subprocess
 import sys
 
 import pytest
 import torch
 from torch import nn
 
-from structio import Options, inferenceModel
+from structio import ArchiveError, Error, Options, inferenceModel
 from tests.helpers import assert_same, saved_and_loaded, seeded_slice
-from tests.libraries import JOBS, generating, with_adapters
+from tests.libraries import JOBS, Remembering, generating, with_adapters
 
 slow = pytest.mark.slow
 #: The most traces that a job may take, where that is not 8.
@@ -42,14 +45,24 @@ def layers_run(request):
 
 def serving_from_archive(compiled):
     """Return the wrapped model, whose compiled calls now all go to its archive."""
-    loaded, model, pipeline = saved_and_loaded(compiled), compiled.model, compiled._pipeline
+    loaded, pipeline = saved_and_loaded(compiled), compiled._pipeline
+
+    def replace_forward(module, part, is_split):
+        @functools.wraps(own := module.forward)
+        def forward(*args, **kwargs):
+            # A file lacks the calls that were split, in which only submodules ran compiled.
+            with contextlib.suppress(Error) if is_split else contextlib.nullcontext():
+                return part(*args, **kwargs)
+            return own(*args, **kwargs)
+
+        module.forward = forward
+
     for path, engine in {"": pipeline.engine, **pipeline.current_parts()}.items():
-        families = engine.cache.families
-        if families and not any(family.run_split for family in families):
-            module = model.get_submodule(path)
-            part = loaded.__getattr__(path) if path else loaded.forward
-            module.forward = functools.wraps(module.forward)(functools.partial(part))
-    return model
+        if families := engine.cache.families:
+            part = loaded.__getattr__(path) if path else loaded
+            is_split = any(family.run_split for family in families)
+            replace_forward(compiled.model.get_submodule(path), part, is_split)
+    return compiled.model
 
 
 def check(name, executor, pretrained):
@@ -79,7 +92,10 @@ def check(name, executor, pretrained):
             compare(compiled, number, expected := answer(job.model, number))
         assert_no_layer_runs(compiled)
         assert sum(each.cache_info().traces for each in wrappers) <= TRACES.get(name, 8)
-        if executor == "host":
+        if name.endswith("keeping_state"):
+            with pytest.raises(ArchiveError, match="tensors of a fixed shape"):
+                saved_and_loaded(compiled)
+        elif executor == "host":
             served = iter([*map(serving_from_archive, wrappers)])
             assert_no_layer_runs(job.wrapped(job.model, lambda module: next(served)))
 
@@ -99,6 +115,47 @@ def test_job_matches_eager_on_onnx_runtime(name):
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_pretrained_job_matches_eager(name, executor):
     check(name, executor, pretrained=True)
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+@torch.no_grad()
+def test_a_stream_of_a_fixed_shape_carries_on_from_an_archive(layer):
+    model, frames = Remembering(layer(4, 3)), torch.randn(5, 1, 1, 4)
+    model(frames[0])
+    compiled = inferenceModel(model)
+    compiled(frames[1])
+    loaded = saved_and_loaded(compiled)
+    for frame in frames[2:]:
+        assert_same(loaded(frame), model(frame))
+
+
+SERVICE = """
+import json, sys, sentence_transformers, structio
+kind, method, folder, texts = sys.argv[1:]
+model = getattr(sentence_transformers, kind)(folder, device="cpu")
+for parameter in model.parameters():
+    parameter.detach().zero_()
+model.forward = structio.load(f"{folder}/model.structio").forward
+print(getattr(model, method)(json.loads(texts)).tolist())
+"""
+
+
+@slow
+@pytest.mark.parametrize("pretrained", [False, True])
+@pytest.mark.parametrize("name", ["sentence_transformer", "cross_encoder"])
+def test_a_service_starts_from_an_archive_in_another_process(name, pretrained, tmp_path):
+    job = JOBS[name](pretrained)
+    compiled = inferenceModel(job.model, Options(dynamic=True))
+    for number in (0, 1, 0):
+        job.request(compiled, number)
+    compiled.model.save(str(tmp_path))
+    compiled.save(tmp_path / "model.structio")
+    texts = ["Tea?", "Turn left at the bridge.", "The kettle"]
+    method, texts = ("encode", texts) if "sentence" in name else ("predict", [texts[:2], texts[1:]])
+    arguments = type(job.model).__name__, method, tmp_path, json.dumps(texts)
+    printed = subprocess.check_output([sys.executable, "-c", SERVICE, *arguments])
+    expected = torch.as_tensor(getattr(job.model, method)(texts))
+    assert_same(torch.tensor(json.loads(printed)), expected, 1e-3)
 
 
 def test_saving_a_pipeline_loses_nothing(tmp_path):

@@ -51,7 +51,8 @@ class SpellingWatch:
         self._chain = [getattr(function, "__func__", function)]
         while self._passes_on(self._chain[-1]):
             self._chain.append(self._chain[-1].__wrapped__)
-        self._extras = frozenset(call.extras)
+        #: The keywords that have reached the last function's `**kwargs`.
+        self._extras: set[str] = set()
         self._fewest, self._most = 0, call.positional
         self._keywords: set[str] = set()
         self._sees_order = False
@@ -136,11 +137,13 @@ class SpellingWatch:
             self._give_up_waiting()
             return
         self.awaited = None
-        self._has_arrived |= level == last
         variables, (args, kwargs) = frame.f_locals, _star_names(code)
         keywords = variables[kwargs].keys() if kwargs else set()
-        if level == last and keywords & self._parameters.named.keys() & {*self._call.sources}:
-            self._sees_all = True  # A declared parameter has a place among the other keywords.
+        if level == last:
+            self._has_arrived = True
+            self._extras |= keywords & {*self._call.spelling.keywords}
+            # A declared parameter that the function lacks has a place among the other keywords.
+            self._sees_all |= not self._extras.issubset(self._call.extras)
         if level >= last and len(keywords & self._extras) < 2:
             return
         names = (args, kwargs) if level < last else (kwargs,)
@@ -208,7 +211,7 @@ class SpellingWatch:
                     self.ask_for(name)
         if self._sees_all:
             return None
-        ordered = self._extras if self._sees_order else frozenset()
+        ordered = frozenset(self._extras if self._sees_order else ())
         return Leeway(self._fewest, self._most, frozenset(self._keywords), numbers, ordered)
 
 

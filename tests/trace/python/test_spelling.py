@@ -212,7 +212,7 @@ def test_transformers_takes_any_spelling_with_one_trace(name):
     model, calls = MODELS[name]()
     ids, mask = calls[-1][1].values()
     compiled = inferenceModel(model, Options(dynamic=True))
-    extras = {"return_dict": True, "output_hidden_states": False, "output_attentions": False}
+    extras = {"return_dict": True, "output_hidden_states": False}
     with torch.no_grad():
         expected = compiled(input_ids=ids, attention_mask=mask, **extras)
         for run in (compiled, saved_and_loaded(compiled)):
