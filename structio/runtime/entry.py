@@ -165,6 +165,8 @@ class _EntryWriter:
         self.outputs = tuple_text([f"o{i}" for i in range(len(self.trace.program.outputs))])
         leaves = zip(self.arguments.leaves, call.flat.tensors, strict=True)
         self.need_gradients = {index for index, tensor in leaves if tensor.requires_grad}
+        #: The layouts to which arguments are copied, by node.
+        self.copied = variant.needed_layouts(call)
         #: The variables that hold views of outputs already, by the output and the view.
         self.rows: dict[tuple[int | None, View | None], str] = {}
 
@@ -244,9 +246,9 @@ class _EntryWriter:
             add(f"if variant.overlap(*inputs) != {bind(trace.overlap)}: return MISS")
             # An executor may write in place, which must not show through another input.
             inputs = [f"*map({bind(private_copy)}, inputs)" if trace.overlap else "*inputs"]
-        if specs := self.variant.needed_layouts(self.call):
+        if self.copied:
             copy = bind(laid_out_as, "laid_out_as")
-            given = ((specs.get(outside), self.tensor(outside)) for outside in trace.inputs)
+            given = ((self.copied.get(outside), self.tensor(outside)) for outside in trace.inputs)
             inputs = [f"{copy}({bind(spec)}, {text})" if spec else text for spec, text in given]
         states = "()"
         if trace.generators:
@@ -312,6 +314,10 @@ class _EntryWriter:
             return tuple_text([*map(self.argument, value)])
         return self.source.bind(value)
 
+    def is_alone(self, output: int) -> bool:
+        """Whether only one tensor of the result lies in an output."""
+        return sum(leaf.output == output for leaf in self.trace.leaves.values()) == 1
+
     def leaf(self, index: int) -> str:
         """Spell the leaf at a node of the result, or of the values that edits store."""
         result, bind = self.trace.result, self.source.bind
@@ -333,6 +339,8 @@ class _EntryWriter:
         for op, args in viewings:
             operands = ", ".join([text, *map(self.argument, args)])
             text = f"{bind(boxed_binding(op), 'view')}({operands})"
+        if self.copied and output is not None and not is_whole and self.is_alone(output):
+            text += ".contiguous()"  # Eager's may be, since it has other strides to start from.
         if parameter:
             text = f"{bind(torch.nn.Parameter)}({text}, {stored and trainable})"
         if node.kind is kinds.ARRAY:

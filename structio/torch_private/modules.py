@@ -37,7 +37,7 @@ class FlatModule(torch.nn.Module):
     ) -> None:
         destination.update((prefix + name, tensor) for name, tensor in self._tensors.items())
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state_dict: Mapping[str, Any], prefix: str, metadata: Any, strict: bool, *lists: Any
     ) -> None:
         missing, unexpected, errors = lists

@@ -42,7 +42,7 @@ def assemble(attempt: Attempt, outcome: Outcome) -> Trace:
     if attempt.recorder.uses_defaults:
         settings |= {torch.get_default_dtype, default_device}
     # Which element gets which random number depends on the layout, and a script reads it unseen.
-    uses_layout = attempt.recorder.generators or scripted.first_script(snapshot)
+    uses_layout = bool(attempt.recorder.generators or scripted.first_script(snapshot))
     uses_layout = uses_layout or attempt.recorder.layout_use.matters(outcome.result.tensors)
     return Trace(
         program=program,

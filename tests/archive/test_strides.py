@@ -38,11 +38,12 @@ def assert_takes(loaded, model, layout, rows=3):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("saved", ["contiguous", "transposed", "sliced"])
 def test_any_strides_give_eagers_values(saved, dynamic, executor):
-    model = Fn(lambda m, x: (m.layer(x).relu_(), (x * 2).flatten()), layer=nn.Linear(4, 2))
+    model = Fn(lambda m, x: (m.layer(x).relu_(), (x * 2).flatten(), -x), layer=nn.Linear(4, 2))
     loaded = loaded_from(model, saved, executor, dynamic=dynamic)
     for rows in (3, 5, 1) if dynamic else (3, 3):
         for layout in reversed(LAYOUTS):
-            assert_takes(loaded, model, layout, rows)
+            result, given = assert_takes(loaded, model, layout, rows)
+            assert result[2].is_contiguous() or not (-given).is_contiguous()
     row = randn(4).expand(3, 4)
     assert_same(loaded(row), model(row))
 

@@ -48,7 +48,7 @@ class SpellingWatch:
         #: How many arguments Python puts before the caller's: 1 for a method.
         self._bound = int(inspect.ismethod(function))
         #: The decorators that pass the call on, and then the function that names its arguments.
-        self._chain = [getattr(function, "__func__", function)]
+        self._chain: list[Any] = [getattr(function, "__func__", function)]
         while self._passes_on(self._chain[-1]):
             self._chain.append(self._chain[-1].__wrapped__)
         #: The keywords that have reached the last function's `**kwargs`.
