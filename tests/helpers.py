@@ -83,14 +83,14 @@ def with_gaps(value):
     return {key: with_gaps(item) for key, item in value.items()} if type(value) is dict else value
 
 
-def assert_archive_matches_eager(compiled, model, calls, tolerance):
+def assert_archive_matches_eager(compiled, model, calls, tolerance, any_strides=True):
     """Repeat some calls from a file, and the last with other strides and keywords in reverse."""
     loaded = saved_and_loaded(compiled)
     for args, kwargs in calls:
         expected = assert_matches_eager(loaded, model, *args, tolerance=tolerance, **kwargs)
+    args, kwargs = with_gaps((args, kwargs)) if any_strides else (args, kwargs)
     with torch.no_grad():
-        actual = loaded(*with_gaps(args), **with_gaps(dict(reversed(kwargs.items()))))
-    assert_same(actual, expected, tolerance)
+        assert_same(loaded(*args, **dict(reversed(kwargs.items()))), expected, tolerance)
 
 
 def seeded_slice(names, count, costly=()):

@@ -106,4 +106,5 @@ def test_architecture_matches_eager(name):
         traces = compiled.cache_info().traces
         assert_matches_eager(compiled, model, *args, tolerance=2e-3, **kwargs)
     assert compiled.cache_info().traces == traces
-    assert_archive_matches_eager(compiled, model, calls, 2e-3)
+    # Longformer reads strides, so its archive keeps to those that were saved.
+    assert_archive_matches_eager(compiled, model, calls, 2e-3, any_strides=name != "Longformer")

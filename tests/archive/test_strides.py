@@ -9,7 +9,7 @@ from torch import nn, randn
 import structio
 from structio import Options, TraceError, inferenceModel
 from tests.archive.manifests import VERSION_1, VERSION_2, rewrite_manifest
-from tests.helpers import Fn, assert_matches_eager, assert_same, saved_and_loaded
+from tests.helpers import Fn, assert_matches_eager, assert_same, saved_and_loaded, with_gaps
 
 LAYOUTS = {
     "contiguous": lambda x: x.clone(),
@@ -46,6 +46,26 @@ def test_any_strides_give_eagers_values(saved, dynamic, executor):
             assert result[2].is_contiguous() or not (-given).is_contiguous()
     row = randn(4).expand(3, 4)
     assert_same(loaded(row), model(row))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dynamic": True},
+        {"precision": "int8"},
+        {"device_iterations": 2},
+        {"buckets": [structio.Bucket({"input": 0}, [4])]},
+    ],
+)
+@pytest.mark.parametrize("saved", [torch.contiguous_format, torch.channels_last])
+def test_images_come_in_either_memory_format_under_any_options(saved, options):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(True), nn.Flatten(), nn.Linear(32, 2))
+    compiled, x = inferenceModel(model, Options(**options)), randn(2, 3, 4, 4)
+    expected = compiled(x.contiguous(memory_format=saved))
+    loaded = saved_and_loaded(compiled)
+    for given in (x.contiguous(memory_format=torch.channels_last), x, with_gaps(x)):
+        assert_same(loaded(given), expected)
 
 
 def test_other_strides_stay_on_a_generated_entry(monkeypatch):
