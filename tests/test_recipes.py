@@ -148,8 +148,8 @@ def test_a_service_starts_from_an_archive_in_another_process(name, pretrained, t
     compiled = inferenceModel(job.model, Options(dynamic=True))
     for number in (0, 1, 0):
         job.request(compiled, number)
-    compiled.model.save(str(tmp_path))
     compiled.save(tmp_path / "model.structio")
+    compiled.model.save(str(tmp_path))
     texts = ["Tea?", "Turn left at the bridge.", "The kettle"]
     method, texts = ("encode", texts) if "sentence" in name else ("predict", [texts[:2], texts[1:]])
     arguments = type(job.model).__name__, method, tmp_path, json.dumps(texts)

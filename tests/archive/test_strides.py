@@ -53,7 +53,7 @@ def test_any_strides_give_eagers_values(saved, dynamic, executor):
     [
         {},
         {"dynamic": True},
-        {"precision": "int8"},
+        {"precision": structio.Int8([torch.linspace(-3, 3, 96).view(2, 3, 4, 4)])},
         {"device_iterations": 2},
         {"buckets": [structio.Bucket({"input": 0}, [4])]},
     ],
