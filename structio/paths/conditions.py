@@ -1,5 +1,6 @@
 """Add conditions to a program, and check that one of several sets of them holds."""
 
+import dataclasses
 import functools
 import itertools
 import operator
@@ -33,7 +34,7 @@ class ConditionWriter:
     """
 
     def __init__(self, program: Program, weights: Sequence[Tensor]) -> None:
-        self.graph, self.inputs = program.graph, program.inputs
+        self._program, self.graph, self.inputs = program, program.graph, program.inputs
         self.ends = self.ends_of(program)
         self._editor = Editor(program.graph.output_node())
         self._weights = dict(zip(program.weights, weights, strict=True))
@@ -50,6 +51,10 @@ class ConditionWriter:
     @property
     def weights(self) -> list[Tensor]:
         return list(self._weights.values())
+
+    def program(self) -> Program:
+        """Return the program as it is now, which takes `weights`."""
+        return dataclasses.replace(self._program, weight_count=len(self._weights))
 
     def _add(self, spec: object, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         key = _key(target, args, kwargs)
@@ -92,10 +97,13 @@ class ConditionWriter:
                 known[node] = self.weight(weights[node], node.meta["name"])
                 continue
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
-            is_new = _key(node.target, args, kwargs) not in self._nodes
+            key = _key(node.target, args, kwargs)
+            is_new = key not in self._nodes
             if not is_pure(node) or (is_new and node.target in PRODUCTS):
                 raise Unprovable
             known[node] = self._add(renamed(node.meta["spec"]), node.target, *args, **kwargs)
+            if is_new and not is_number(node):
+                del self._nodes[key]  # Its spec holds on its own path only, so no other may use it.
         return known[value]
 
     def condition(self, check: fx.Node, copy: Callable[[Any], Any] | None = None) -> fx.Node:

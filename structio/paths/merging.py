@@ -8,7 +8,6 @@ checks on each call that either the general path applies, or a special one with 
 """
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import operator
@@ -88,9 +87,14 @@ def _merged(
 ) -> Weighted:
     program = general.program.copy()
     own = [node for node in program.operations if node.target in CHECKS]
-    varied = input_dependent(program, frozenset(program.inputs[n] for n in known))
+    readable = frozenset(program.inputs[n] for n in known)
+    varied = input_dependent(program, readable)
     writer = ConditionWriter(program, general.weights)
-    needs = [_Comparison(writer, varied, each, by_value).conditions() for each in others]
+    pairs = [_Comparison(writer, varied, each, by_value).conditions() for each in others]
+    # A condition on the caller's values would refuse calls that the special path takes.
+    varied = input_dependent(writer.program(), readable)
+    _require(varied.isdisjoint(each for _, assumed in pairs for each in assumed))
+    needs = [[*checked, *assumed] for checked, assumed in pairs]
     dropped = [check for check in own if any(writer.condition(check) not in n for n in needs)]
     kept = {writer.condition(check) for check in own if check not in dropped}
     facts = [fact for check in dropped for fact in _relied_on(writer, check)]
@@ -102,7 +106,7 @@ def _merged(
         writer.require_any(alternatives, origin_of(dropped[0]))
     for check in dropped:
         program.graph.erase_node(check)
-    merged = dataclasses.replace(program, weight_count=len(writer.weights))
+    merged = writer.program()
     remove_dead_code(merged)
     return Weighted(merged, writer.weights)
 
@@ -136,8 +140,8 @@ class _Comparison:
         #: Each writes a condition. They wait until the nodes that they read have been paired.
         self.assumed: list[Callable[[], fx.Node | None]] = []
 
-    def conditions(self) -> list[fx.Node]:
-        """Return all that has to hold for the special path to apply and give the same results."""
+    def conditions(self) -> tuple[list[fx.Node], list[fx.Node]]:
+        """Return the conditions on which the special path applies, and gives the same results."""
         self.pending.append((self.writer.ends, ConditionWriter.ends_of(self.special)))
         seen = set()
         while self.pending:
@@ -148,8 +152,8 @@ class _Comparison:
                 seen.add(pair)
                 self._compare_tensors(ours, theirs)
         checks = (node for node in self.special.operations if node.target in CHECKS)
-        found = [*(self.writer.condition(check, self._copy) for check in checks)]
-        return [*dict.fromkeys(filter(None, (*found, *(write() for write in self.assumed))))]
+        checked = [self.writer.condition(check, self._copy) for check in checks]
+        return checked, [*filter(None, (write() for write in self.assumed))]
 
     def _copy(self, value: Any) -> Any:
         """Return what stands in the merged program for an argument of the special path."""

@@ -79,9 +79,7 @@ class PathSearch:
         done: set[TracedPath] = set()
         while path := next((each for each in self.paths if each not in done), None):
             done.add(path)
-            for mask in sorted(path.masks):
-                for probe in path.probe.with_masks(mask) if None not in self._closed else ():
-                    self._visit(path, probe, None)
+            self._vary_masks(path, path.probe, None)
             if path.tests_late or path.thresholds:
                 for axis in self.axes:
                     self._vary(path, axis)
@@ -114,6 +112,12 @@ class PathSearch:
     def _taking(self, call: Call) -> TracedPath | None:
         return next((path for path in self.paths if path.failure(call) is None), None)
 
+    def _vary_masks(self, path: TracedPath, probe: Probe, axis: Axis | None) -> None:
+        for mask in sorted(self.tested_masks):
+            for other in probe.with_masks(mask):
+                if axis not in self._closed:
+                    self._visit(path, other, axis)
+
     def _vary(self, path: TracedPath, axis: Axis) -> None:
         """Try a path's call at other sizes of an axis, from the smallest up."""
         full = None
@@ -143,14 +147,16 @@ class PathSearch:
     def _try(self, path: TracedPath, axis: Axis, shapes: Shapes) -> bool:
         """Visit some shapes, unless the like have been. Return False if the model refuses them."""
         failed = self._failed_requirements(shapes)
-        key = failed, path.probe.masks
-        tries = self._tries[key]
+        tries = self._tries[failed]
         late = any(each.tests_late for each in self.paths) and _fits(_TO_TEST, path, axis, shapes)
         if tries >= _MAX_REFUSALS and not (late and tries == math.inf):
             return tries == math.inf
         if _fits(_TO_TRACE, path, axis, shapes):
-            served = self._visit(path, path.probe._replace(shapes=shapes), axis)
-            self._tries[key] += math.inf if served else 1
+            probe = path.probe._replace(shapes=shapes)
+            served = self._visit(path, probe, axis)
+            self._tries[failed] += math.inf if served else 1
+            if served and tries < math.inf and _fits(_TO_TEST, path, axis, shapes):
+                self._vary_masks(path, probe, axis)
             return served
         if (check := failed[self.paths.index(path)]) and all(failed) and not tries:
             self.report(
