@@ -14,6 +14,7 @@ from structio.trace.record import indexing
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import Scalar
 from structio.trace.sizes.numbers import stand_in
+from structio.trace.sizes.pooling import POOLS
 from structio.trace.sizes.symbols import Function
 
 #: `tolist` makes a symbol of each value, for up to this many. A longer list is fixed.
@@ -101,6 +102,7 @@ SHAPE_QUERIES = frozenset({Tensor.size, _tensor.shape.__get__})
 #: call is handled as in a trace with fixed sizes.
 QUERIES: dict[object, Function] = {
     **dict.fromkeys(SHAPE_QUERIES, _shape),
+    **POOLS,
     Tensor.numel: _count,
     Tensor.nelement: _count,
     torch.numel: _count,
