@@ -83,13 +83,19 @@ class Arrays:
 
     def note_unseen_read(self, tensor: torch.Tensor) -> None:
         """Note that code which the trace cannot follow reads a tensor's values."""
-        if tensor.is_floating_point() or tensor.is_complex():
+        is_float = tensor.is_floating_point() or tensor.is_complex()
+        if is_float and not self.recorder.privately(self._is_constant_number, tensor):
             raise self.recorder.refuse(
                 "computes on a tensor's values with NumPy or an extension, where a program cannot "
                 "follow. Use torch's operations, or move this step out of the model"
             )
         if self.recorder.privately(self.recorder.check_value, tensor) is not tensor:
             raise self.recorder.refuse(_WRITTEN)
+
+    def _is_constant_number(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor holds the same one value in every call, as `torch.tensor(0.0)` does."""
+        constant = self.recorder.tape.constants.get(self.recorder.memory.step_of(tensor))
+        return constant is not None and constant.numel() == 1 and torch.equal(constant, tensor)
 
     def on_extension(self, frame: types.FrameType, function: Any) -> None:
         """A function written in C could read, unseen, any array that its caller has in hand."""

@@ -114,3 +114,13 @@ def test_plain_array_over_the_same_memory_counts_as_read(plain):
     compiled = inferenceModel(body)
     for x in torch.arange(6).view(2, 3):
         assert_matches_eager(compiled, body, x)
+
+
+def test_numpy_may_read_a_constant_number():
+    def model(x):
+        lowest = float(np.finfo(torch.tensor(0, dtype=x.dtype).numpy().dtype).min)
+        return x.masked_fill(x < 0, lowest) * float(np.sqrt(torch.tensor([4.0]).numpy())[0])
+
+    compiled = inferenceModel(model)
+    for _ in range(2):
+        assert_matches_eager(compiled, model, torch.randn(5))
