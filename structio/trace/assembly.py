@@ -57,6 +57,7 @@ def assemble(attempt: Attempt, outcome: Outcome) -> Trace:
         overlap=overlaps(tensors, set(program.writes.values())),
         generators=narrowing.lasting_generators(snapshot, attempt.recorder.generators),
         traits=attempt.arguments.traits(),
+        overwritten=narrowing.overwritten(snapshot, model_edits),
         outputs=[*attempt.outputs.values, *(memory.current(e.tensor) for e in memory.written())],
     )
 

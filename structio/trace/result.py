@@ -73,6 +73,8 @@ class Trace:
     #: The generators that the program draws random numbers from.
     generators: Sequence[torch.Generator]
     traits: ArgumentTraits = field(default_factory=ArgumentTraits)
+    #: The modules whose edits no later call can see, such as `self.attention = scores`.
+    overwritten: frozenset[Place] = frozenset()
 
     #: The program's outputs in the traced call, until they have been compared with an executable's.
     outputs: list[torch.Tensor] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """What a function's bytecode says about the state that it can reach, and about how it uses that."""
 
 import functools
+import inspect
 import itertools
 import re
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ _FORWARDERS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__de
 _FORWARDING_MODULES = ("torch.nn.modules.module", "torch.overrides")
 _TORCH_INTERNALS = ("torch._", "torch.overrides", "torch.utils", "torch.autograd")
 _MEMBER_USES = ("LOAD_ATTR", "STORE_ATTR", "IMPORT_FROM", "LOAD_CONST")
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 #: A longer string is taken for a message, and not for the names of attributes.
 _LONGEST_NAMES = 200
 
@@ -39,6 +41,8 @@ class Usage:
     imports: frozenset[str] = frozenset()
     #: The variables and attributes that it loads for something other than `.append`.
     reads: frozenset[str] = frozenset()
+    #: Those of `reads` that it loads only as `self.name`, after it has stored that itself.
+    reloads: frozenset[str] = frozenset()
     #: Each pair of names that it spells as `a.b`, `getattr(a, "b")` or `from a import b`.
     members: frozenset[tuple[str, str]] = frozenset()
     compares_identity: bool = False
@@ -101,12 +105,33 @@ def usage_of(code: CodeType, module: str) -> Usage:
         frozenset(s.value for s in steps if s.op.endswith(("_GLOBAL", "LOAD_NAME"))),
         frozenset(s.value for s in steps if s.op == "IMPORT_NAME"),
         frozenset(reads),
+        _reloaded(code) - words,
         frozenset(members),
         compares_identity,
         tolerates_absence=not names.isdisjoint(REFLECTION | REFLECTIVE_NAMES)
         or not ops.isdisjoint(("POP_EXCEPT", "MATCH_CLASS")),
         subscripts=any(step.is_subscript for step in steps),
     )
+
+
+def _reloaded(code: CodeType) -> frozenset[str]:
+    """Name the attributes of the first argument that code loads only after storing them."""
+    body = body_of(code)
+    steps, owner = body.steps, code.co_varnames[0] if code.co_argcount else None
+    if code.co_flags & _SUSPENDS or any(step[:2] == ("STORE_FAST", owner) for step in steps):
+        return frozenset()
+    # The steps that follow a load of the argument, and cannot be reached in another way.
+    own = {at + 1 for at in body.loads(owner or "") if not steps[at + 1].instruction.is_jump_target}
+
+    def is_reloaded(name: str) -> bool:
+        uses = {
+            at for at, step in enumerate(steps) if type(step.value) is str and step.value == name
+        }
+        loads = {at for at in uses if steps[at].op != "STORE_ATTR"}
+        return loads <= own and loads.isdisjoint(body.reached_before((uses - loads) & own))
+
+    stored = {steps[at].value for at in own if steps[at].op == "STORE_ATTR"}
+    return frozenset(filter(is_reloaded, stored))
 
 
 def _passes_on_reflection(code: CodeType) -> bool:

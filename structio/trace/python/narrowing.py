@@ -43,6 +43,18 @@ def relied_state(
     return State(places, specs, logs, gradients, growing=grown, moving=moving)
 
 
+def overwritten(snapshot: Snapshot, edits: Edits) -> frozenset[Place]:
+    """Return the modules on which the call only sets attributes whose old values it never reads."""
+    return frozenset(
+        place
+        for place, edit in edits
+        if place.form.cls.__setattr__ is torch.nn.Module.__setattr__
+        and place.wanted is not None
+        and edit.only_sets_attributes
+        and snapshot.reads_old.isdisjoint(edit.set_names)
+    )
+
+
 def _is_log(snapshot: Snapshot, place: Place, edit: Edit) -> bool:
     """Whether the model appends to a list and never looks at it."""
     return place.form.cls is list and not edit.cleared and _is_unread(snapshot, place)

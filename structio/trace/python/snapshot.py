@@ -87,6 +87,8 @@ class Snapshot:
         #: The names that it spells, and those that it loads for more than `.append`.
         self.names = set(_IMPLICIT)
         self.reads: set[str] = set()
+        #: Those of `reads` that may give what an earlier call has stored.
+        self.reads_old: set[str] = set()
         #: Whether it uses `is` or `id` on anything but a constant.
         self.compares_identity = False
         #: Whether the model's own code can find an attribute absent, and carry on.
@@ -135,6 +137,7 @@ class Snapshot:
         self.entered.append((code, usage))
         self._codes_run.add(original_code(code))
         self.reads |= usage.reads
+        self.reads_old |= usage.reads - usage.reloads
         self.compares_identity |= usage.compares_identity
         self.tolerates_absence |= usage.tolerates_absence
         for place in self._functions.pop(original_code(code), ()):
@@ -154,6 +157,7 @@ class Snapshot:
     def look_up(self, name: str) -> None:
         """Take in an attribute that running code asks for by `getattr` or the like."""
         self.reads.add(name)
+        self.reads_old.add(name)
         self._spell(frozenset({name}))
         for place in self._modules:  # A module is watched only for the names that it has.
             self._want(place, (name,))

@@ -13,7 +13,7 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import CodeType, FrameType, MemberDescriptorType
 from typing import Any, NamedTuple
 
@@ -185,6 +185,20 @@ class Body:
                     pending.append((self.target(at), depth + effect))
                 if step.op not in _GOTOS:
                     pending.append((at + 1, depth + step.effect))
+
+    def reached_before(self, stops: Container[int]) -> set[int]:
+        """Return the steps that may run before any of `stops` has. A handler may at any time."""
+        steps, reached = self.steps, set[int]()
+        pending = [0, *(at for at, step in enumerate(steps) if step.op == "PUSH_EXC_INFO")]
+        while pending:
+            at = pending.pop()
+            if at < len(steps) and at not in reached and at not in stops:
+                reached.add(at)
+                if steps[at].instruction.opcode in (*dis.hasjrel, *dis.hasjabs):
+                    pending.append(self.target(at))
+                if steps[at].op not in _GOTOS:
+                    pending.append(at + 1)
+        return reached
 
     def target(self, at: int) -> int:
         """Return the position that the jump at step `at` goes to."""
