@@ -37,7 +37,10 @@ from structio.verify import rehearsal
 #: The code that torch generates for a graph may use these names, so no input may hide them.
 _GLOBALS = {*dir(builtins), "self", "torch", "math", "inf", "nan", "device", "pytree", "fx_pytree"}
 #: torch hangs the weights on a module that has these attributes, so none may be named alike.
-_ATTRIBUTES = {*dir(fx.GraphModule(nn.Module(), fx.Graph())), "range_constraints", "constants"}
+_ATTRIBUTES = {
+    *dir(fx.GraphModule(nn.Module(), fx.Graph())),
+    *"range_constraints constants validate_inputs _guards_fn _in_spec _out_spec".split(),
+}
 
 
 def exported_program(

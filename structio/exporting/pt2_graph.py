@@ -93,7 +93,7 @@ class ExportedGraph:
     def _value(self, spec: object) -> Any:
         if isinstance(spec, TensorSpec):
             return self.fakes.tensor([*map(self._size, spec.shape)], spec.dtype, spec.device)
-        return tuple(map(self._value, spec)) if isinstance(spec, tuple) else spec
+        return [*map(self._value, spec)] if isinstance(spec, tuple) else spec
 
     def _size(self, size: int | Size) -> Any:
         if not varies(size):

@@ -56,6 +56,7 @@ def test_an_encoder_layer_is_exported_at_one_row(check):
         lambda x: F.adaptive_avg_pool2d(x, 2),
         lambda x: F.interpolate(x, scale_factor=1.5),
         lambda x: x[:1] + x[:, :1],
+        lambda x: torch.histogramdd(x.reshape(-1, 1), [2]).bin_edges[0],
         lambda x: x.permute(2, 0, 1) @ x[0].t()[:, :, None],
     ],
 )
@@ -127,7 +128,7 @@ def test_weights_that_share_a_storage_keep_their_values(check):
 
 
 @pytest.mark.parametrize(
-    "name", ["graph", "code", "meta", "in", "a-b", '"', "range_constraints", "x"]
+    "name", ["graph", "code", "meta", "in", "a-b", '"', "range_constraints", "_in_spec", "x"]
 )
 def test_a_submodule_may_have_any_name(check, name):
     check(Fn(lambda m, x: getattr(m, name)(x), **{name: nn.Linear(2, 2)}), (3, 2), (1, 2))

@@ -1,5 +1,6 @@
 """Narrow a snapshot down to the state that the finished trace relied on."""
 
+import inspect
 from collections.abc import Collection, Iterable, Sequence
 
 import torch
@@ -48,7 +49,7 @@ def overwritten(snapshot: Snapshot, edits: Edits) -> frozenset[Place]:
     return frozenset(
         place
         for place, edit in edits
-        if place.form.cls.__setattr__ is torch.nn.Module.__setattr__
+        if inspect.getattr_static(place.form.cls, "__setattr__") is torch.nn.Module.__setattr__
         and place.wanted is not None
         and edit.only_sets_attributes
         and snapshot.reads_old.isdisjoint(edit.set_names)

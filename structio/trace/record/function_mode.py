@@ -360,7 +360,8 @@ def _attend(mode: FunctionMode, func: Function, *args: Any, **kwargs: Any) -> ob
     In sixteen bits the product could overflow, and unless the scale is positive the kernel's causal
     mask gives NaN. Such a scale is fixed.
     """
-    scale, query = kwargs.get("scale"), args[0] if args else kwargs.get("query")
+    scale: Any = kwargs.get("scale")
+    query: Any = args[0] if args else kwargs.get("query")
     is_wide = isinstance(query, Tensor) and query.dtype in (torch.float32, torch.float64)
     if is_varying(scale) and is_wide and not dispatch.autocast_enabled() and scale > 0:
         kwargs = {name: value for name, value in kwargs.items() if args or name != "query"}
