@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from structio.errors import TraceError
-from structio.program import Size, TensorSpec, varies
+from structio.program import Origin, Size, TensorSpec, varies
 from structio.program.layout import View, inverse_order, memory_order, positions, repeats_elements
 from structio.torch_private.dispatch import CONJUGATE, NEGATIVE, RESHAPES, aten
 from structio.torch_private.operators import Operator, named_arguments
@@ -44,6 +44,7 @@ class SharingChoice(NamedTuple):
     source: "TracedValue"
     #: Makes the program check that torch would choose the same.
     check: Callable[[], None]
+    origin: Origin
 
 
 class TracedValue:

@@ -280,7 +280,7 @@ class TracedMemory:
     ) -> None:
         """Note that `result` is a view or a copy of `source`. `check` runs if that ever matters."""
         for root in {source.root, result.root}:
-            root.choices += (SharingChoice(source, check),)
+            root.choices += (SharingChoice(source, check, self.tape.origin),)
 
     def check_sharing(self, root: TracedValue) -> None:
         """Check whatever decides which tensors share a root's memory."""

@@ -56,11 +56,12 @@ class Outputs:
         for value in map(memory.value_of, tensors.values()):
             sharing[value.root].add(value)
         for root, values in sharing.items():
-            for source, check in root.choices:
+            for source, check, origin in root.choices:
                 # Whether a result is a view or a copy matters only if the caller has both tensors.
                 has_both = len(values) > 1 if source.root is root else source.root in sharing
                 if has_both or source.root in memory.externals:
-                    check()
+                    with memory.symbols.at(origin):
+                        check()
         return {
             key: self._leaf(tensor, len(sharing[memory.value_of(tensor).root]) > 1)
             for key, tensor in tensors.items()

@@ -135,3 +135,9 @@ def test_common_layouts_fix_no_size_of_one(name, first):
         for shape in [first, (2, 5, 3)]:
             assert_same(compiled(x := torch.randn(shape)), ONE_TRACE[name](x))
     assert compiled.cache_info().traces == 1
+
+
+def test_a_check_on_whether_a_result_is_a_view_names_its_line():
+    compiled = inferenceModel(lambda x: x.t().contiguous(), Options(dynamic=True))
+    compiled(torch.randn(3, 4))
+    assert "test_strides.py:" in compiled.explain(torch.randn(1, 4))
