@@ -15,7 +15,7 @@ import torch
 
 from structio.program import Origin
 from structio.state.libraries import is_ours, module_of
-from structio.state.readers import objects_near
+from structio.state.readers import objects_near, original_code
 from structio.torch_private import attention, dispatch
 from structio.torch_private.tensors import unsupported_tensor
 from structio.trace.python import ctypes_calls, printing, resources
@@ -182,7 +182,7 @@ class Observer:
         if is_ours(module) and code is not ctypes_calls.call.__code__:
             self._usages[id(code)] = None
             return None
-        usage = self._usages[id(code)] = usage_of(code, module)
+        usage = self._usages[id(code)] = usage_of(original_code(code), module)
         if (module, code.co_name) == dispatch.COMPILE_WRAPPER:
             enter_for_all_traces(lambda: torch.compiler.set_stance("force_eager"))
         with dispatch.unobserved():

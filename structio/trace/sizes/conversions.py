@@ -1,4 +1,4 @@
-"""Let `len(x)`, `int(n)` and `float(n)` give a number that varies, and `type(n)` its class.
+"""Let `len`, `int`, `float` and `math.sqrt` give a number that varies, and `type(n)` its class.
 
 Python makes a plain number of whatever `__len__`, `__int__` and `__float__` return. So while a
 trace runs, the functions that make such calls have code that calls the functions here instead.
@@ -23,7 +23,7 @@ from structio.program import CHECKS, Program, origin_of
 from structio.signature.varying import LARGEST_INTEGER
 from structio.state.readers import Original, original_code
 from structio.trace.python import stack
-from structio.trace.python.stack import body_of
+from structio.trace.python.stack import Chain, body_of
 from structio.trace.sizes.numbers import is_varying
 
 
@@ -57,27 +57,34 @@ def _type(value: Any, /) -> type:
     return cls
 
 
-_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
-    "len": _len,
-    "int": _int,
-    "float": _float,
-    "type": _type,
+def _sqrt(value: Any, /) -> Any:
+    is_real = is_varying(value) and (value >= 0 if isinstance(value, int) else value > 0)
+    return value**0.5 if is_real else math.sqrt(value)
+
+
+#: By name, each function and what is called in its place.
+_CONVERSIONS: dict[str, tuple[object, Callable[[Any], Any]]] = {
+    "len": (len, _len),
+    "int": (int, _int),
+    "float": (float, _float),
+    "type": (type, _type),
+    "sqrt": (math.sqrt, _sqrt),
 }
-_BUILT_IN = {name: getattr(builtins, name) for name in _CONVERSIONS}
 
 
-def _sites(code: CodeType) -> Iterator[tuple[int, int]]:
-    """Yield the step that loads a conversion and the one that calls it, with one argument."""
+def _sites(code: CodeType) -> Iterator[tuple[Chain, int]]:
+    """Yield the steps that load a conversion, and the one that calls it with one argument."""
     if not stack.READABLE or _CONVERSIONS.keys().isdisjoint(code.co_names):
         return
     body = body_of(code)
-    for at, (first, last) in body.callees.items():
-        load, call = body.steps[first], body.steps[at]
-        plain = call.op in ("CALL", "CALL_FUNCTION") and call.arguments == 1
+    for at, chain in body.callees.items():
+        loads, call = body.steps[chain.first : chain.last + 1], body.steps[at]
+        plain = call.op in ("CALL", "CALL_FUNCTION", "CALL_METHOD") and call.arguments == 1
         named = any(step.op == "KW_NAMES" for step in body.steps[max(at - 2, 0) : at])
-        bare = first == last and load.op == "LOAD_GLOBAL" and (load.instruction.arg or 0) < 256
-        if bare and load.value in _CONVERSIONS and plain and not named:
-            yield first, at
+        short = len(loads) <= 2 and all((load.instruction.arg or 0) < 256 for load in loads)
+        is_global = short and loads[0].op == "LOAD_GLOBAL"
+        if is_global and loads[-1].value in _CONVERSIONS and plain and not named:
+            yield chain, at
 
 
 def _lines(code: CodeType) -> set[tuple[str, int]]:
@@ -107,16 +114,21 @@ def _rewritten(code: CodeType, function: FunctionType) -> CodeType:
         _rewritten(c, function) if isinstance(c, CodeType) else c for c in code.co_consts
     ]
     raw, body = bytearray(code.co_code), body_of(code)
-    for load, _ in _sites(code):
-        name, start = body.steps[load].value, body.steps[load].instruction.offset
-        meant = function.__globals__.get(name, getattr(builtins, name))
-        if meant is not _BUILT_IN[name] or len(constants) > 255:
+    for (first, last), call in _sites(code):
+        loads = body.steps[first : last + 1]
+        meant = function.__globals__.get(loads[0].value, vars(builtins).get(loads[0].value))
+        if last > first:
+            meant = vars(math).get(loads[1].value) if meant is math else None
+        original, conversion = _CONVERSIONS[loads[-1].value]
+        if meant is not original or len(constants) > 255:
             continue
         new = [("LOAD_CONST", len(constants))]
-        constants.append(_CONVERSIONS[name])
-        if body.steps[load].effect == 2:  # It also pushes the NULL that marks a plain call.
+        constants.append(conversion)
+        if body.steps[call].op == "CALL_METHOD":  # Only Python 3.10 has it.
+            raw[body.steps[call].instruction.offset] = dis.opmap["CALL_FUNCTION"]
+        elif sum(load.effect for load in loads) == 2:  # They also push the NULL of a plain call.
             new.insert(1 if sys.version_info >= (3, 13) else 0, ("PUSH_NULL", 0))
-        end = body.steps[load + 1].instruction.offset
+        start, end = loads[0].instruction.offset, body.steps[last + 1].instruction.offset
         new += [("NOP", 0)] * ((end - start) // 2 - len(new))
         raw[start:end] = bytes(byte for op, arg in new for byte in (dis.opmap[op], arg))
     return code.replace(co_code=bytes(raw), co_consts=(*constants, Original(code)))

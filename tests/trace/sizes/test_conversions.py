@@ -1,6 +1,8 @@
-"""`len`, `int` and `float` of what varies."""
+"""`len`, `int`, `float` and `math.sqrt` of what varies."""
 
 import math
+import types
+from math import sqrt
 
 import pytest
 import torch
@@ -18,6 +20,8 @@ def padded(x):
 FOLLOWED = {
     "len": lambda x: (x.sum() / len(x), len([x]), len(x)),
     "padded": padded,
+    "root": lambda x: (x / math.sqrt(x.size(0)), sqrt(len(x) / 2), math.sqrt(4), (x * x).sqrt()),
+    "side": lambda x: x.repeat(len(x)).view(int(math.sqrt(len(x) * len(x))), -1) + 1,
     "exact type": lambda x: x * len(x) if type(len(x)) is int else -x,
     "nested": lambda x: [y * len(y) for y in (x, x[1:])],
     "values": lambda x: (x * int(x.sum() * 9), float(x[0]), int("7", 8), int(len(x) / -2)),
@@ -44,6 +48,17 @@ def test_int_raises_as_in_eager(value, error):
     compiled(torch.tensor(2.5))
     with pytest.raises(error):
         compiled(torch.tensor(value))
+
+
+def test_a_root_raises_as_in_eager_and_follows_its_name():
+    space = {"math": math}
+    exec("def model(x): return x * math.sqrt(len(x) - 2)", space)
+    compiled = inferenceModel(space["model"], Options(dynamic=True))
+    assert_matches_eager(compiled, space["model"], randn(6))
+    with pytest.raises(ValueError, match=r"math domain|nonnegative"):
+        compiled(randn(1))
+    space["math"] = types.SimpleNamespace(sqrt=lambda n: 7)
+    assert_matches_eager(compiled, space["model"], randn(6))
 
 
 def test_closure_and_a_name_of_the_users_own_are_respected():

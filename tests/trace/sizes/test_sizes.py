@@ -83,7 +83,7 @@ SOME_TRACES = {
     "iteration": lambda x: [row.sum() for row in x],
     "branch": lambda x: x * 2 if x.shape[1] > 10 or x.shape[0] == x.shape[1] else x - 1,
     "min": lambda x: x[:, : min(x.shape)],
-    "sqrt": lambda x: x / math.sqrt(x.shape[1] + 1),
+    "log": lambda x: x / math.log(1 + x.shape[1] + 1),
     "type": lambda x: x * 2 if type(x.shape[0]) is int else x,
     "json": lambda x: x * len(json.dumps(x.shape[1])),
     "numpy": lambda x: x * np.prod(x.shape) + np.sqrt(x.size(0)),
