@@ -61,6 +61,7 @@ def assemble(attempt: Attempt, outcome: Outcome) -> Trace:
         generators=narrowing.lasting_generators(snapshot, attempt.recorder.generators),
         traits=attempt.arguments.traits(),
         any_strides=not uses_layout,
+        overwritten=narrowing.overwritten(snapshot, model_edits),
         outputs=[*attempt.outputs.values, *(memory.current(e.tensor) for e in memory.written())],
     )
 

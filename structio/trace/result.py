@@ -79,6 +79,8 @@ class Trace:
     #: Whether the model computes the same values whatever the strides of its arguments. None in
     #: a file that is too old to tell, which then has no `leeway` either.
     any_strides: bool | None = False
+    #: The modules whose edits no later call can see, such as `self.attention = scores`.
+    overwritten: frozenset[Place] = frozenset()
 
     #: The program's outputs in the traced call, until they have been compared with an executable's.
     outputs: list[torch.Tensor] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """Narrow a snapshot down to the state that the finished trace relied on."""
 
+import inspect
 from collections.abc import Collection, Iterable, Sequence
 
 import torch
@@ -41,6 +42,18 @@ def relied_state(
     grown = [place for place in specs if id(place.obj) in growing]
     moving = replaced_places(edits).union(place for place, _ in edits)
     return State(places, specs, logs, gradients, growing=grown, moving=moving)
+
+
+def overwritten(snapshot: Snapshot, edits: Edits) -> frozenset[Place]:
+    """Return the modules on which the call only sets attributes whose old values it never reads."""
+    return frozenset(
+        place
+        for place, edit in edits
+        if inspect.getattr_static(place.form.cls, "__setattr__") is torch.nn.Module.__setattr__
+        and place.wanted is not None
+        and edit.only_sets_attributes
+        and snapshot.reads_old.isdisjoint(edit.set_names)
+    )
 
 
 def _is_log(snapshot: Snapshot, place: Place, edit: Edit) -> bool:
