@@ -1,6 +1,7 @@
 """One path through a model, and the tests of sizes and masks that lead to it."""
 
 import collections
+import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -12,13 +13,16 @@ from structio.paths.axes import Axis
 from structio.paths.probes import Probe
 from structio.program import CHECKS, Program, TensorSpec, origin_of, spec_of
 from structio.program.checks import CHECK_THAT, CHECK_VALUE
-from structio.program.graph import ancestors, evaluate
+from structio.program.graph import NodeFunction, ancestors, call_target, evaluate
 from structio.program.requirements import split_requirements
 from structio.runtime.buckets.influence.dependence import costly, input_dependent
 from structio.runtime.variant import inputs_of, weights_of
 from structio.signature.binding import Call
 from structio.trace.result import Trace
 from structio.verify import rehearsal
+
+#: From this many elements on, finding a result's shape is quicker than computing it.
+_LARGE = 2**14
 
 
 class TracedPath:
@@ -36,6 +40,8 @@ class TracedPath:
         binary = frozenset(node for node, at in sources.items() if at in masks)
         on_values = input_dependent(program, numbers)
         on_others = input_dependent(program, numbers | binary)
+        #: The nodes whose values no test reads.
+        self._untested = on_others
         checks = [node for node in program.operations if node.target in CHECKS]
         on_masks = [n for n in on_values - on_others if _is_branch(n, program)]
         #: The checks that the sizes, the numbers and the masks decide.
@@ -59,7 +65,18 @@ class TracedPath:
 
     def failure(self, call: Call) -> fx.Node | None:
         """Return the first test that a call fails."""
-        return failed_check(self.trace.program, self._tensors(call), self.tests)
+        return failed_check(self.trace.program, self._tensors(call), self.tests, self._compute)
+
+    def _compute(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        """Compute a node for the tests, which need only the shape of a large layer's result."""
+        large = any(isinstance(x, Tensor) and x.numel() > _LARGE for x in args)
+        if large and node in self._untested and _is_tensor(node) and "device" not in kwargs:
+            with contextlib.suppress(NotImplementedError):
+                like = call_target(node, *fx.node.map_aggregate((args, kwargs), _without_values))
+                return torch.zeros((), dtype=like.dtype, device=spec_of(node).device).expand_as(
+                    like
+                )
+        return call_target(node, args, kwargs)
 
     def runs(self, call: Call) -> bool:
         """Whether the whole program gives a result, as eager then would."""
@@ -70,19 +87,26 @@ class TracedPath:
 
 
 def failed_check(
-    program: Program, tensors: Sequence[Tensor], checks: Sequence[fx.Node]
+    program: Program,
+    tensors: Sequence[Tensor],
+    checks: Sequence[fx.Node],
+    call: NodeFunction = call_target,
 ) -> fx.Node | None:
     """Compute some nodes from a program's weights and inputs. Return the first that cannot be."""
     values: dict[fx.Node, Any] = dict(zip(program.placeholders, tensors, strict=True))
     steps = sorted(ancestors(checks, values))
     try:
         with rehearsal([torch.default_generator]):
-            evaluate(steps, values, keep=checks)
+            evaluate(steps, values, call, keep=checks)
     except Exception as error:
         if is_interrupt(error):
             raise
         return min(check for check in checks if check not in values)
     return None
+
+
+def _without_values(value: Any) -> Any:
+    return torch.empty_like(value, device="meta") if isinstance(value, Tensor) else value
 
 
 def _is_branch(check: fx.Node, program: Program) -> bool:
