@@ -7,7 +7,12 @@ import pytest
 import torch
 
 import structio
-from tests.helpers import assert_archive_matches_eager, assert_matches_eager, assert_same
+from tests.helpers import (
+    assert_archive_matches_eager,
+    assert_matches_eager,
+    assert_same,
+    saved_and_loaded,
+)
 from tests.models import MODELS, PRETRAINED
 
 SIZES = [False, pytest.param(True, marks=pytest.mark.slow)]
@@ -84,3 +89,6 @@ def test_generation_with_a_static_cache_takes_two_signatures(through, pretrained
         vars(model).pop("_cache", None)
     info = compiled.cache_info()
     assert (info.signatures, info.traces, info.hits) == (2, 2, 70)
+    if through == "wrapper":
+        model.forward = saved_and_loaded(compiled).forward
+        assert torch.equal(model.generate(ids, **settings), eager.generate(ids, **settings))

@@ -129,6 +129,27 @@ def test_a_stream_of_a_fixed_shape_carries_on_from_an_archive(layer):
         assert_same(loaded(frame), model(frame))
 
 
+@torch.no_grad()
+def test_a_named_method_and_a_decorated_one_run_from_an_archive():
+    import diffusers
+
+    vae = diffusers.AutoencoderKL(block_out_channels=[4], norm_num_groups=2).eval()
+
+    class Decoder:
+        @inferenceModel
+        def decode(self, z):
+            return vae.decode(z)
+
+    named, z = (
+        inferenceModel(vae, Options(dynamic=True, methods=["decode"])),
+        torch.randn(1, 4, 6, 6),
+    )
+    named.decode(torch.randn(1, 4, 4, 4))
+    assert_same(saved_and_loaded(named).decode(z=z.mT), vae.decode(z.mT))
+    (decorated := Decoder().decode)(z)
+    assert_same(saved_and_loaded(decorated)(z), vae.decode(z))
+
+
 SERVICE = """
 import json, sys, sentence_transformers, structio
 kind, method, folder, texts = sys.argv[1:]

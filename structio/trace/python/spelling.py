@@ -49,7 +49,7 @@ class SpellingWatch:
         self._bound = int(inspect.ismethod(function))
         #: The decorators that pass the call on, and then the function that names its arguments.
         self._chain: list[Any] = [getattr(function, "__func__", function)]
-        while self._passes_on(self._chain[-1]):
+        while self._passes_on(self._chain[-1]) and self._chain[-1].__wrapped__ not in self._chain:
             self._chain.append(self._chain[-1].__wrapped__)
         #: The keywords that have reached the last function's `**kwargs`.
         self._extras: set[str] = set()
@@ -226,7 +226,7 @@ class _Watched:
         With None, the method shows everything, the order included.
         """
         frame, observer = sys._getframe(2), sys.getprofile()
-        if is_ours(module_of(frame)):
+        if is_ours(module_of(frame)) or current.get() is not self.watch:
             return
         try:
             sys.setprofile(None)  # It would take the reading of bytecode for the model's work.
