@@ -90,10 +90,8 @@ class _ManifestReader:
     def contents(self) -> StoredModel:
         manifest, options, paths = self.manifest, self.options(), self.manifest.get("paths")
         named = {name: item(self.places, number) for name, number in manifest["names"].items()}
-        training, buffers = (
-            typed(manifest["in_training"], bool),
-            _texts(manifest.get("buffers", [])),
-        )
+        training = typed(manifest["in_training"], bool)
+        buffers = _texts(manifest.get("buffers", []))
         weights = StoredWeights(named, training, list(self.parts), buffers, self.places)
 
         def callee(data: Any) -> StoredModel:
@@ -165,7 +163,7 @@ class _ManifestReader:
             settings={SETTINGS[name]: decode(value) for name, value in data["settings"].items()},
             pinned={},
             traits=_traits(data, arguments, self.places),
-            leeway=None if leeway is None else self._leeway(arguments, *typed(leeway, list)),
+            leeway=None if leeway is None else self._leeway(leeway, arguments),
             any_strides=None if any_strides is None else typed(any_strides, bool),
             label=typed(data["label"], str),
             distinct=typed(data["distinct"], bool),
@@ -173,22 +171,13 @@ class _ManifestReader:
             generators=[default_generator(torch.device(device)) for device in data["generators"]],
         )
 
-    def _leeway(
-        self,
-        arguments: Structure,
-        fewest: int,
-        most: int,
-        keywords: Any,
-        numbers: Any,
-        ordered: Any,
-    ) -> Leeway:
-        numbers = typed(self.decoder.decode(numbers), dict)
-        require(
-            all(item(arguments.nodes, n).meta is ANY for n in numbers), "a default is no number"
-        )
-        return Leeway(
-            typed(fewest, int), typed(most, int), _texts(keywords), numbers, _texts(ordered)
-        )
+    def _leeway(self, data: Any, arguments: Structure) -> Leeway:
+        fewest, most, keywords, encoded, ordered = typed(data, list)
+        numbers = typed(self.decoder.decode(encoded), dict)
+        nodes = (item(arguments.nodes, index) for index in numbers)
+        require(all(node.meta is ANY for node in nodes), "a default is no number")
+        fewest, most = integers([fewest, most])
+        return Leeway(fewest, most, _texts(keywords), numbers, _texts(ordered))
 
     def _check_allowed(self, op: Operator) -> None:
         """Refuse an operation that does more than compute tensors, unless the user has named it."""

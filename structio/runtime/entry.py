@@ -135,9 +135,8 @@ def generate_inlined(variant: Variant, call: Call, run: Run) -> Callable[[Sequen
 
     It is for a call inside another model's trace, in which it counts as structio's own code.
     """
-    source = Source(
-        {"__name__": __name__, "variant": variant, "counts": Counts(), "substitute": None}
-    )
+    source = Source({"variant": variant, "counts": Counts(), "substitute": None})
+    source.namespace["__name__"] = __name__
     writer = _EntryWriter(source, variant, call)
     source.add(f"{tuple_text([f'v{i}' for i in range(len(call.flat.objects))])} = objects")
     for index, tensor in zip(call.flat.structure.leaves, call.flat.tensors, strict=True):

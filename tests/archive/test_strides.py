@@ -112,6 +112,7 @@ TELLING = [
     lambda x: x * (x.contiguous() is x),
     lambda x: x.as_strided((2, 2), (1, 2)) + 1,
     lambda x: x.contiguous().add_(1) * 2,
+    lambda x: x.float(memory_format=torch.contiguous_format).add_(1) * 2,
     lambda x: x.flatten(),
     lambda x: x.contiguous(),
     lambda x: nn.functional.dropout(x),

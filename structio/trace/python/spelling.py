@@ -73,17 +73,14 @@ class SpellingWatch:
         innermost, call, declared = self._chain[-1], self._call, self._parameters
         if type(innermost) is not FunctionType:
             return False
-        bare = FunctionType(
-            innermost.__code__, {}, None, innermost.__defaults__, innermost.__closure__
-        )
-        bare.__kwdefaults__ = innermost.__kwdefaults__
+        # A copy has no `__signature__` or `__wrapped__` to hide its real parameters.
+        bare = FunctionType(innermost.__code__, {}, closure=innermost.__closure__)
+        bare.__defaults__, bare.__kwdefaults__ = innermost.__defaults__, innermost.__kwdefaults__
         own = Parameters.of("", bare.__get__(self) if self._bound else bare)
-        alike = [(p.name, p.kind) for p in own.positional] == [
-            (p.name, p.kind) for p in declared.positional
-        ]
+        real, shown = ([(p.name, p.kind) for p in each.positional] for each in (own, declared))
         # A call that does not fit the parameters has been bound without them.
         fits = declared.named.keys() <= {*call.names} and call.positional >= len(own.positional)
-        if not (alike and fits):
+        if real != shown or not fits:
             return False
         for name, parameter in declared.named.items():
             if name not in own.named or own.named[name].default is not parameter.default:

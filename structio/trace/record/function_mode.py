@@ -107,7 +107,7 @@ class FunctionMode(TorchFunctionMode):
             result = self._answer(func, args, kwargs)
             return result
         finally:
-            if func in WATCHED_CALLS:
+            if func in WATCHED_CALLS or "memory_format" in kwargs:
                 recorder.privately(recorder.layout_use.note_call, func, args, kwargs, result)
 
     def _answer(self, func: Function, args: Args, kwargs: Kwargs) -> Any:

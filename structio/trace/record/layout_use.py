@@ -22,7 +22,7 @@ from structio.trace.record.tape import Args, Kwargs, tensors_in
 
 #: These lay out their result in one way, however their operands are laid out.
 _RESETTING = families("addmm bmm embedding layer_norm linear mm")
-#: These give a view where the strides allow, and otherwise a copy. So does any `memory_format`.
+#: These give a view where the strides allow, and otherwise a copy.
 _VIEW_OR_COPY = families("contiguous flatten ravel reshape reshape_as")
 #: These address memory by position.
 _STRIDED = families("as_strided as_strided_ as_strided_copy as_strided_scatter resize_ resize_as_")
@@ -30,12 +30,14 @@ _STRIDED = families("as_strided as_strided_ as_strided_copy as_strided_scatter r
 _READERS = {Tensor.stride, Tensor.is_contiguous, Tensor.dim_order, Tensor.storage_offset}
 _READERS |= {Tensor.data_ptr, Tensor.numpy, Tensor.__array__}
 _VIEWS = {Tensor.view, Tensor.view_as, torch.view_as_complex}
-#: The functions that `LayoutUse.note_call` has to be told of.
-WATCHED_CALLS = frozenset({*_READERS, *_VIEWS, Tensor.contiguous, Tensor.to})
+#: `LayoutUse.note_call` has to be told of these functions, and of any with a `memory_format`.
+WATCHED_CALLS = frozenset({*_READERS, *_VIEWS, Tensor.contiguous})
 _RUNTIME_ERRORS = frozenset({"RuntimeError", "Exception", "BaseException"})
 
 
 class LayoutUse:
+    """Follows one run of the model."""
+
     def __init__(self, memory: TracedMemory) -> None:
         self._memory = memory
         self._is_read = False
@@ -64,7 +66,7 @@ class LayoutUse:
             self._add_choice(operands[0], result)
 
     def note_call(self, func: object, args: Args, kwargs: Kwargs, result: object) -> None:
-        """Note a call of one of `WATCHED_CALLS`, which need not have run any operation."""
+        """Note a call of the model's, which need not have run any operation."""
         operands = tensors_in(args, kwargs)
         if not operands or not self._follows_arguments(operands[0]):
             return
@@ -73,7 +75,7 @@ class LayoutUse:
             self._is_read = True
         elif func in _VIEWS:  # The model may go another way if the strides allow no view.
             self._is_read |= not _RUNTIME_ERRORS.isdisjoint(caught_by(frame.f_code))
-        elif func is Tensor.contiguous or "memory_format" in kwargs:
+        elif func is not Tensor.clone:
             # The model may test `result is operand`.
             self._is_read |= usage_of(frame.f_code, module_of(frame)).compares_identity
             self._add_choice(operands[0], result)
