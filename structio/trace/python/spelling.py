@@ -49,7 +49,7 @@ class SpellingWatch:
         self._bound = int(inspect.ismethod(function))
         #: The decorators that pass the call on, and then the function that names its arguments.
         self._chain: list[Any] = [getattr(function, "__func__", function)]
-        while self._passes_on(self._chain[-1]):
+        while self._passes_on(self._chain[-1]) and self._chain[-1].__wrapped__ not in self._chain:
             self._chain.append(self._chain[-1].__wrapped__)
         #: The keywords that have reached the last function's `**kwargs`.
         self._extras: set[str] = set()
@@ -73,17 +73,14 @@ class SpellingWatch:
         innermost, call, declared = self._chain[-1], self._call, self._parameters
         if type(innermost) is not FunctionType:
             return False
-        bare = FunctionType(
-            innermost.__code__, {}, None, innermost.__defaults__, innermost.__closure__
-        )
-        bare.__kwdefaults__ = innermost.__kwdefaults__
+        # A copy has no `__signature__` or `__wrapped__` to hide its real parameters.
+        bare = FunctionType(innermost.__code__, {}, closure=innermost.__closure__)
+        bare.__defaults__, bare.__kwdefaults__ = innermost.__defaults__, innermost.__kwdefaults__
         own = Parameters.of("", bare.__get__(self) if self._bound else bare)
-        alike = [(p.name, p.kind) for p in own.positional] == [
-            (p.name, p.kind) for p in declared.positional
-        ]
+        real, shown = ([(p.name, p.kind) for p in each.positional] for each in (own, declared))
         # A call that does not fit the parameters has been bound without them.
         fits = declared.named.keys() <= {*call.names} and call.positional >= len(own.positional)
-        if not (alike and fits):
+        if real != shown or not fits:
             return False
         for name, parameter in declared.named.items():
             if name not in own.named or own.named[name].default is not parameter.default:
@@ -226,7 +223,7 @@ class _Watched:
         With None, the method shows everything, the order included.
         """
         frame, observer = sys._getframe(2), sys.getprofile()
-        if is_ours(module_of(frame)):
+        if is_ours(module_of(frame)) or current.get() is not self.watch:
             return
         try:
             sys.setprofile(None)  # It would take the reading of bytecode for the model's work.
