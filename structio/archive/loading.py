@@ -23,6 +23,7 @@ from structio.trace.conditions import Conditions
 from structio.trace.result import Trace
 from structio.tree import kinds
 from structio.verify import rehearsal
+from structio.verify.first_run import rounds_to_int8
 
 EditOptions = Callable[[Options], object]
 #: The options that a file's programs were traced for.
@@ -83,7 +84,7 @@ def _check_on_ones(trace: Trace) -> None:
 
 def stored_pipeline(subject: StoredModel, options: Options | EditOptions | None) -> Pipeline:
     """Compile the programs of a loaded model."""
-    merged = _merged(subject.options, options)
+    merged = _merged(subject, options)
     return Pipeline(_for_any_call(subject) if merged.assume_constant else subject, merged)
 
 
@@ -117,8 +118,9 @@ def _any_spelling(conditions: Conditions) -> Leeway:
     return Leeway(0, most, frozenset(keywords), {}, frozenset())
 
 
-def _merged(saved: Options, given: Options | EditOptions | None) -> Options:
+def _merged(subject: StoredModel, given: Options | EditOptions | None) -> Options:
     """Return the options that the user gave, with the saved ones in place of the defaults."""
+    saved = subject.options
     if given is None:
         return saved.clone()
     if isinstance(given, Options):
@@ -131,6 +133,9 @@ def _merged(saved: Options, given: Options | EditOptions | None) -> Options:
         raise Error(f"load's second argument must be a structio.Options, not {given!r}.")
     if isinstance(options.precision, Int8):
         raise Error("Int8 needs the model to calibrate. Quantize before saving, not when loading.")
+    is_rounded = any(rounds_to_int8(trace.program) for _, trace in subject.stored)
+    if is_rounded and options.keep_float and options.keep_float != saved.keep_float:
+        raise Error("This file's weights are in int8 already. Pass keep_float before saving.")
     if options.fallback:
         raise Error("A loaded model has no source to run eagerly, so it takes no fallback.")
     if not isinstance(options.dynamic, bool):

@@ -1,5 +1,6 @@
 """Trace the paths that no call has taken yet, since a loaded model cannot."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from structio.archive.contents import StoredWeights
@@ -28,14 +29,18 @@ def other_paths(engine: Engine, variants: Sequence[Variant]) -> Iterator[Variant
         groups: list[dict[Variant, CallTemplate]] = []
         for variant in family.variants if not family.run_split else ():
             if variant in variants and variant.template and not variant.conditions.autocast:
-                alike = (
-                    g for g in groups if not next(iter(g)).conditions.differ(variant.conditions)
-                )
+                alike = (g for g in groups if _are_alike(next(iter(g)), variant))
                 if (group := next(alike, None)) is None:
                     groups.append(group := {})
                 group[variant] = variant.template
         for group in groups:
             yield from _search(engine, group, engine.dynamic or family.varying)
+
+
+def _are_alike(first: Variant, other: Variant) -> bool:
+    """Whether a loaded model would send the calls of one variant to the other too."""
+    saved = dataclasses.replace(first.conditions, inference_mode=None)
+    return saved.differ(other.conditions, first.trace.leeway, saved.structure.leaves) is None
 
 
 def _search(engine: Engine, known: dict[Variant, CallTemplate], varying: bool) -> Iterator[Variant]:

@@ -21,6 +21,7 @@ from structio.signature.compare import Signature
 from structio.state.places import Place
 from structio.trace.result import Outside, Returned, Trace
 from structio.tree import kinds
+from structio.tree.constants import same_constant
 from structio.tree.flatten import take_apart
 from structio.tree.structure import DATA, Arguments, Structure
 
@@ -40,6 +41,18 @@ class InputFlattener:
         self._engine = engine
         self._with_all_inputs = dataclasses.replace(traces[0], inputs=sources)
         self._signature = Signature(call.flat.structure, call.positional)
+        structure, given = call.flat.structure, call.flat.objects
+        tops = zip(call.sources, structure.children(0), strict=True)
+        left_out = [
+            top for source, top in tops if source is None and engine.subject.sees_spelling()
+        ]
+        #: The numbers that a decorated model filled in itself, so that the program ignores them.
+        self._defaults = {
+            structure.node_paths[index]: given[index]
+            for top in left_out
+            for index in range(top, structure.ends[top])
+            if structure.nodes[index].meta is ANY
+        }
         self._unmet = {trace: split_requirements(trace.program).unmet for trace in traces}
 
     def __call__(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
@@ -57,6 +70,9 @@ class InputFlattener:
                     f" There, {paths[later]} was the same object as {paths[first]}. "
                     "To tell them apart, export with separate objects."
                 )
+        for path, default in self._defaults.items():
+            if not same_constant(objects[path], default):
+                raise self._refusal(f" There, {path} had its default. Pass it in that call too.")
         with self._engine.lock:
             if changed := next(filter(None, (t.state.rematch() for t in self._unmet)), None):
                 raise self._refusal(f" Since then, {changed}. Export it again.")

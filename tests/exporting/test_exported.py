@@ -319,6 +319,17 @@ def test_flatten_inputs_checks_the_call():
         exported.flatten_inputs(x, y=x, flag=True)
 
 
+def test_a_default_that_a_decorated_model_filled_in_cannot_change():
+    @torch.no_grad()
+    def model(x, scale=2.0):
+        return x * scale
+
+    with pytest.raises(SignatureError, match="scale had its default"):
+        export(model, ones(2), dynamic=True).flatten_inputs(ones(2), 3.0)
+    exported = export(model, ones(2), 2.0, dynamic=True)
+    assert_same(exported.program.module()(*exported.flatten_inputs(ones(2), 3.0))[0], ones(2) * 3)
+
+
 def _count(self, x):
     self.calls += 1
     return x * self.calls

@@ -175,6 +175,18 @@ def test_a_search_leaves_the_model_and_the_generator_alone(written):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_paths_that_calls_have_taken_are_saved_once(tmp_path):
+    model = SIZES["three ways"]
+    compiled = structio.inferenceModel(model, structio.Options(dynamic=True))
+    compiled(randn(4, 3))
+    with torch.inference_mode():
+        compiled(randn(3, 12).t())
+    compiled.save(tmp_path)
+    loaded = structio.load(tmp_path)
+    assert loaded.cache_info().variants == 3
+    assert_serves(loaded, model, [(randn(n, 3),) for n in (1, 5, 20)])
+
+
 def test_a_wrapper_keeps_only_the_start_of_a_call(tmp_path):
     compiled = structio.inferenceModel(MASKS["short cut"], structio.Options(dynamic=True))
     x, mask = randn(300, 300), ones(300, 300)

@@ -124,3 +124,11 @@ def test_wrong_names_are_refused(tmp_path):
     compiled.save(tmp_path / "model.structio")
     with pytest.raises(structio.Error, match="names 'middle'"):
         structio.load(tmp_path / "model.structio", Options(keep_float=["middle"]))
+
+
+def test_a_file_in_int8_takes_no_other_names(tmp_path):
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
+    compiled = structio.inferenceModel(model, structio.Options(precision="int8"))
+    compiled.compileAndExport(tmp_path, torch.randn(2, 256))
+    with pytest.raises(structio.Error, match="in int8 already"):
+        structio.load(tmp_path, structio.Options(keep_float=["0"]))
