@@ -26,6 +26,7 @@ from structio.program.passes.editing import (
     arguments_of,
     aten,
     calls,
+    is_pure,
     operand_of,
     shape_of,
 )
@@ -137,6 +138,10 @@ class _Comparison:
         self.equal = dict(zip(self.special.inputs, writer.inputs, strict=True))
         self.weights = dict(zip(self.special.weights, special.weights, strict=True))
         self.pending: list[tuple[Any, Any]] = []
+        #: Two draws with the same arguments differ, so such nodes pair only in the order they run.
+        self.effects = set(
+            zip(_with_effects(writer.graph), _with_effects(self.special.graph), strict=False)
+        )
         #: Each writes a condition. They wait until the nodes that they read have been paired.
         self.assumed: list[Callable[[], fx.Node | None]] = []
 
@@ -180,6 +185,7 @@ class _Comparison:
             _require(self.writer.first_of(ours) is self._copy(theirs))
             return
         _require(ours.target is theirs.target and _form(ours) == _form(theirs))
+        _require(is_pure(ours) or (ours, theirs) in self.effects)
         self.equal.setdefault(theirs, ours)
         if ours.target is operator.getitem:
             self.pending.append((ours.args, theirs.args))
@@ -263,6 +269,11 @@ def _passed_on(node: fx.Node) -> list[tuple[Any, tuple[Any, int] | None]]:
     if target in (aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf):
         return [(args[1], (args[0], 1)), (args[2], (args[0], 0))]
     return []
+
+
+def _with_effects(graph: fx.Graph) -> list[fx.Node]:
+    operations = (node for node in graph.nodes if node.op == "call_function")
+    return [node for node in operations if not is_pure(node) and node.target not in CHECKS]
 
 
 def _are_tensors(*values: object) -> bool:

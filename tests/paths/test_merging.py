@@ -96,6 +96,20 @@ def test_a_condition_that_fails_on_an_untried_size_is_an_error_and_no_other_answ
         file(randn(800), ones(800))
 
 
+def test_two_draws_are_not_taken_for_one():
+    def model(x):
+        first, second = torch.rand(3), torch.rand(3)
+        return torch.where(x > 100, first if len(x) > 2 else second, second)
+
+    compiled = structio.inferenceModel(model, structio.Options(dynamic={"x": {0: Dim("n", min=1)}}))
+    module = structio.export(compiled, randn(4, 3)).program.module()
+    for x in (torch.full((2, 3), 200.0), torch.full((5, 3), 200.0)):
+        torch.manual_seed(0)
+        expected = model(x)
+        torch.manual_seed(0)
+        assert_same(module(x)[0], expected)
+
+
 def decoder(name, **config):
     torch.manual_seed(0)
     config = SMALL | {"vocab_size": 99, "num_key_value_heads": 1, "initializer_range": 0.3} | config
