@@ -133,6 +133,9 @@ class SpellingWatch:
         if caller and (frame.f_back is not caller or body_of(caller.f_code).position(caller) != at):
             self._give_up_waiting()
             return
+        if code.co_name == "__new__":  # Python gives the same arguments to `__init__` as well.
+            self._give_up_waiting()
+            return
         self.awaited = None
         variables, (args, kwargs) = frame.f_locals, _star_names(code)
         keywords = variables[kwargs].keys() if kwargs else set()

@@ -220,3 +220,19 @@ def test_transformers_takes_any_spelling_with_one_trace(name):
             assert_same(run(**reverse, attention_mask=mask, input_ids=ids), expected)
             assert_same(run(ids, position_ids=None, attention_mask=mask, **extras), expected)
     assert compiled.cache_info().traces == 1
+
+
+def test_a_class_with_its_own_new_may_read_the_order_as_it_is_initialised():
+    class Holder:
+        def __new__(cls, **named):
+            return super().__new__(cls)
+
+        def __init__(self, **named):
+            self.first = next(iter(named.values()))
+
+    def model(**named):
+        return Holder(**named).first * 2
+
+    compiled = inferenceModel(model)
+    assert_same(compiled(a=X, b=Y), X * 2)
+    assert_same(compiled(b=Y, a=X), Y * 2)
