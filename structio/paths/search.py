@@ -11,6 +11,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import fx
 
 from structio.errors import ArchiveError, Error
@@ -28,6 +29,7 @@ from structio.signature.binding import Call
 from structio.signature.template import CallTemplate
 from structio.signature.varying import number_tensor
 from structio.trace.result import Trace
+from structio.verify import rewinding
 
 #: How many paths a search may add.
 MAX_PATHS = 16
@@ -265,9 +267,13 @@ def _fits(limits: tuple[int, int], path: TracedPath, axis: Axis, shapes: Shapes)
 
 @contextlib.contextmanager
 def _unless_refused() -> Iterator[None]:
-    """Leave the block if the model raises, as it may for any call that was made up."""
+    """Leave the block if the model raises or exits, as it may for any call that was made up.
+
+    A model that reseeds torch is refused, but only once it has done so.
+    """
     try:
-        yield
-    except Exception as error:
+        with rewinding([torch.default_generator, *torch.cuda.default_generators]):
+            yield
+    except (Exception, SystemExit) as error:
         if is_interrupt(error):
             raise

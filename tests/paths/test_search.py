@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import sys
 import warnings
 import weakref
 
@@ -173,6 +174,27 @@ def test_a_search_leaves_the_model_and_the_generator_alone(written):
     written(model, ones(3) * 2)
     assert model.total == 0
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_path_that_reseeds_leaves_the_generator_alone(written):
+    def model(x):
+        if len(x) == 1:
+            torch.manual_seed(3)
+        return x * 2
+
+    state = torch.get_rng_state()
+    with pytest.warns(RuntimeWarning, match="reseeds"):
+        written(model, ones(3))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_path_that_exits_does_not_end_the_process(written):
+    def model(x):
+        if len(x) == 1:
+            sys.exit("too short")
+        return x * 2
+
+    assert_serves(written(model, ones(3)), model, [(randn(5),)])
 
 
 def test_paths_that_calls_have_taken_are_saved_once(tmp_path):
