@@ -9,7 +9,7 @@ from structio.paths.search import PathSearch
 from structio.paths.traced import TracedPath
 from structio.runtime.engine import Engine
 from structio.runtime.subject import StoredModel
-from structio.runtime.variant import Variant
+from structio.runtime.variant import Variant, weights_of
 from structio.signature.binding import Call
 from structio.signature.template import CallTemplate
 from structio.trace.conditions import Conditions
@@ -58,6 +58,7 @@ def _search(engine: Engine, known: dict[Variant, CallTemplate], varying: bool) -
         stored = [(conditions(path), path.trace)]
         weights = StoredWeights({}, False, [])
         encoded(StoredModel(weights, subject.parameters, stored, {}, engine.options))
+        engine.builder.require_calibration(path.trace.program, weights_of(path.trace))
 
     search = PathSearch(engine, next(iter(known.values())), trace, vet)
     for variant, template in known.items():

@@ -80,7 +80,8 @@ class ExportedPaths:
         self._numbers = template.numbers.keys()
 
         def vet(path: TracedPath) -> None:
-            aligned([self.search.paths[0], path], namespace)
+            _, (_, added) = aligned([self.search.paths[0], path], namespace)
+            engine.builder.require_calibration(added.program, added.weights)
 
         self.search = PathSearch(engine, template, self._trace, vet)
         self.search.add(self._trace(self.call), template, self.call)

@@ -163,6 +163,11 @@ class VariantBuilder:
             lowering = self._lowering(self._executor, program)
         return lowering.lower(weights)
 
+    def require_calibration(self, program: Program, weights: Sequence[Tensor]) -> None:
+        """Raise if the wrapper has `Int8(samples)`, and those do not cover a program."""
+        if self._calibrates:
+            self.lower(program, Weights(weights))
+
     def _lowering(self, executor: Executor, program: Program) -> Lowering:
         weight_limit = functools.partial(trait, executor, "int8_weight_limit")
         return Lowering(program, self.context.options, weight_limit, self._trace_sample)

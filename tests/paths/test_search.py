@@ -1,5 +1,6 @@
 """Archives and exported files hold the paths that other sizes and masks lead to."""
 
+import contextlib
 import copy
 import gc
 import math
@@ -123,6 +124,18 @@ def test_both_sides_of_a_branch_share_the_weights(written):
     assert written.path.stat().st_size < 0.7 * model.layer.weight.nbytes
     for x in (randn(1, 256), randn(5, 256)):
         assert (run(x) - model(x)).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("covered", [False, True])
+def test_a_mask_that_no_sample_of_int8_covers_is_left_out(written, covered):
+    model = Fn(lambda self, x, m: self.layer(x if m.all() else x * m), layer=nn.Linear(3, 3))
+    x = torch.linspace(-2, 2, 12).view(4, 3)
+    calls = [(x, ones(4, 3)), (x, torch.eye(4, 3))][: 1 + covered]
+    warns = pytest.warns(RuntimeWarning, match="refuse some masks.*no sample reaches")
+    with contextlib.nullcontext() if covered else warns:
+        run = written(model, *calls[0], dynamic=False, precision=structio.Int8(calls))
+    for call in calls:
+        assert (run(*call) - model(*call)).abs().max() < 0.1
 
 
 def _refresh(self, x):
