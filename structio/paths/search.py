@@ -262,7 +262,8 @@ class PathSearch:
 def _fits(limits: tuple[int, int], path: TracedPath, axis: Axis, shapes: Shapes) -> bool:
     """Whether a call is within some limits, or not much larger than one that has been made."""
     growth = axis.size(shapes) / max(axis.size(path.probe.shapes), 1)
-    return growth <= 2 or (axis.size(shapes) <= limits[0] and path.largest * growth <= limits[1])
+    size, elements = limits
+    return growth <= 2 or (axis.size(shapes) <= size and path.largest(axis, growth) <= elements)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, fx
 from structio.interrupts import is_interrupt
 from structio.paths.axes import Axis
 from structio.paths.probes import Probe
-from structio.program import CHECKS, Program, TensorSpec, origin_of, spec_of
+from structio.program import CHECKS, Program, Shape, TensorSpec, origin_of, spec_of, varies
 from structio.program.checks import CHECK_THAT, CHECK_VALUE
 from structio.program.graph import NodeFunction, ancestors, call_target, evaluate
 from structio.program.requirements import split_requirements
@@ -52,13 +53,30 @@ class TracedPath:
         self.masks = {at for n in binary & ancestors(on_masks) if type(at := sources[n]) is int}
         #: Whether it tests sizes that only a run can tell.
         self.tests_late = bool({*self.tests} - {*on_masks, *self.requirements.checks})
-        #: The most elements in any of its inputs, or in a tensor that is computed from one.
-        self.largest = max((int(spec_of(n).numel) for n in on_values if _is_tensor(n)), default=0)
+        #: By their nodes in the arguments, the shapes of its inputs.
+        self._given = {at: spec_of(node).shape for node, at in sources.items() if at in tensors}
+        #: The shapes of its inputs, and of the tensors that are computed from one.
+        self._shapes = {spec_of(node).shape for node in on_values if _is_tensor(node)}
         #: By the model's line, the constants in its tests of sizes.
         self.thresholds: dict[object, set[float]] = collections.defaultdict(set)
         for check in self.tests:
             if check.target is CHECK_THAT and (origin := origin_of(check)).line:
                 self.thresholds[origin.file, origin.line].update(_constants(check.args[0]))
+
+    def largest(self, axis: Axis, growth: float) -> float:
+        """Estimate the most elements in any tensor, once an axis has grown by a factor.
+
+        An axis may be several dimensions of a tensor, as in a square image or attention's scores.
+        """
+        sizes = (self._given[node][dim] for node, dim, _ in axis if node in self._given)
+        names = {name for size in sizes if varies(size) for name in size.symbols}
+        least = max(collections.Counter(each.node for each in axis).values())
+
+        def grown(shape: Shape) -> float:
+            count = sum(name in names for size in shape if varies(size) for name in size.symbols)
+            return math.prod(map(int, shape)) * growth ** max(count, least)
+
+        return max(map(grown, self._shapes), default=0)
 
     def _tensors(self, call: Call) -> list[Tensor]:
         return [*weights_of(self.trace), *inputs_of(self.trace, call)]

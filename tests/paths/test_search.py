@@ -169,6 +169,16 @@ def test_without_a_declaration_the_file_is_written_with_a_warning(written, text,
     assert_serves(run, build(), [(randn(4),)])
 
 
+def test_a_size_is_not_tried_if_its_square_is_too_large(written):
+    def model(x):
+        if len(x) > 8192:
+            raise AssertionError("This call would need 16 GiB.")
+        return (x[:, None] * x).sum(1)
+
+    with pytest.raises(ArchiveError, match="at size 8193, which is too large to try"):
+        written(model, randn(4, 64), dynamic={"x": {0: Dim("n")}})
+
+
 def test_sizes_that_the_model_refuses_are_no_gap(written):
     def model(x):
         assert len(x) <= 5000 and x.shape[1] == 3
