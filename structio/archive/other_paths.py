@@ -40,7 +40,8 @@ def other_paths(engine: Engine, variants: Sequence[Variant]) -> Iterator[Variant
 def _are_alike(first: Variant, other: Variant) -> bool:
     """Whether a loaded model would send the calls of one variant to the other too."""
     saved = dataclasses.replace(first.conditions, inference_mode=None)
-    return saved.differ(other.conditions, first.trace.leeway, saved.structure.leaves) is None
+    free = saved.structure.leaves if first.trace.any_strides else ()
+    return saved.differ(other.conditions, first.trace.leeway, free) is None
 
 
 def _search(engine: Engine, known: dict[Variant, CallTemplate], varying: bool) -> Iterator[Variant]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from structio.dims import ANY
+from structio.program import TensorSpec
+from structio.program.layout import inverse_order, memory_order
 from structio.signature.binding import Call
 from structio.tree import kinds
 from structio.tree.flatten import Flat
@@ -23,12 +25,20 @@ class CallTemplate:
         #: By node, as all that follows.
         self.shapes = {index: tuple(x.shape) for index, x in tensors.items()}
         self.samples = {i: x.detach()[(slice(side),) * x.dim()].clone() for i, x in tensors.items()}
+        self._orders = {i: memory_order(TensorSpec.of(x)) for i, x in tensors.items()}
         nodes = enumerate(structure.nodes)
         self.numbers = {index: call.flat.objects[index] for index, n in nodes if n.meta is ANY}
         self._call = call._replace(flat=Flat(structure, [], []))
 
     def resized(self, index: int, shape: Sequence[int]) -> Tensor:
-        """Return a new tensor that repeats one of the call's. Positions go on counting."""
+        """Return a new tensor that is like one of the call's, also in its order of dimensions."""
+        x = self._repeated(index, shape)
+        if (order := self._orders[index]) is None:
+            return x
+        return x.permute(order).contiguous().permute(inverse_order(order))
+
+    def _repeated(self, index: int, shape: Sequence[int]) -> Tensor:
+        """Repeat the start of a tensor. Positions go on counting."""
         x = self.samples[index]
         if not x.numel():
             return x.new_zeros(shape)

@@ -232,6 +232,20 @@ def test_paths_that_calls_have_taken_are_saved_once(tmp_path):
     assert_serves(loaded, model, [(randn(n, 3),) for n in (1, 5, 20)])
 
 
+def test_a_model_that_reads_strides_gets_its_paths_in_each_layout(tmp_path):
+    def model(x):
+        return x * (2 if len(x) > 2 else 3) + x.is_contiguous()
+
+    def calls(rows):
+        x = randn(rows, 3, 2, 2)
+        return [(x,), (x.contiguous(memory_format=torch.channels_last),)]
+
+    compiled = structio.inferenceModel(model, structio.Options(dynamic={"x": {0: Dim("n", min=2)}}))
+    assert_serves(compiled, model, calls(4))
+    compiled.save(tmp_path)
+    assert_serves(structio.load(tmp_path), model, calls(2) + calls(5))
+
+
 def test_a_wrapper_keeps_only_the_start_of_a_call(tmp_path):
     compiled = structio.inferenceModel(MASKS["short cut"], structio.Options(dynamic=True))
     x, mask = randn(300, 300), ones(300, 300)
