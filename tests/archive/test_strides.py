@@ -106,6 +106,13 @@ def writes_what_may_be_a_copy(x):
     return y
 
 
+def has_a_helper_try_a_view(x):
+    try:
+        return (lambda: x.view(-1)[:2] * 2)()
+    except RuntimeError:
+        return x[0, :2] * 3
+
+
 TELLING = [
     lambda x: x * x.stride(0),
     lambda x: x * (x + 1).is_contiguous(),
@@ -116,17 +123,35 @@ TELLING = [
     lambda x: x.flatten(),
     lambda x: x.contiguous(),
     lambda x: nn.functional.dropout(x),
+    lambda x: x * ((lambda: x.contiguous())() is x),
+    lambda x: x * torch.ops.aten.is_contiguous(x),
+    lambda x: x * torch.ops.aten.sym_stride.int(x, 0),
+    lambda x: torch.ops.aten._reshape_alias(x, (12,), (1,)) + 1,
     tries_a_view,
+    has_a_helper_try_a_view,
     writes_what_may_be_a_copy,
 ]
 
 
+@pytest.mark.filterwarnings("ignore:The file will refuse")
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("model", TELLING)
 def test_a_model_that_could_tell_is_refused(model, dynamic):
-    for saved, given in (("contiguous", "transposed"), ("transposed", "contiguous")):
+    # A single row is contiguous, so the path for that size may serve any contiguous call.
+    other = "sliced" if dynamic else "contiguous"
+    for saved, given in (("contiguous", "transposed"), ("transposed", other)):
         with pytest.raises(TraceError, match="the strides of x differ"):
             assert_takes(loaded_from(model, saved, dynamic=dynamic), model, given)
+
+
+def test_a_change_to_the_shape_of_what_may_be_the_same_tensor_is_refused():
+    def model(x):
+        y = x + 1
+        y.contiguous().t_()
+        return y * 2
+
+    with pytest.raises(TraceError, match="the strides of x differ"):
+        assert_takes(loaded_from(model, "transposed"), model, "contiguous")
 
 
 def test_a_view_of_an_argument_is_right_or_refused():

@@ -4,14 +4,17 @@ No operation of a program depends on strides. But Python can read them, and they
 `reshape` or `contiguous` shares memory with its operand, which a later write then shows.
 """
 
-from collections.abc import Iterable
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from structio.program.operators import families
-from structio.state.libraries import models_frame, module_of
+from structio.state.libraries import is_library, models_frame, module_of, outer_frames
 from structio.state.places import Place
 from structio.torch_private.operators import Operator
 from structio.trace.python import stack
@@ -26,9 +29,13 @@ _RESETTING = families("addmm bmm embedding layer_norm linear mm")
 _VIEW_OR_COPY = families("contiguous flatten ravel reshape reshape_as")
 #: These address memory by position.
 _STRIDED = families("as_strided as_strided_ as_strided_copy as_strided_scatter resize_ resize_as_")
+_STRIDED |= families("_reshape_alias _reshape_alias_copy")
 #: The functions that tell Python of a tensor's layout, or that hand it to NumPy.
 _READERS = {Tensor.stride, Tensor.is_contiguous, Tensor.dim_order, Tensor.storage_offset}
 _READERS |= {Tensor.data_ptr, Tensor.numpy, Tensor.__array__}
+for _name in "is_contiguous storage_offset stride sym_storage_offset sym_stride".split():
+    _packet = getattr(torch.ops.aten, _name)
+    _READERS |= {_packet, *(getattr(_packet, overload) for overload in _packet.overloads())}
 _VIEWS = {Tensor.view, Tensor.view_as, torch.view_as_complex}
 #: `LayoutUse.note_call` has to be told of these functions, and of any with a `memory_format`.
 WATCHED_CALLS = frozenset({*_READERS, *_VIEWS, Tensor.contiguous})
@@ -46,6 +53,8 @@ class LayoutUse:
         #: The operand and the result of each operation that may give a view or a copy, with how
         #: often their memory had been written by then.
         self._choices: list[tuple[TracedValue, TracedValue, int]] = []
+        #: The operands and results of calls that give either the very same tensor or a copy.
+        self._same_or_copy: list[weakref.ref[Tensor]] = []
 
     def _follows_arguments(self, tensor: Tensor) -> bool:
         """Whether the layout of an argument may decide this tensor's."""
@@ -64,20 +73,23 @@ class LayoutUse:
             self._is_read = True
         elif op in _VIEW_OR_COPY:
             self._add_choice(operands[0], result)
+        elif torch.Tag.inplace_view in op.tags:
+            self._is_read |= any(each() is operands[0] for each in self._same_or_copy)
 
     def note_call(self, func: object, args: Args, kwargs: Kwargs, result: object) -> None:
         """Note a call of the model's, which need not have run any operation."""
         operands = tensors_in(args, kwargs)
         if not operands or not self._follows_arguments(operands[0]):
             return
-        frame = models_frame()
         if func in _READERS or not stack.READABLE:
             self._is_read = True
         elif func in _VIEWS:  # The model may go another way if the strides allow no view.
-            self._is_read |= not _RUNTIME_ERRORS.isdisjoint(caught_by(frame.f_code))
+            self._is_read |= any(_RUNTIME_ERRORS & caught_by(f.f_code) for f in _models_frames())
         elif func is not Tensor.clone:
             # The model may test `result is operand`.
-            self._is_read |= usage_of(frame.f_code, module_of(frame)).compares_identity
+            usages = (usage_of(frame.f_code, module_of(frame)) for frame in _models_frames())
+            self._is_read |= any(usage.compares_identity for usage in usages)
+            self._same_or_copy += map(weakref.ref, tensors_in(operands[0], result))
             self._add_choice(operands[0], result)
 
     def _add_choice(self, operand: Tensor, result: Any) -> None:
@@ -102,3 +114,11 @@ class LayoutUse:
             if roots[1] in returned and (len(held) > 1 or roots[0] in memory.externals):
                 return True
         return self._is_read or any(map(self._follows_arguments, memory.exposed))
+
+
+def _models_frames() -> Iterator[FrameType]:
+    """Yield the frame that has called torch, and each of the model's that is waiting for it."""
+    yield (frame := models_frame())
+    callers = outer_frames(frame.f_back)
+    inside = itertools.takewhile(lambda each: module_of(each) != "structio.trace.attempt", callers)
+    yield from (each for each in inside if not is_library(module_of(each)))
