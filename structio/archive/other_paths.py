@@ -57,7 +57,7 @@ def _search(engine: Engine, known: dict[Variant, CallTemplate], varying: bool) -
 
     def vet(path: TracedPath) -> None:
         stored = [(conditions(path), path.trace)]
-        weights = StoredWeights({}, False, [])
+        weights = StoredWeights({}, False, [], ())
         encoded(StoredModel(weights, subject.parameters, stored, {}, engine.options))
         engine.builder.require_calibration(path.trace.program, weights_of(path.trace))
 

@@ -190,17 +190,12 @@ class PathSearch:
         """Trace a call that no known path takes. Return False if the model refuses it."""
         check, via = source.failure(call), source.via | {axis} if axis else source.via
         assert check is not None
-        path, problem = None, ""
-        with _unless_refused():
-            try:
-                path = TracedPath(self._trace(call), call, probe, self._masks, via)
-                self._vet(path)
-            except Error as error:
-                # A loaded model refuses the paths that it was not saved with.
-                if path is None and self._engine.subject.stored:
-                    return False
-                problem = f"leads to a path that the file cannot hold. {error}"
-        if path and not problem:
+        problem = ""
+        try:
+            path = self._traced(call, probe, via)
+        except Error as error:
+            path, problem = None, f"leads to a path that the file cannot hold. {error}"
+        if path:
             if not self._keeps_branching(path):
                 self.paths.append(path)
                 return True
@@ -211,6 +206,23 @@ class PathSearch:
         if problem:
             self.report(axis, f"{origin_of(check)} {problem}")
         return bool(problem)
+
+    def _traced(self, call: Call, probe: Probe, via: frozenset[Axis]) -> TracedPath | None:
+        """Return None if the model refuses a call, and raise if the file cannot hold its path."""
+        trace, refusal = None, None
+        with _unless_refused():
+            try:
+                trace = self._trace(call)
+            except Error as error:
+                refusal = error
+        # A loaded model refuses the paths that it was not saved with.
+        if refusal and not self._engine.subject.stored:
+            raise refusal
+        if trace is None:
+            return None
+        path = TracedPath(trace, call, probe, self._masks, via)
+        self._vet(path)
+        return path
 
     def _keeps_branching(self, path: TracedPath) -> bool:
         """Whether there are too many paths, or one line compares with ever new numbers."""
