@@ -144,6 +144,13 @@ def test_a_model_that_could_tell_is_refused(model, dynamic):
             assert_takes(loaded_from(model, saved, dynamic=dynamic), model, given)
 
 
+def test_a_caller_that_compares_other_objects_cannot_tell():
+    def model(x):
+        return (lambda: (x + 1).contiguous() * 2)() + (x is model)
+
+    assert_takes(loaded_from(model), model, "transposed")
+
+
 def test_a_change_to_the_shape_of_what_may_be_the_same_tensor_is_refused():
     def model(x):
         y = x + 1

@@ -86,9 +86,7 @@ class LayoutUse:
         elif func in _VIEWS:  # The model may go another way if the strides allow no view.
             self._is_read |= any(_RUNTIME_ERRORS & caught_by(f.f_code) for f in _models_frames())
         elif func is not Tensor.clone:
-            # The model may test `result is operand`.
-            usages = (usage_of(frame.f_code, module_of(frame)) for frame in _models_frames())
-            self._is_read |= any(usage.compares_identity for usage in usages)
+            self._is_read |= _may_test_identity(operands[0])
             self._same_or_copy += map(weakref.ref, tensors_in(operands[0], result))
             self._add_choice(operands[0], result)
 
@@ -114,6 +112,15 @@ class LayoutUse:
             if roots[1] in returned and (len(held) > 1 or roots[0] in memory.externals):
                 return True
         return self._is_read or any(map(self._follows_arguments, memory.exposed))
+
+
+def _may_test_identity(operand: Tensor) -> bool:
+    """Whether the function that calls torch, or a caller that holds `operand`, may use `is`."""
+    return any(
+        usage_of(frame.f_code, module_of(frame)).compares_identity
+        and (depth == 0 or any(value is operand for value in frame.f_locals.values()))
+        for depth, frame in enumerate(_models_frames())
+    )
 
 
 def _models_frames() -> Iterator[FrameType]:
