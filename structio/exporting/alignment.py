@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -36,10 +37,14 @@ def aligned(paths: Sequence[TracedPath], namespace: str) -> list[tuple[Trace, In
 
 
 def _is_varying_number(nodes: Sequence[Node]) -> bool:
-    constants = [n.meta for n in nodes if n.kind is kinds.CONSTANT and type(n.meta) in _DTYPES]
+    constants = [n.meta for n in nodes if n.kind is kinds.CONSTANT and _fits_tensor(n.meta)]
     computed = [node for node in nodes if type(node.meta) is Returned]
     differ = computed or len(set(map(repr, constants))) > 1
     return bool(differ) and len(constants) + len(computed) == len(nodes)
+
+
+def _fits_tensor(value: object) -> bool:
+    return -(2**63) <= value < 2**63 if type(value) is int else type(value) in _DTYPES
 
 
 def _returning(trace: Trace, numbers: Sequence[int]) -> Trace:
@@ -51,7 +56,7 @@ def _returning(trace: Trace, numbers: Sequence[int]) -> Trace:
             outputs.append(outputs[number.output])
         else:
             like = TensorSpec(_DTYPES[type(number)], (), (), torch.device("cpu"))
-            options = {"dtype": like.dtype, "device": like.device}
+            options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
             outputs.append(
                 Editor(end).call(aten.scalar_tensor.default, number, like=like, **options)
             )
@@ -68,6 +73,7 @@ def _outline(trace: Trace, interface: Interface) -> object:
         [spec_of(node).dtype for node in interface.program.outputs],
         Structure(tuple(map(_bare, trace.result.nodes)), trace.result.same),
         [(_key(target), edit.set_keys, edit.set_names) for target, edit in trace.edits],
+        [(edit.removed_keys, edit.removed_names, edit.cleared) for _, edit in trace.edits],
     )
 
 

@@ -179,6 +179,18 @@ def test_a_size_is_not_tried_if_its_square_is_too_large(written):
         written(model, randn(4, 64), dynamic={"x": {0: Dim("n")}})
 
 
+def _removes_a_key(x, notes):
+    del notes["short" if len(x) > 2 else "long"]
+    return x * 2, notes
+
+
+@pytest.mark.parametrize("model", [_removes_a_key, lambda x, notes: (-x, 2**70 * (len(x) > 2))])
+def test_one_export_holds_no_paths_whose_results_it_cannot_tell_apart(model):
+    compiled = structio.inferenceModel(model, structio.Options(dynamic={"x": [Dim("n", min=1)]}))
+    with pytest.raises(ArchiveError, match="returns or changes something of another kind"):
+        structio.export(compiled, randn(4), {"short": "a", "long": "b"})
+
+
 def test_sizes_that_the_model_refuses_are_no_gap(written):
     def model(x):
         assert len(x) <= 5000 and x.shape[1] == 3
