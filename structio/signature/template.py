@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from structio.dims import ANY
-from structio.program import TensorSpec
-from structio.program.layout import inverse_order, memory_order
 from structio.signature.binding import Call
 from structio.tree import kinds
 from structio.tree.flatten import Flat
@@ -25,17 +23,15 @@ class CallTemplate:
         #: By node, as all that follows.
         self.shapes = {index: tuple(x.shape) for index, x in tensors.items()}
         self.samples = {i: x.detach()[(slice(side),) * x.dim()].clone() for i, x in tensors.items()}
-        self._orders = {i: memory_order(TensorSpec.of(x)) for i, x in tensors.items()}
+        self._orders = {i: _memory_order(x) for i, x in tensors.items()}
         nodes = enumerate(structure.nodes)
         self.numbers = {index: call.flat.objects[index] for index, n in nodes if n.meta is ANY}
         self._call = call._replace(flat=Flat(structure, [], []))
 
     def resized(self, index: int, shape: Sequence[int]) -> Tensor:
         """Return a new tensor that is like one of the call's, also in its order of dimensions."""
-        x = self._repeated(index, shape)
-        if (order := self._orders[index]) is None:
-            return x
-        return x.permute(order).contiguous().permute(inverse_order(order))
+        x, order = self._repeated(index, shape), self._orders[index]
+        return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
     def _repeated(self, index: int, shape: Sequence[int]) -> Tensor:
         """Repeat the start of a tensor. Positions go on counting."""
@@ -47,7 +43,7 @@ class CallTemplate:
         for dim, size in enumerate(shape):
             steps = torch.arange(size, device=x.device)
             x = x.index_select(dim, steps % x.shape[dim])
-        return x.copy_(steps) if counts else x.clone()
+        return x.copy_(steps) if counts else x
 
     def write(self, values: Mapping[int, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Write the call in new containers. `values` has all its tensors, and may have numbers."""
@@ -58,3 +54,10 @@ class CallTemplate:
             return values[index] if index in values else self.numbers.get(index, build)
 
         return self._call.respell(list(self.structure.rebuild(given)[0].values()))
+
+
+def _memory_order(x: Tensor) -> list[int]:
+    """List a dense tensor's dimensions from the outermost in. Any other counts as contiguous."""
+    order = sorted(range(x.dim()), key=lambda dim: -x.stride()[dim])
+    is_permuted = not x.is_contiguous() and x.detach().permute(order).is_contiguous()
+    return order if is_permuted else sorted(order)
