@@ -9,7 +9,7 @@ from structio.paths.search import PathSearch
 from structio.paths.traced import TracedPath
 from structio.runtime.engine import Engine
 from structio.runtime.subject import StoredModel
-from structio.runtime.variant import Variant
+from structio.runtime.variant import Variant, weights_of
 from structio.signature.binding import Call
 from structio.signature.template import CallTemplate
 from structio.trace.conditions import Conditions
@@ -40,7 +40,8 @@ def other_paths(engine: Engine, variants: Sequence[Variant]) -> Iterator[Variant
 def _are_alike(first: Variant, other: Variant) -> bool:
     """Whether a loaded model would send the calls of one variant to the other too."""
     saved = dataclasses.replace(first.conditions, inference_mode=None)
-    return saved.differ(other.conditions, first.trace.leeway, saved.structure.leaves) is None
+    free = saved.structure.leaves if first.trace.any_strides else ()
+    return saved.differ(other.conditions, first.trace.leeway, free) is None
 
 
 def _search(engine: Engine, known: dict[Variant, CallTemplate], varying: bool) -> Iterator[Variant]:
@@ -56,8 +57,9 @@ def _search(engine: Engine, known: dict[Variant, CallTemplate], varying: bool) -
 
     def vet(path: TracedPath) -> None:
         stored = [(conditions(path), path.trace)]
-        weights = StoredWeights({}, False, [])
+        weights = StoredWeights({}, False, [], ())
         encoded(StoredModel(weights, subject.parameters, stored, {}, engine.options))
+        engine.builder.require_calibration(path.trace.program, weights_of(path.trace))
 
     search = PathSearch(engine, next(iter(known.values())), trace, vet)
     for variant, template in known.items():

@@ -11,6 +11,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import fx
 
 from structio.errors import ArchiveError, Error
@@ -28,6 +29,7 @@ from structio.signature.binding import Call
 from structio.signature.template import CallTemplate
 from structio.signature.varying import number_tensor
 from structio.trace.result import Trace
+from structio.verify import rewinding
 
 #: How many paths a search may add.
 MAX_PATHS = 16
@@ -188,17 +190,12 @@ class PathSearch:
         """Trace a call that no known path takes. Return False if the model refuses it."""
         check, via = source.failure(call), source.via | {axis} if axis else source.via
         assert check is not None
-        path, problem = None, ""
-        with _unless_refused():
-            try:
-                path = TracedPath(self._trace(call), call, probe, self._masks, via)
-                self._vet(path)
-            except Error as error:
-                # A loaded model refuses the paths that it was not saved with.
-                if path is None and self._engine.subject.stored:
-                    return False
-                problem = f"leads to a path that the file cannot hold. {error}"
-        if path and not problem:
+        problem = ""
+        try:
+            path = self._traced(call, probe, via)
+        except Error as error:
+            path, problem = None, f"leads to a path that the file cannot hold. {error}"
+        if path:
             if not self._keeps_branching(path):
                 self.paths.append(path)
                 return True
@@ -209,6 +206,23 @@ class PathSearch:
         if problem:
             self.report(axis, f"{origin_of(check)} {problem}")
         return bool(problem)
+
+    def _traced(self, call: Call, probe: Probe, via: frozenset[Axis]) -> TracedPath | None:
+        """Return None if the model refuses a call, and raise if the file cannot hold its path."""
+        trace, refusal = None, None
+        with _unless_refused():
+            try:
+                trace = self._trace(call)
+            except Error as error:
+                refusal = error
+        # A loaded model refuses the paths that it was not saved with.
+        if refusal and not self._engine.subject.stored:
+            raise refusal
+        if trace is None:
+            return None
+        path = TracedPath(trace, call, probe, self._masks, via)
+        self._vet(path)
+        return path
 
     def _keeps_branching(self, path: TracedPath) -> bool:
         """Whether there are too many paths, or one line compares with ever new numbers."""
@@ -260,14 +274,19 @@ class PathSearch:
 def _fits(limits: tuple[int, int], path: TracedPath, axis: Axis, shapes: Shapes) -> bool:
     """Whether a call is within some limits, or not much larger than one that has been made."""
     growth = axis.size(shapes) / max(axis.size(path.probe.shapes), 1)
-    return growth <= 2 or (axis.size(shapes) <= limits[0] and path.largest * growth <= limits[1])
+    size, elements = limits
+    return growth <= 2 or (axis.size(shapes) <= size and path.largest(axis, growth) <= elements)
 
 
 @contextlib.contextmanager
 def _unless_refused() -> Iterator[None]:
-    """Leave the block if the model raises, as it may for any call that was made up."""
+    """Leave the block if the model raises or exits, as it may for any call that was made up.
+
+    A model that reseeds torch is refused, but only once it has done so.
+    """
     try:
-        yield
-    except Exception as error:
+        with rewinding([torch.default_generator, *torch.cuda.default_generators]):
+            yield
+    except (Exception, SystemExit) as error:
         if is_interrupt(error):
             raise

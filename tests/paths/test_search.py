@@ -1,8 +1,10 @@
 """Archives and exported files hold the paths that other sizes and masks lead to."""
 
+import contextlib
 import copy
 import gc
 import math
+import sys
 import warnings
 import weakref
 
@@ -124,6 +126,18 @@ def test_both_sides_of_a_branch_share_the_weights(written):
         assert (run(x) - model(x)).abs().max() < 0.1
 
 
+@pytest.mark.parametrize("covered", [False, True])
+def test_a_mask_that_no_sample_of_int8_covers_is_left_out(written, covered):
+    model = Fn(lambda self, x, m: self.layer(x if m.all() else x * m), layer=nn.Linear(3, 3))
+    x = torch.linspace(-2, 2, 12).view(4, 3)
+    calls = [(x, ones(4, 3)), (x, torch.eye(4, 3))][: 1 + covered]
+    warns = pytest.warns(RuntimeWarning, match="refuse some masks.*no sample reaches")
+    with contextlib.nullcontext() if covered else warns:
+        run = written(model, *calls[0], dynamic=False, precision=structio.Int8(calls))
+    for call in calls:
+        assert (run(*call) - model(*call)).abs().max() < 0.1
+
+
 def _refresh(self, x):
     if len(x) > len(self.table):
         self.table = torch.arange(len(x))
@@ -155,6 +169,28 @@ def test_without_a_declaration_the_file_is_written_with_a_warning(written, text,
     assert_serves(run, build(), [(randn(4),)])
 
 
+def test_a_size_is_not_tried_if_its_square_is_too_large(written):
+    def model(x):
+        if len(x) > 8192:
+            raise AssertionError("This call would need 16 GiB.")
+        return (x[:, None] * x).sum(1)
+
+    with pytest.raises(ArchiveError, match="at size 8193, which is too large to try"):
+        written(model, randn(4, 64), dynamic={"x": {0: Dim("n")}})
+
+
+def _removes_a_key(x, notes):
+    del notes["short" if len(x) > 2 else "long"]
+    return x * 2, notes
+
+
+@pytest.mark.parametrize("model", [_removes_a_key, lambda x, notes: (-x, 2**70 * (len(x) > 2))])
+def test_one_export_holds_no_paths_whose_results_it_cannot_tell_apart(model):
+    compiled = structio.inferenceModel(model, structio.Options(dynamic={"x": [Dim("n", min=1)]}))
+    with pytest.raises(ArchiveError, match="returns or changes something of another kind"):
+        structio.export(compiled, randn(4), {"short": "a", "long": "b"})
+
+
 def test_sizes_that_the_model_refuses_are_no_gap(written):
     def model(x):
         assert len(x) <= 5000 and x.shape[1] == 3
@@ -175,6 +211,27 @@ def test_a_search_leaves_the_model_and_the_generator_alone(written):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_path_that_reseeds_leaves_the_generator_alone(written):
+    def model(x):
+        if len(x) == 1:
+            torch.manual_seed(3)
+        return x * 2
+
+    state = torch.get_rng_state()
+    with pytest.warns(RuntimeWarning, match="reseeds"):
+        written(model, ones(3))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_path_that_exits_does_not_end_the_process(written):
+    def model(x):
+        if len(x) == 1:
+            sys.exit("too short")
+        return x * 2
+
+    assert_serves(written(model, ones(3)), model, [(randn(5),)])
+
+
 def test_paths_that_calls_have_taken_are_saved_once(tmp_path):
     model = SIZES["three ways"]
     compiled = structio.inferenceModel(model, structio.Options(dynamic=True))
@@ -185,6 +242,20 @@ def test_paths_that_calls_have_taken_are_saved_once(tmp_path):
     loaded = structio.load(tmp_path)
     assert loaded.cache_info().variants == 3
     assert_serves(loaded, model, [(randn(n, 3),) for n in (1, 5, 20)])
+
+
+def test_a_model_that_reads_strides_gets_its_paths_in_each_layout(tmp_path):
+    def model(x):
+        return x * (2 if len(x) > 2 else 3) + x.is_contiguous()
+
+    def calls(rows):
+        x = randn(rows, 3, 2, 2)
+        return [(x,), (x.contiguous(memory_format=torch.channels_last),)]
+
+    compiled = structio.inferenceModel(model, structio.Options(dynamic={"x": {0: Dim("n", min=2)}}))
+    assert_serves(compiled, model, calls(4))
+    compiled.save(tmp_path)
+    assert_serves(structio.load(tmp_path), model, calls(2) + calls(5))
 
 
 def test_a_wrapper_keeps_only_the_start_of_a_call(tmp_path):
