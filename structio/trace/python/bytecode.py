@@ -1,5 +1,6 @@
 """What a function's bytecode says about the state that it can reach, and about how it uses that."""
 
+import collections
 import functools
 import inspect
 import itertools
@@ -41,7 +42,7 @@ class Usage:
     imports: frozenset[str] = frozenset()
     #: The variables and attributes that it loads for something other than `.append`.
     reads: frozenset[str] = frozenset()
-    #: Those of `reads` that it loads only as `self.name`, after it has stored that itself.
+    #: Those of `reads` that are only local variables, or `self.name` after it has stored that.
     reloads: frozenset[str] = frozenset()
     #: Each pair of names that it spells as `a.b`, `getattr(a, "b")` or `from a import b`.
     members: frozenset[tuple[str, str]] = frozenset()
@@ -115,7 +116,7 @@ def usage_of(code: CodeType, module: str) -> Usage:
 
 
 def _reloaded(code: CodeType) -> frozenset[str]:
-    """Name the attributes of the first argument that code loads only after storing them."""
+    """Name the local variables, and the first argument's attributes that are stored first."""
     body = body_of(code)
     steps, owner = body.steps, code.co_varnames[0] if code.co_argcount else None
     if code.co_flags & _SUSPENDS or any(step[:2] == ("STORE_FAST", owner) for step in steps):
@@ -123,15 +124,17 @@ def _reloaded(code: CodeType) -> frozenset[str]:
     # The steps that follow a load of the argument, and cannot be reached in another way.
     own = {at + 1 for at in body.loads(owner or "") if not steps[at + 1].instruction.is_jump_target}
 
-    def is_reloaded(name: str) -> bool:
-        uses = {
-            at for at, step in enumerate(steps) if type(step.value) is str and step.value == name
-        }
-        loads = {at for at in uses if steps[at].op != "STORE_ATTR"}
-        return loads <= own and loads.isdisjoint(body.reached_before((uses - loads) & own))
-
-    stored = {steps[at].value for at in own if steps[at].op == "STORE_ATTR"}
-    return frozenset(filter(is_reloaded, stored))
+    loads: dict[str, set[int]] = {name: set() for name in code.co_varnames}
+    stores: dict[str, set[int]] = collections.defaultdict(set)
+    for at, (op, name, _) in enumerate(steps):
+        if type(name) is str and op not in ("LOAD_FAST", "STORE_FAST"):
+            (stores if op == "STORE_ATTR" else loads).setdefault(name, set()).add(at)
+    return frozenset(
+        name
+        for name, found in loads.items()
+        if found <= own and (not found or stores[name])
+        if not found or found.isdisjoint(body.reached_before(stores[name] & own))
+    )
 
 
 def _passes_on_reflection(code: CodeType) -> bool:

@@ -10,7 +10,8 @@ from tests.helpers import Fn
 
 
 def only_set(self, x):
-    self.last = x * 2
+    last = x * 2
+    self.last = last
     return x
 
 
