@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from structio.errors import Error
+from structio.ops.hints import tracing
 from structio.ops.library import define
 from structio.torch_private.autograd import call_lean
 
@@ -25,6 +26,8 @@ def moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None = None, k: int =
         raise Error("moe_gating_top_k_softmax takes a tensor x, and a tensor or None as finished.")
     if type(k) is not int:
         raise Error(f"moe_gating_top_k_softmax takes an integer k, not {k!r}.")
+    if tracing.active:  # A file holds only the operation's parts, which would take more shapes.
+        _check(x, finished, k)
     result: Routing = call_lean(_operation, x, finished, k)
     return result
 

@@ -111,7 +111,9 @@ def test_a_float_argument_scales_attention(check):
 
 
 def test_structios_operations_take_other_sizes(check):
-    check(lambda x: ops.moe_gating_top_k_softmax(x, k=2), (3, 4), (1, 6), (5, 2))
+    program = check(lambda x: ops.moe_gating_top_k_softmax(x, k=2), (3, 4), (1, 6), (5, 2))
+    with pytest.raises(RuntimeError, match="another path"):
+        program.module()(randn(4, 1))
     layer = nn.Linear(256, 256)
     check(layer, (2, 3, 256), (1, 1, 256), (4, 9, 256), precision="int8", tolerance=0.05)
 
