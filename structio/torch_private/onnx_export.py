@@ -54,17 +54,19 @@ def onnx_input(opset: Any, name: str) -> Any:
 class SymbolicShapes:
     """Lets torch compute with symbols that have no values, in place of the caller's own numbers.
 
-    `compute(function, *operands)` applies a Python function to such numbers.
+    `compute(function, *operands)` applies a Python function to such numbers. With `guess`, two
+    sizes are taken to be equal wherever torch asks whether they are, and that becomes a condition.
     """
 
-    def __init__(self, compute: Callable[..., Any]) -> None:
-        self._compute = compute
+    def __init__(self, compute: Callable[..., Any], guess: bool = False) -> None:
+        self._compute, self._guess = compute, guess
         self._shapes = _torch.fx.experimental.symbolic_shapes.ShapeEnv()
         self._mode = _torch._subclasses.fake_tensor.FakeTensorMode(
             shape_env=self._shapes, allow_non_fake_inputs=True, allow_fallback_kernels=False
         )
         self._symbols: dict[object, Any] = {}
         self._numbers: dict[object, object] = {}
+        self._assumed: list[object] = []
 
     @contextlib.contextmanager
     def fake_tensors(self) -> Iterator[None]:
@@ -91,6 +93,20 @@ class SymbolicShapes:
             _torch._check(self._symbols[number] >= int(least))
         return self._symbols[number]
 
+    def assume_equal(self, error: Exception) -> bool:
+        """If `error` is for not knowing whether two sizes are equal, tell torch that they are."""
+        question: Any = getattr(error, "cond", None)
+        if not (self._guess and getattr(question, "is_Equality", False)):
+            return False
+        if question in self._assumed or not {0, 1}.isdisjoint(question.args):
+            return False
+        self._assumed.append(question)
+        _torch._check(operator.eq(*map(self._symbolic, question.args)))
+        return True
+
+    def _symbolic(self, expression: Any) -> Any:
+        return self._shapes.create_symintnode(expression, hint=None)
+
     def evaluate(self, symbolic: Any) -> Any:
         """Compute what torch has made of the symbols. It raises for an unknown function."""
         return self._evaluate(symbolic.node.expr)
@@ -99,11 +115,14 @@ class SymbolicShapes:
         """Yield what torch has demanded of the symbols.
 
         Where torch cannot tell whether a size is 1, it supposes not, and demands that the size
-        equal the other in place of broadcasting it. Eager takes more than that, so this raises.
+        equal the other in place of broadcasting it. Eager takes more than that, so this raises,
+        unless it may guess.
         """
+        yield from map(self._evaluate, self._assumed)
         for checks in self._shapes.deferred_runtime_asserts.values():
             for check in checks:
-                if check.expr.is_Equality and any(x in self._numbers for x in check.expr.args):
+                guessed = check.expr.is_Equality and self._numbers.keys() & check.expr.args
+                if guessed and not self._guess:
                     raise NotImplementedError(f"torch may only have guessed that {check.expr}")
                 yield self._evaluate(check.expr)
 

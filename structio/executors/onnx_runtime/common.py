@@ -36,6 +36,7 @@ INT8_KERNELS = (
     quantized.mul,
     quantized.mean,
     quantized.max_pool2d,
+    quantized.lookup,
     per_row.linear,
 )
 #: The fast AVX2 kernel adds two products in 16 bits, which larger weights can overflow.
@@ -65,6 +66,8 @@ class TranslationOptions(NamedTuple):
     fused: bool = False
     #: Sizes that vary, by name, with the one value of each that the translation is for.
     sizes: tuple[tuple[str, int], ...] = ()
+    #: Whether the model is for a file, which can leave nothing to torch or to another session.
+    standalone: bool = False
 
 
 class Translation(NamedTuple):

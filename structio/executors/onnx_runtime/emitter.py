@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from structio.executors.onnx_runtime import library, numbers, operands
+from structio.executors.onnx_runtime import complex_numbers, library, numbers, operands
 from structio.executors.onnx_runtime.decomposing import decompose
 from structio.executors.onnx_runtime.folding import fold
 from structio.executors.onnx_runtime.graph import Unsupported, current_graph
@@ -44,7 +44,7 @@ def emit(target: Any, args: Any, kwargs: Any, spec: Any, within: Sequence[Operat
     specs = [spec] if single else spec
     known = [s and s._replace(shape=tuple(map(numbers.resolve, s.shape))) for s in specs]
     reason = Unsupported("it has no translation")
-    for way in _ways(target, within):
+    for way in _ways(target, within, complex_numbers.involved(target, args, kwargs, specs)):
         try:
             made = way(target, args, kwargs, known)
             made = [made] if isinstance(made, Value) else made
@@ -95,15 +95,22 @@ def _takes_unrounded(target: Operator, args: Any, dtype: torch.dtype) -> bool:
     return name in operands.SMOOTH or (name in operands.ANY_DTYPE and computed)
 
 
-def _ways(target: Operator, within: Sequence[Operator]) -> Iterator[Callable[..., Any]]:
+def _ways(
+    target: Operator, within: Sequence[Operator], is_complex: bool
+) -> Iterator[Callable[..., Any]]:
     """Yield the ways to translate an operation, the best first."""
     name = operands.name_of(target)
     overload = schema_of(target).overload_name or "default"
-    yield fold
-    if own := RULES.get(f"{name}.{overload}", RULES.get(name)):
-        yield functools.partial(_apply, own)
-    if name in library.VERIFIED:
-        yield functools.partial(_apply, lambda c, *a: library.translate_call(target, c.dtype, *a))
+    if is_complex:
+        yield functools.partial(complex_numbers.translate_call, emit)
+    else:
+        yield fold
+        if own := RULES.get(f"{name}.{overload}", RULES.get(name)):
+            yield functools.partial(_apply, own)
+        if name in library.VERIFIED:
+            yield functools.partial(
+                _apply, lambda call, *rest: library.translate_call(target, call.dtype, *rest)
+            )
     if decomposition_of(target) and target not in within:
         yield functools.partial(decompose, functools.partial(emit, within=(*within, target)))
 

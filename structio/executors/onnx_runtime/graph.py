@@ -17,6 +17,8 @@ OPSET = 18
 FUSED_OPSET = 23
 #: A constant with at most this many elements is stored once, however often it is used.
 _SMALL = 8
+#: How many outputs the rules need of the operators that have several.
+_OUTPUTS = {"TopK": 2, "Unique": 4}
 
 
 class Unsupported(Exception):
@@ -83,8 +85,7 @@ def _outputs(
     if key not in graph.computed:
         domain, _, name = operator.rpartition("::")
         settings = ir.convenience.convert_attributes(attributes)
-        # Of the operators that the rules use, only this one has a second output that it must give.
-        count = 2 if name == "TopK" else 1
+        count = _OUTPUTS.get(name, 1)
         graph.computed[key] = ir.Node(domain, name, inputs, settings, num_outputs=count)
         graph.nodes.append(graph.computed[key])
     return graph.computed[key].outputs

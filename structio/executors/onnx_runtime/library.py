@@ -17,8 +17,9 @@ from structio.torch_private.operators import Operator
 #: The operations that are left to the library. Its translations of these agree with eager on
 #: torch's own test samples, also with NaN, infinities and large integers. Many others do not.
 VERIFIED = frozenset(
-    """acos acosh asin asinh atanh cosh sinh tan exp2 log2 log10 _prelu_kernel masked_scatter
-    grid_sampler_2d""".split()
+    """acos acosh asin asinh atanh cosh sinh tan exp2 log2 log10 prelu _prelu_kernel masked_scatter
+    bilinear fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
+    torchvision::nms torchvision::roi_align torchvision::deform_conv2d""".split()
 )
 # ONNX Script keeps its evaluator in a global.
 _lock = new_lock()
@@ -61,6 +62,7 @@ def translate_call(target: Operator, dtype: torch.dtype, *arguments: Any) -> lis
     for node in recorder.nodes:
         _fix_known_sizes(node)
         nodes.append(node)
+        current_graph().opset = max(current_graph().opset, node.version or 0)
     return [Value(x, dtype) for x in ([result] if isinstance(result, ir.Value) else result)]
 
 

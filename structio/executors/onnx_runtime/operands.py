@@ -40,7 +40,8 @@ SCALING = _names("div layer_norm rms_norm structio::int8_linear_per_row")
 #: Operations whose rules see their operands as they are.
 _UNTOUCHED = ANY_DTYPE | _names(
     """_to_copy to copy convert_element_type embedding index_select logical_and logical_or
-    logical_xor logical_not nonzero any all _is_any_true _is_all_true"""
+    logical_xor logical_not nonzero any all _is_any_true _is_all_true
+    structio_onnx::dequantize_channels"""
 )
 #: Operations, besides the pointwise ones, that first convert their operands to the result's dtype.
 _IN_RESULT_DTYPE = _names(
@@ -79,19 +80,19 @@ def is_elementwise(target: Operator) -> bool:
     )
 
 
-def _leaves(arguments: object) -> list[object]:
+def leaves(arguments: object) -> list[object]:
     items: list[object] = []
     fx.node.map_aggregate(arguments, items.append)  # type: ignore[type-var]
     return items
 
 
 def tensors_in(arguments: object) -> list[Value]:
-    return [item for item in _leaves(arguments) if isinstance(item, Value)]
+    return [item for item in leaves(arguments) if isinstance(item, Value)]
 
 
 def all_fixed(args: object, kwargs: object, specs: Sequence[TensorSpec | None]) -> bool:
     """Whether no size or number varies, among an operation's arguments and results."""
-    items = [*_leaves((args, kwargs)), *specs]
+    items = [*leaves((args, kwargs)), *specs]
     if any(isinstance(item, Number) for item in items):
         return False
     return all(is_fixed(item.shape) for item in items if isinstance(item, Value | TensorSpec))

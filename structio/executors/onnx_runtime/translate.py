@@ -20,6 +20,7 @@ from structio.executors.onnx_runtime.common import (
     TranslationOptions,
     cannot_run,
 )
+from structio.executors.onnx_runtime.complex_numbers import Complex
 from structio.executors.onnx_runtime.emitter import emit
 from structio.executors.onnx_runtime.graph import Unsupported, current_graph, recording
 from structio.executors.onnx_runtime.values import Value, empty, op
@@ -111,11 +112,20 @@ def _placeholder(node: fx.Node, name: str) -> Value:
 
 def emit_node(node: fx.Node, args: Any, kwargs: Any) -> Any:
     """Add one of a program's operations to the present graph."""
+    only_sized = all(user.target is READ_SIZE for user in node.users)
+    # The tracer checks that a size of each unused result is not negative, to keep its operation.
+    is_token = all(user.target is operator.ge and user.args[1] == 0 for user in node.users)
+    if node.target is READ_SIZE and args[0] is None and is_token:
+        return 0
     try:
         result = emit(node.target, args, kwargs, node.meta.get("spec"))
+        if result is None and not only_sized:
+            raise Unsupported("it leaves this result out")
+        if isinstance(result, Complex) and any(user.op == "output" for user in node.users):
+            raise Unsupported("it gives no complex results")
     except Exception as error:
         raise cannot_run(node, error) from error
-    if node.users and all(user.target is READ_SIZE for user in node.users):
+    if node.users and only_sized and result is not None:
         # Only its sizes are used, and they may be known without it. It is computed all the same,
         # so that the run fails where eager's would. The runtime's `Size` takes no 16-bit floats.
         counted = result.to(torch.float32) if result.dtype.itemsize == 2 else result

@@ -47,8 +47,13 @@ _ALONG_DIM = {
     *(aten.index_add, aten.index_copy, aten.index_reduce, aten.index_fill),
 }
 _FLAT = {aten.take, aten.put}
-_EMBEDDINGS = {aten.embedding, *EMBEDDING_BAGS}
-_LOSSES = {aten.nll_loss_forward, aten.nll_loss2d_forward}
+_EMBEDDINGS = {aten.embedding, aten.embedding_bag, *EMBEDDING_BAGS}
+_LOSSES = {
+    aten.nll_loss_forward,
+    aten.nll_loss2d_forward,
+    aten.nll_loss_nd,
+    aten.cross_entropy_loss,
+}
 INDEXING = {*_ALONG_DIM, *_FLAT, *_EMBEDDINGS, *_LOSSES, aten.one_hot, aten.index, aten.index_put}
 #: For each kind of integer division, the overload whose operands are both tensors.
 _OF_TENSORS: dict[object, Operator] = {
@@ -70,7 +75,9 @@ def _ranges(node: fx.Node) -> Iterator[_Range]:
     elif op in _EMBEDDINGS:
         yield _Range(args["indices"], shape[0])
     elif op in _LOSSES:
-        yield _Range(args["target"], shape[min(1, len(shape) - 1)], ignored=args["ignore_index"])
+        if not spec_of(args["target"]).dtype.is_floating_point:
+            classes = shape[min(1, len(shape) - 1)]
+            yield _Range(args["target"], classes, ignored=args["ignore_index"])
     elif op is aten.one_hot:
         yield _Range(args["self"], args["num_classes"])
     else:

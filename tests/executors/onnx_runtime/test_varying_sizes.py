@@ -51,6 +51,8 @@ CASES = {
         F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
         F.avg_pool2d(x, 2, 2, 1, ceil_mode=True, count_include_pad=False),
         F.adaptive_avg_pool2d(x, 1),
+        F.adaptive_avg_pool2d(x, (3, 2)),
+        F.adaptive_max_pool2d(x, (3, 2)),
     ),
     "resizes": lambda x: (
         F.interpolate(x, scale_factor=2.0),
@@ -173,7 +175,7 @@ def test_a_recurrent_layer_survives_an_empty_batch(layer):
 
 def test_an_operation_that_needs_fixed_sizes_runs_between_two_sessions(sessions):
     def function(x):
-        return F.adaptive_avg_pool2d(x.sin(), 3).cos()
+        return x.sin().cumprod(1).cos()
 
     compiled = wrap(function)
     for length in (5, 6, 7, 11):
@@ -207,9 +209,7 @@ def test_a_check_of_a_computed_size_leaves_the_model_whole(sessions):
 
 def test_the_disk_cache_serves_other_sizes(tmp_path, monkeypatch):
     def run(*lengths):
-        model = Fn(
-            lambda m, x: F.adaptive_avg_pool2d(m.mix(x) / x.shape[1] ** 0.5, 3), mix=nn.Linear(4, 4)
-        )
+        model = Fn(lambda m, x: (m.mix(x) / x.shape[1] ** 0.5).cumprod(1), mix=nn.Linear(4, 4))
         compiled = wrap(model, cache_dir=tmp_path)
         for length in lengths:
             assert_matches_eager(compiled, model, randn(2, length, 4))
@@ -322,4 +322,5 @@ def test_a_recurrent_layers_weights_are_cut_up_in_advance(kind):
     _, state = compiled(x)
     for arguments in ((x,), (x, state)):
         torch.testing.assert_close(compiled(*arguments), model(*arguments))
-        assert structio.measure(compiled, *arguments).by_operation()["Slice"].calls < 8
+        slices = structio.measure(compiled, *arguments).by_operation().get("Slice")
+        assert slices is None or slices.calls < 8

@@ -13,6 +13,7 @@ from structio.executors.onnx_runtime.rules import (  # noqa: F401
     int8,
     layers,
     layout,
+    losses,
     padding,
     pooling,
     products,

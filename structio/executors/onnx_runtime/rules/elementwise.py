@@ -76,6 +76,7 @@ RULES.update(
         "hardsigmoid": lambda _, x: op.HardSigmoid(x, alpha=1 / 6, beta=0.5),
         # Some releases give 1 for NaN.
         "erf": lambda _, x: op.Where(op.IsNaN(x), x, op.Erf(x)),
+        "angle": lambda call, x: op.Where(op.IsNaN(x), x, (x < 0).to(call.dtype) * math.pi),
         "isnan": lambda _, x: ~op.Equal(x, x),
         "isinf": lambda _, x: op.IsInf(x.to(torch.promote_types(x.dtype, torch.float32))),
         "isfinite": lambda _, x: op.Equal(x - x, 0),
@@ -266,6 +267,18 @@ def _expm1(call: OpCall, x: Value) -> Value:
     return op.Where(abs(x) >= 0.25, op.Exp(x) - 1, x * series)
 
 
+@rule("erfc")
+def _erfc(call: OpCall, x: Value) -> Value:
+    """From 2 on, `1 - erf(x)` would cancel, and Laplace's continued fraction converges quickly."""
+    if call.dtype is torch.float64:
+        raise Unsupported("it has no error function in float64")
+    fraction = x
+    for term in range(20, 0, -1):
+        fraction = op.Div(term / 2, fraction) + x
+    tail = op.Exp(-x * x) / (fraction * math.sqrt(math.pi))
+    return op.Where(x < 2, op.Sub(1, op.Erf(x)), tail)
+
+
 @rule("signbit")
 def _signbit(_: OpCall, x: Value) -> Value:
     # Only its reciprocal shows the sign of a zero.
@@ -273,7 +286,7 @@ def _signbit(_: OpCall, x: Value) -> Value:
 
 
 @rule("atan2")
-def _atan2(call: OpCall, y: Value, x: Value) -> Value:
+def atan2(call: OpCall, y: Value, x: Value) -> Value:
     rise, run = abs(y), abs(x)
     # Two zeros, or two infinities, have no ratio but do have an angle.
     angle = op.Atan(op.Where(op.Equal(rise, run), op.Sign(rise), rise / run))
@@ -282,7 +295,7 @@ def _atan2(call: OpCall, y: Value, x: Value) -> Value:
 
 
 @rule("hypot")
-def _hypot(_: OpCall, a: Value, b: Value) -> Value:
+def hypot(_: OpCall, a: Value, b: Value) -> Value:
     large, small = op.Max(abs(a), abs(b)), op.Min(abs(a), abs(b))
     ratio = op.Where(op.Equal(large, small), 1, small / large)
     return op.Where(op.IsInf(a) | op.IsInf(b), math.inf, large * op.Sqrt(ratio * ratio + 1))

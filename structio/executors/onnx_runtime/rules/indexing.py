@@ -11,6 +11,7 @@ from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.numbers import (
     Numeric,
     broadcast,
+    require,
     require_at_least,
     require_equal,
 )
@@ -46,10 +47,44 @@ def _gather(call: OpCall, x: Value, dim: int, index: Value, _: bool) -> Value:
     return result.with_shape(index.shape or [1]).reshape(index.shape)
 
 
+@rule("take_along_dim")
+def _take_along(call: OpCall, x: Value, index: Value, dim: int | None) -> Value:
+    x, index, dim = (x.flatten(), index.flatten(), 0) if dim is None else (x, index, dim)
+    x = expand(x, broadcast(x.shape, index.resized(dim, 1)))
+    index = expand(index, broadcast(index.shape, x.resized(dim, 1)))
+    # Only some releases of torch wrap a negative index. The runtime refuses one that is too large.
+    require(op.ReduceMin(index).item() >= 0)
+    return _gather(call, x, dim, index, False)
+
+
 @rule("one_hot")
 def _one_hot(call: OpCall, x: Value, classes: Numeric) -> Value:
     require_at_least(1, classes)
     return op.Equal(x.unsqueeze(-1), positions(classes))
+
+
+def _runs(ends: Value, length: Numeric) -> Value:
+    """Return the number of the run that each position lies in, given where the runs end."""
+    zeros, ones = expand(ints(0), [length + 1]), expand(ints(1), ends.shape)
+    marks = op.ScatterElements(zeros, ends, ones, reduction="add")
+    return sliced(op.CumSum(marks, ints(0)), 0, 0, length).with_shape([length])
+
+
+@rule("repeat_interleave.Tensor")
+def _repeated_positions(call: OpCall, counts: Value, size: Numeric) -> Value:
+    counts = counts.to(torch.int64)
+    require(op.ReduceMin(op.Concat(counts, [0], axis=0)).item() >= 0)
+    ends = op.CumSum(op.Max(counts, 0), ints(0))
+    length = op.ReduceMax(op.Concat(ends, [0], axis=0)).item()
+    require_at_least(0, length)
+    require_equal([length], [length if size is None else size])
+    return _runs(ends, length)
+
+
+@rule("repeat_interleave.self_Tensor")
+def _repeat_by(call: OpCall, x: Value, counts: Value, dim: int | None, size: Numeric) -> Value:
+    x, dim = (x.flatten(), 0) if dim is None else (x, dim)
+    return gathered(x, dim, _repeated_positions(call, expand(counts, [x.shape[dim]]), size))
 
 
 @rule("scatter")
@@ -109,6 +144,28 @@ def _scatter_reduce(
         lost = scatter(zeros, op.Where(op.IsNaN(source), source, 0), "add")
         return op.Where(op.IsNaN(x), x, result + lost)
     return result
+
+
+@rule("embedding_bag _embedding_bag _embedding_bag_forward_only")
+def _bags(call: OpCall, table: Value, index: Value, starts: Value, *rest: Any) -> list[Any]:
+    """Only the first result is translated. The others serve for gradients."""
+    _, mode, _, weights, has_end, *padding = rest
+    if padding not in ([], [None], [-1]):
+        raise Unsupported("it takes no padding_idx")
+    (count,), (bags,) = index.shape, starts.shape
+    ends = op.Concat(sliced(starts, 0, 1), [count], axis=0).with_shape([bags])
+    # The first bag starts at 0, and none has a negative length.
+    require_equal([sliced(starts, 0, 0, 1).item()], [0])
+    require(op.ReduceMin(ends - starts).item() >= 0)
+    rows = gathered(table, 0, index)
+    rows = rows if weights is None else rows * weights.unsqueeze(1)
+    places = expand(_runs(op.Min(op.Max(ends, 0), count), count).unsqueeze(1), rows.shape)
+    zeros = expand(call.scalar(0), [bags, table.shape[1]])
+    result = _scatter_reduce(call, zeros, 0, places, rows, ("sum", "mean", "amax")[mode], False)
+    if has_end:
+        require_equal([sliced(starts, 0, -1).item()], [count])
+        result = sliced(result, 0, 0, -1)
+    return [result, None, None, None]
 
 
 @rule("nonzero")

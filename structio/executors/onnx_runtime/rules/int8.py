@@ -64,13 +64,22 @@ def _dequantize(call: OpCall, x: Value, scale: float, zero: int, _: object = Non
     return op.DequantizeLinear(unsigned(x), _scale(scale), _point(zero))
 
 
+def _weight_zeros(weight: Value) -> Value:
+    """ONNX wants as many zero points as scales."""
+    zero = _SHIFT if weight.dtype is torch.uint8 else 0
+    return constant(torch.full(weight.shape[:1], zero, dtype=weight.dtype))
+
+
+@rule("structio_onnx::dequantize_channels")
+def _dequantize_channels(call: OpCall, weight: Value, scales: Value) -> Value:
+    return op.DequantizeLinear(weight, scales, _weight_zeros(weight), axis=0)
+
+
 def _convolve(x: Value, weight: Value, narrow: bool, *rest: Any, **window: Any) -> Value:
     bias, multiplier, x_zero, zero = rest
-    weight, weight_zero = (
-        (weight, scalar(0, torch.int8)) if narrow else (unsigned(weight), _point(0))
-    )
+    weight = weight if narrow else unsigned(weight)
     ratio = multiplier.to(torch.float32) * quantized.MULTIPLIER_UNIT
-    operands = (x, _scale(1), _point(x_zero), weight, ratio, weight_zero)
+    operands = (x, _scale(1), _point(x_zero), weight, ratio, _weight_zeros(weight))
     return op.QLinearConv(*operands, _scale(1), _point(zero), bias, **window)
 
 
@@ -135,6 +144,11 @@ def _mean(call: OpCall, x: Value, dims: Sequence[int], keepdim: bool, *rest: Any
 def _max_pool2d(call: OpCall, x: Value, *geometry: Any) -> Value:
     window = pool_window(2, *geometry)
     return signed(pooled(op.MaxPool(batched(unsigned(x), 2), **window), x, window))
+
+
+@rule("structio::int8_lookup")
+def _lookup(call: OpCall, x: Value, table: Value) -> Value:
+    return signed(op.Gather(unsigned(table), unsigned(x).to(torch.int32)).with_shape(x.shape))
 
 
 @rule("structio::int8_linear_per_row")

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from structio.executors.onnx_runtime import library, numbers
-from structio.executors.onnx_runtime.graph import Unsupported
+from structio.executors.onnx_runtime.graph import Unsupported, current_graph
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, require_at_least, require_equal
 from structio.executors.onnx_runtime.rules import pooling
 from structio.executors.onnx_runtime.rules.factories import full
 from structio.executors.onnx_runtime.rules.layout import sliced
-from structio.executors.onnx_runtime.rules.padding import without_zeros
+from structio.executors.onnx_runtime.rules.padding import constant_pad, without_zeros
 from structio.executors.onnx_runtime.rules.pooling import Ints, per_axis
-from structio.executors.onnx_runtime.rules.reductions import mean
+from structio.executors.onnx_runtime.rules.reductions import image_mean, mean
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.session import runtime_release
 from structio.executors.onnx_runtime.values import Value, op
@@ -23,6 +23,7 @@ from structio.torch_private.operators import Operator
 
 #: The kernel adds in order, so that rounding errors pile up. A longer norm is taken in float64.
 _LONGEST_NORM, _LONGEST_RMS = 65536, 8192
+_VOLUME_SAMPLING_OPSET = 20
 
 
 @rule("convolution")
@@ -37,7 +38,15 @@ def _convolution(call: OpCall, x: Value, weight: Value, bias: Value | None, *res
     else:
         pads = per_axis(0 if padding == "valid" else padding, rank) * 2
     whole = pooling.batched(x, rank)
-    window = {"strides": strides, "pads": pads, "dilations": dilations, "kernel_shape": kernel}
+    if not transposed and not numbers.is_fixed(pads):
+        require_at_least(0, *pads)
+        sides = [pads[axis + end] for axis in reversed(range(rank)) for end in (0, rank)]
+        whole, pads = constant_pad(call, whole, sides, 0), [0] * 2 * rank
+    window = {"strides": strides, "pads": pads, "dilations": dilations}
+    if numbers.is_fixed(kernel):
+        window["kernel_shape"] = list(kernel)
+    if not numbers.is_fixed([groups, *strides, *pads, *dilations]):
+        raise Unsupported("its groups, strides, padding and dilation must not vary")
     if transposed:
         extras = per_axis(output_padding, rank)
         if any(map(operator.ge, extras, strides)):
@@ -52,7 +61,10 @@ def _convolution(call: OpCall, x: Value, weight: Value, bias: Value | None, *res
             whole, weight, bias, group=groups, output_padding=extras, **window
         )
     else:
-        sizes = [weight.shape[0], *pooling.window_counts(whole.shape[2:], window)]
+        sizes = [
+            weight.shape[0],
+            *pooling.window_counts(whole.shape[2:], window | {"kernel_shape": kernel}),
+        ]
         whole, zeros = without_zeros(whole, rank)
         window["pads"] = list(map(operator.add, pads, zeros))
         result = op.Conv(whole, weight, bias, group=groups, **window)
@@ -71,11 +83,32 @@ def _conv_transpose(call: OpCall, *arguments: Any) -> Value:
     return _convolution(call, x, weight, bias, stride, padding, dilation, True, extra, groups)
 
 
+@rule("im2col")
+def _patches(
+    call: OpCall, image: Value, kernel: Ints, gaps: Ints, pads: Ints, steps: Ints
+) -> Value:
+    x, window = pooling.batched(image, 2), pooling.pool_window(2, kernel, steps, pads, gaps, False)
+    count = math.prod(pooling.window_counts(x.shape[2:], window))
+    geometry = (per_axis(each, 2) for each in (kernel, gaps, pads, steps))
+    (result,) = library.translate_call(torch.ops.aten.im2col.default, call.dtype, x, *geometry)
+    depth = math.prod(window["kernel_shape"], start=x.shape[1])
+    return result.reshape([*image.shape[:-3], depth, count])
+
+
 @rule("col2im")
 def _fold(call: OpCall, *arguments: Any) -> list[Value]:
     if call.dtype not in (torch.float16, torch.float32):
         raise Unsupported(f"it cannot fold {call.result}")
     return library.translate_call(torch.ops.aten.col2im.default, call.dtype, *arguments)
+
+
+@rule("grid_sampler grid_sampler_2d grid_sampler_3d")
+def _grid_sample(call: OpCall, x: Value, *rest: Any) -> list[Value]:
+    if call.dtype is torch.float64:
+        raise Unsupported("it does not sample in float64")
+    if x.rank == 5:
+        current_graph().opset = max(current_graph().opset, _VOLUME_SAMPLING_OPSET)
+    return library.translate_call(torch.ops.aten.grid_sampler.default, call.dtype, x, *rest)
 
 
 @rule("batch_norm")
@@ -112,7 +145,15 @@ def _group_norm(call: OpCall, x: Value, groups: Numeric, *rest: Any) -> Value:
     batch, channels, *others = x.shape
     require_equal([channels % groups], [0])
     size = math.prod(others, start=channels // groups)
-    rows = _layer_norm(call, x.reshape([batch, groups, size]), [size], None, None, epsilon, False)
+    short = numbers.is_fixed([size]) and size <= _LONGEST_NORM
+    if call.standalone and len(others) > 1 and not short:
+        height = math.prod(others[:-1], start=channels // groups)
+        rows = x.reshape([batch, groups, height, others[-1]])
+        rows = rows - image_mean(rows)
+        rows = rows * op.Reciprocal(op.Sqrt(image_mean(rows * rows) + epsilon))
+    else:
+        rows = x.reshape([batch, groups, size])
+        rows = _layer_norm(call, rows, [size], None, None, epsilon, False)
     result = rows.reshape(x.shape)
     for combine, factor in ((op.Mul, weight), (op.Add, bias)):
         if factor is not None:
@@ -153,7 +194,7 @@ def _softmax(call: OpCall, x: Value, dim: int, _: object) -> Value:
 
 
 @rule("log_softmax _log_softmax")
-def _log_softmax(call: OpCall, x: Value, dim: int, _: object) -> Value:
+def log_softmax(call: OpCall, x: Value, dim: int, _: object) -> Value:
     if not x.rank:
         return x - x
     if call.dtype is not torch.float64:

@@ -37,7 +37,9 @@ def _squeeze(call: OpCall, x: Value, dims: int | Sequence[int] | None = None) ->
     if dims is None:
         dims = range(x.rank)
     named = [dims] if isinstance(dims, int) else dims
-    axes = {dim % x.rank for dim in named if x.shape[dim] == 1 or not is_fixed([x.shape[dim]])}
+    axes = {dim % x.rank for dim in named if x.shape[dim] == 1}
+    if len(axes) != x.rank - len(call.shape):
+        axes |= {dim % x.rank for dim in named if not is_fixed([x.shape[dim]])}
     if len(axes) != x.rank - len(call.shape):
         return x.reshape(call.shape)
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
@@ -175,7 +177,7 @@ def _split(call: OpCall, x: Value, sizes: Numeric | Shape, dim: int) -> list[Val
 
 
 @rule("unfold unfold_copy")
-def _unfold(call: OpCall, x: Value, dim: int, size: Numeric, step: Numeric) -> Value:
+def unfold(call: OpCall, x: Value, dim: int, size: Numeric, step: Numeric) -> Value:
     if not x.rank:
         return sliced(x.flatten(), 0, 0, size)
     numbers.require(x.shape[dim] >= size)
@@ -194,6 +196,15 @@ def diagonal(call: OpCall, x: Value, offset: int, first: int, second: int) -> Va
     count = numbers.larger(numbers.smaller(rows - top, columns - left), 0)
     places = positions(count) * (columns + 1) + (columns * top + left)
     return gathered(x.reshape([*x.shape[:-2], rows * columns]), -1, places)
+
+
+@rule("diag")
+def _diag(call: OpCall, x: Value, offset: int) -> Value:
+    if x.rank == 2:
+        return diagonal(call, x, offset, 0, 1)
+    row = op.Pad(x, [max(offset, 0), max(-offset, 0)]).with_shape([x.shape[0] + abs(offset)])
+    index = positions(row.shape[0])
+    return op.Where(op.Equal(index.unsqueeze(1) + offset, index), row, 0)
 
 
 @rule("cat prims::cat")

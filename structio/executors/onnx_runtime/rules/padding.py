@@ -27,7 +27,7 @@ def _cropped(x: Value, pad: Shape) -> tuple[Value, Shape]:
 
 
 @rule("constant_pad_nd")
-def _constant_pad(call: OpCall, x: Value, pad: Shape, value: Numeric) -> Value:
+def constant_pad(call: OpCall, x: Value, pad: Shape, value: Numeric) -> Value:
     x, pad = _cropped(x, pad)
     shape, fill = list(x.shape), call.scalar(0 if value is None else value)
     for axis, before, after in _sides(pad):
@@ -58,7 +58,7 @@ def without_zeros(x: Value, rank: int) -> tuple[Value, list[int]]:
 @rule("pad")
 def _pad(call: OpCall, x: Value, pad: Shape, mode: str, value: Numeric = None) -> Value:
     if mode == "constant":
-        return _constant_pad(call, x, pad, value)
+        return constant_pad(call, x, pad, value)
     if mode == "circular":
         x, pad = _cropped(x, pad)
     else:

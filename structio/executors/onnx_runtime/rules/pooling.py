@@ -1,18 +1,27 @@
 """Rules for pooling."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
-from torch.nn import functional
 
-from structio.executors.onnx_runtime.graph import Unsupported
-from structio.executors.onnx_runtime.numbers import Numeric, Shape, require_at_least
-from structio.executors.onnx_runtime.rules.reductions import mean
-from structio.executors.onnx_runtime.rules.resizing import separable
+from structio.executors.onnx_runtime.graph import Unsupported, current_graph
+from structio.executors.onnx_runtime.numbers import (
+    Numeric,
+    Shape,
+    is_fixed,
+    require,
+    require_at_least,
+    require_equal,
+)
+from structio.executors.onnx_runtime.rules.layout import expand, gathered
+from structio.executors.onnx_runtime.rules.reductions import Axes, extreme, mean
+from structio.executors.onnx_runtime.rules.resizing import weighted_mean
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
-from structio.executors.onnx_runtime.values import Value, constant, op
+from structio.executors.onnx_runtime.values import Value, ints, op, positions
 
 Ints = Sequence[int]
 #: ONNX's attributes for a window that slides over an image.
@@ -46,7 +55,8 @@ def window_counts(sizes: Shape, window: Window) -> list[Numeric]:
     for axis, size in enumerate(sizes):
         step, gap, taps = (window[key][axis] for key in ("strides", "dilations", "kernel_shape"))
         reach = gap * (taps - 1) + 1 - sum(window["pads"][axis :: len(sizes)])
-        require_at_least(max(reach, 1), size)
+        require_at_least(max(reach, 1) if is_fixed([reach]) else 1, size)
+        require(size >= reach)
         counts.append((size + (step - reach)) // step)
     return counts
 
@@ -67,18 +77,30 @@ def pooled(result: Value, x: Value, window: Window) -> Value:
     return unbatched(result.with_shape(sizes), x)
 
 
+def _suits_the_kernel(call: OpCall, window: Window) -> bool:
+    fits = all(map(operator.lt, window["pads"], window["kernel_shape"] * 2))
+    return fits and call.dtype is torch.float32
+
+
 def _max_pool(call: OpCall, rank: int, image: Value, *geometry: Any) -> Value:
     x, window = batched(image, rank), pool_window(rank, *geometry)
-    options = dict(window)
-    pads = options.pop("pads")
     if not call.dtype.is_floating_point:
         raise Unsupported("it pools only floats")
-    fits = all(pad < size for pad, size in zip(pads, options["kernel_shape"] * 2, strict=True))
-    if not call.careful and fits and call.dtype is torch.float32:
-        # The runtime's pool passes over NaN. A mean finds any, and is the only reduction that
-        # takes the blocked layout in which the runtime convolves.
+    if not _suits_the_kernel(call, window) or (call.careful and not call.standalone):
+        return pooled(_exact_max_pool(x, window), image, window)
+    # The runtime's pool passes over NaN.
+    fast: Any = op.MaxPool(x, **window)
+    if call.standalone:
+        fast.output.producer().meta["exact"] = lambda x: [_exact_max_pool(x, window)]
+    else:
+        # A mean is the only reduction that takes the blocked layout in which the runtime convolves.
         call.retry_unless_finite(op.GlobalAveragePool(x))
-        return pooled(op.MaxPool(x, **window), image, window)
+    return pooled(fast, image, window)
+
+
+def _exact_max_pool(x: Value, window: Window) -> Value:
+    options, rank = dict(window), len(window["strides"])
+    pads = options.pop("pads")
     edges = [0, 0, *pads[:rank], 0, 0, *pads[rank:]]
     lowest = -math.inf
 
@@ -86,50 +108,87 @@ def _max_pool(call: OpCall, rank: int, image: Value, *geometry: Any) -> Value:
         return op.MaxPool(op.Pad(values, edges, fill), **options)
 
     def meets(condition: Value) -> Value:
-        return largest(condition.to(call.dtype), 0).to(torch.bool)
+        return largest(condition.to(x.dtype), 0).to(torch.bool)
 
     found = op.Where(meets(x > lowest), largest(x, lowest), lowest)
-    found = op.Where(meets(op.IsNaN(x)), math.nan, found)
-    return pooled(found, image, window)
+    return op.Where(meets(op.IsNaN(x)), math.nan, found)
 
 
-def _max_pool_positions(call: OpCall, rank: int, x: Value, *geometry: Any) -> list[Value]:
-    sizes, window = x.shape[-rank:], pool_window(rank, *geometry)
-    spans = []
+def _max_pool_positions(call: OpCall, rank: int, image: Value, *geometry: Any) -> list[Value]:
+    window = pool_window(rank, *geometry)
+    if not (call.standalone and _suits_the_kernel(call, window)):
+        return _exact_positions(call, image, window)
+    node = ir.node("MaxPool", [batched(image, rank).output], window, num_outputs=2)
+    current_graph().nodes.append(node)
+    unknown = [None] * (rank + 2)
+    node.meta["exact"] = lambda x: _exact_positions(call, x.with_shape(unknown), window)
+    values, index = (
+        pooled(Value(output, dtype), image, window)
+        for output, dtype in zip(node.outputs, (call.dtype, torch.int64), strict=True)
+    )
+    # The kernel counts through the whole batch.
+    return [values, op.Mod(index, math.prod(image.shape[-rank:]))]
+
+
+def _exact_positions(call: OpCall, x: Value, window: Window) -> list[Value]:
+    sizes, spans = x.shape[-len(window["strides"]) :], []
     for axis, count in enumerate(window_counts(sizes, window)):
         step, gap, taps = (window[key][axis] for key in ("strides", "dilations", "kernel_shape"))
-        starts = (i * step - window["pads"][axis] for i in range(count))
-        reached = (range(start, start + taps * gap, gap) for start in starts)
-        spans.append([[i for i in span if i in range(sizes[axis])] for span in reached])
+        starts = positions(count).unsqueeze(1) * step - window["pads"][axis]
+        first, last = (
+            op.Max(op.Sub(gap - 1, starts) / gap, 0),
+            op.Sub(sizes[axis] - 1, starts) / gap,
+        )
+        spans.append(starts + op.Min(op.Max(positions(taps), first), last) * gap)
     return _window_maxima(call, x, spans)
 
 
-@rule("adaptive_max_pool2d adaptive_max_pool3d")
-def _adaptive_max_pool(call: OpCall, x: Value, counts: Ints) -> list[Value]:
-    spans = [
-        [range(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
-        for size, count in zip(x.shape[-len(counts) :], counts, strict=True)
-    ]
-    return _window_maxima(call, x, spans)
+def _adaptive_spans(size: Numeric, count: Numeric) -> tuple[Value, Value]:
+    """Return a row of consecutive positions for each window, and the last one that it covers."""
+    require_at_least(1, size, count)
+    index = positions(count).unsqueeze(1)
+    width = (size + 2 * count - 2) // count
+    return index * size / count + positions(width), ((index + 1) * size - 1) / count
 
 
-def _window_maxima(call: OpCall, x: Value, spans: Sequence[Sequence[Ints]]) -> list[Value]:
+def _even_kernel(x: Value, counts: Shape) -> list[int] | None:
+    """Return the size of the windows of an adaptive pool, if they are all alike on every call."""
+    pairs = list(zip(x.shape[-len(counts) :], counts, strict=True))
+    even = all(is_fixed(pair) and not pair[0] % pair[1] for pair in pairs)
+    return [size // count for size, count in pairs] if even else None
+
+
+@rule("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max_pool(call: OpCall, x: Value, counts: Shape) -> list[Value]:
+    rank = len(counts)
+    spans = [op.Min(*each) for each in map(_adaptive_spans, x.shape[-rank:], counts)]
+    # Most models drop the indices, and the values alone can be found faster.
+    if all(count == 1 for count in counts):
+        values = extreme(op.ReduceMax, x, Axes([*range(x.rank - rank, x.rank)], keep=True))
+    elif kernel := _even_kernel(x, counts):
+        values = _max_pool(call, rank, x, kernel, kernel, [0], [1], False)
+    else:
+        values = x
+        for axis, span in enumerate(spans, x.rank - rank):
+            values = extreme(op.ReduceMax, gathered(values, axis, span), Axes([axis + 1], False))
+    return [values, _window_maxima(call, x, spans)[1]]
+
+
+def _window_maxima(call: OpCall, x: Value, spans: Sequence[Value]) -> list[Value]:
     """Return the largest element of each window, and its index in the flattened image.
 
-    `spans` lists, for each axis, the positions that each window covers. The elements are gathered
-    in the order in which eager scans them, so that ties and NaN give eager's index.
+    `spans` has, for each axis, a row of the positions that each window covers. A short window
+    repeats its first or last position, which changes neither answer. The elements are gathered in
+    the order in which eager scans them, so that ties and NaN give eager's index.
     """
     rank = len(spans)
     leading, sizes = x.shape[:-rank], x.shape[-rank:]
-    places = torch.tensor(0)
-    for axis, windows in enumerate(spans):
-        # A short window repeats its last position, which changes neither answer.
-        width = max(map(len, windows))
-        table = torch.tensor([[*span, *[span[-1]] * (width - len(span))] for span in windows])
-        layout = [1] * 2 * rank
-        layout[axis], layout[rank + axis] = table.shape
-        places = places * sizes[axis] + table.view(layout)
-    index = constant(places.flatten(rank))
+    places = ints(0)
+    for axis, span in enumerate(spans):
+        layout: list[Numeric] = [1] * 2 * rank
+        layout[axis], layout[rank + axis] = span.shape
+        places = places * sizes[axis] + span.reshape(layout)
+    index = places.reshape([*places.shape[:rank], math.prod(places.shape[rank:])])
     shape = [*leading, *index.shape]
     values = op.Gather(x.reshape([*leading, math.prod(sizes)]), index, axis=-1)
     chosen = op.ArgMax(values, axis=-1)
@@ -139,6 +198,18 @@ def _window_maxima(call: OpCall, x: Value, spans: Sequence[Sequence[Ints]]) -> l
         chosen = op.Where(op.ReduceMax(nans, [-1]) >= 0, op.ArgMax(nans, axis=-1), chosen)
     sources = (values, op.Expand(index, shape))
     return [op.GatherElements(s, chosen, axis=-1).reshape(shape[:-1]) for s in sources]
+
+
+@rule("max_unpool2d max_unpool3d")
+def _max_unpool(call: OpCall, x: Value, index: Value, sizes: Shape, *_: Any) -> Value:
+    require_equal(index.shape, x.shape)
+    leading = x.shape[: -len(sizes)]
+    # The runtime refuses an index that is too large, but wraps a negative one.
+    require(op.ReduceMin(index).item() >= 0)
+    rows = [*leading, math.prod(x.shape[len(leading) :])]
+    zeros = expand(call.scalar(0), [*leading, math.prod(sizes)])
+    filled = op.ScatterElements(zeros, index.reshape(rows), x.reshape(rows), axis=-1)
+    return filled.reshape([*leading, *sizes])
 
 
 def _avg_pool(call: OpCall, rank: int, image: Value, *geometry: Any) -> Value:
@@ -164,17 +235,23 @@ def _avg_pool(call: OpCall, rank: int, image: Value, *geometry: Any) -> Value:
     """adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d
     _adaptive_avg_pool3d"""
 )
-def _adaptive_avg_pool(call: OpCall, x: Value, sizes: Ints) -> Value:
-    rank = len(sizes)
-    pairs = list(zip(x.shape[-rank:], sizes, strict=True))
-    if all(size == 1 for size in sizes):
+def _adaptive_avg_pool(call: OpCall, x: Value, counts: Shape) -> Value:
+    rank = len(counts)
+    if all(count == 1 for count in counts):
         return mean(call, x, range(-rank, 0))
-    if call.dtype is not torch.float64 and not any(before % after for before, after in pairs):
-        kernel = [before // after for before, after in pairs]
+    if call.dtype is not torch.float64 and (kernel := _even_kernel(x, counts)):
         return _avg_pool(call, rank, x, kernel, kernel, [0], False, True)
-    return separable(
-        call, x, rank, lambda lines, axis: functional.adaptive_avg_pool2d(lines, (1, sizes[axis]))
-    )
+    for axis, count in enumerate(counts, -rank):
+        span, last = _adaptive_spans(x.shape[axis], count)
+        x = weighted_mean(x, axis, op.Min(span, last), (span <= last).to(call.dtype))
+    return x
+
+
+@rule("torchvision::roi_pool")
+def _pool_regions(call: OpCall, x: Value, boxes: Value, scale: float, *sizes: int) -> list[Any]:
+    """The second result serves for gradients, and is left out."""
+    # The kernel passes over NaN, as torchvision's does.
+    return [op.MaxRoiPool(x, boxes, pooled_shape=sizes, spatial_scale=float(scale)), None]
 
 
 def _register(rank: int) -> None:

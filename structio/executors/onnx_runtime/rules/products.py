@@ -7,11 +7,17 @@ from typing import NamedTuple
 import torch
 
 from structio.executors.onnx_runtime.graph import Unsupported
-from structio.executors.onnx_runtime.numbers import Numeric, broadcast, require_equal
-from structio.executors.onnx_runtime.rules.layout import expand, permuted
+from structio.executors.onnx_runtime.numbers import (
+    Numeric,
+    broadcast,
+    require,
+    require_equal,
+    unequal,
+)
+from structio.executors.onnx_runtime.rules.layout import expand, gathered, permuted
 from structio.executors.onnx_runtime.rules.reductions import Axes, total
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
-from structio.executors.onnx_runtime.values import Value, op
+from structio.executors.onnx_runtime.values import Value, ints, op
 
 #: A letter of an `einsum`, or a negative number for a dimension that an ellipsis covers.
 Label = str | int
@@ -69,6 +75,35 @@ def _addmm(call: OpCall, bias: Value, a: Value, b: Value, beta: float, alpha: fl
     return product.with_shape(shape)
 
 
+@rule("addbmm.default")
+def _addbmm(call: OpCall, bias: Value, a: Value, b: Value, *factors: float) -> Value:
+    require_equal(a.shape[:1], b.shape[:1])
+    depth = math.prod(b.shape[:2])
+    a = permuted(a, [1, 0, 2]).reshape([a.shape[1], depth])
+    return _addmm(call, bias, a, b.reshape([depth, b.shape[2]]), *factors)
+
+
+@rule("cross linalg_cross")
+def _cross(call: OpCall, a: Value, b: Value, dim: int | None) -> Value:
+    if dim is None:
+        # Eager takes the first dimension of size 3.
+        dim = a.shape.index(3) if 3 in a.shape else a.rank - 1
+        for size in a.shape[:dim]:
+            require(unequal(size, 3))
+    require_equal([a.shape[dim], b.shape[dim]], [3, 3])
+    ahead, behind = ints([1, 2, 0]), ints([2, 0, 1])
+    forward = gathered(a, dim, ahead) * gathered(b, dim, behind)
+    return forward - gathered(a, dim, behind) * gathered(b, dim, ahead)
+
+
+@rule("linalg_det")
+def _determinant(call: OpCall, x: Value) -> Value:
+    if call.dtype is torch.float64:
+        raise Unsupported("it has no determinant in float64")
+    return op.Det(x)
+
+
+rule("_linalg_det")(lambda call, x: [_determinant(call, x), None, None])
 rule("outer ger")(lambda _, a, b: a.unsqueeze(1) * b)
 
 
@@ -118,6 +153,14 @@ def _contract(a: _Labelled, b: _Labelled, kept: set[Label]) -> _Labelled:
     product = _product(matrices(a, left, True), matrices(b, right, False))
     shape = [*product.shape[:-2], *a.sizes(left), *b.sizes(right)]
     return _Labelled(product.reshape(shape), batch + left + right)
+
+
+@rule("tensordot")
+def _tensordot(call: OpCall, a: Value, b: Value, *dims: Sequence[int]) -> Value:
+    shared = {right % b.rank: left % a.rank for left, right in zip(*dims, strict=True)}
+    labels: list[Label] = [shared.get(dim, a.rank + dim) for dim in range(b.rank)]
+    kept = {*range(a.rank), *labels} - {*shared.values()}
+    return _contract(_Labelled(a, [*range(a.rank)]), _Labelled(b, labels), kept).value
 
 
 @rule("einsum")

@@ -9,9 +9,9 @@ import torch
 from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.numbers import Numeric, is_fixed, require_at_least
-from structio.executors.onnx_runtime.rules.layout import sliced
+from structio.executors.onnx_runtime.rules.layout import diagonal, sliced, transpose
 from structio.executors.onnx_runtime.rules.table import RULES, OpCall, rule
-from structio.executors.onnx_runtime.values import Value, ints, op, scalar
+from structio.executors.onnx_runtime.values import Value, empty, ints, op, scalar
 
 Dims = Sequence[int] | int | None
 #: The runtime adds in order, so that rounding errors pile up. A sum of more terms than this is
@@ -83,6 +83,11 @@ def _prod(call: OpCall, x: Value, *rest: Any) -> Value:
     return x.reshape(axes.result_shape(x))
 
 
+def image_mean(x: Value) -> Value:
+    """Average the last two of four axes in turn. That keeps the sums short, without float64."""
+    return op.ReduceMean(op.ReduceMean(x, [3]), [2, 3]).with_shape([*x.shape[:2], 1, 1])
+
+
 @rule("mean")
 def mean(call: OpCall, x: Value, *rest: Any) -> Value:
     axes = Axes.of(call, x, *rest)
@@ -96,7 +101,25 @@ def mean(call: OpCall, x: Value, *rest: Any) -> Value:
             # This kernel takes the blocked layout in which the runtime convolves.
             pooled = op.GlobalAveragePool(x).with_shape([*x.shape[:2], 1, 1])
             return pooled.reshape(axes.result_shape(x))
+        if call.standalone:
+            return image_mean(x).reshape(axes.result_shape(x))
     return _add_up(op.ReduceMean, x, axes)
+
+
+rule("trace")(lambda call, x: total(diagonal(call, x, 0, 0, 1).to(call.dtype), Axes([0], False)))
+
+
+@rule("diff")
+def _diff(call: OpCall, x: Value, times: int, dim: int, *ends: Value | None) -> Value:
+    if call.result is torch.bool or any(end and end.dtype is not x.dtype for end in ends):
+        raise Unsupported
+    if times and any(ends):
+        parts = filter(None, (ends[0], x, ends[1]))
+        x = op.Concat(*parts, axis=dim).with_shape(x.resized(dim, None))
+    for _ in range(times):
+        later = sliced(x, dim, 1)
+        x = (later - sliced(x, dim, 0, -1)).with_shape(later.shape)
+    return x
 
 
 @rule("cumsum")
@@ -119,13 +142,18 @@ def _any_true(call: OpCall, x: Value, dims: Dims = None, *_: Any) -> Value:
 rule("all _is_all_true")(lambda call, x, *rest: ~_any_true(call, ~x.to(torch.bool), *rest))
 
 
+def extreme(reduce: Callable[..., Value], x: Value, axes: Axes) -> Value:
+    """Take the maximum or the minimum of floats. A sum of magnitudes is NaN only if one is."""
+    return op.Where(op.IsNaN(axes.reduce(op.ReduceSum, abs(x))), math.nan, axes.reduce(reduce, x))
+
+
 def _register_extreme(name: str, reduce: Callable[..., Value], find: Callable[..., Value]) -> None:
     @rule(f"a{name} {name}.default prims::a{name}")
     def value(call: OpCall, x: Value, *rest: Any) -> Value:
         axes = Axes.of(call, x, *rest)
         require_at_least(1, *axes.sizes(x))
         if x.dtype.is_floating_point:
-            return op.Where(_any(op.IsNaN(x), axes), math.nan, axes.reduce(reduce, x))
+            return extreme(reduce, x, axes)
         if x.dtype is not torch.int64:
             return axes.reduce(reduce, x)
         # Some releases' ReduceMax and ReduceMin misjudge values that need more than 31 bits.
@@ -154,30 +182,67 @@ _register_extreme("max", op.ReduceMax, op.ArgMax)
 _register_extreme("min", op.ReduceMin, op.ArgMin)
 
 
-@rule("sort.stable")
-def _sort(call: OpCall, x: Value, _: bool, dim: int, descending: bool) -> list[Value]:
-    if not x.rank:
-        return [x, ints(0)]
+def _order(x: Value, dim: int, descending: bool, count: Numeric) -> Value:
+    """Return the first indices of a stable sort, in which NaN is above infinity."""
 
-    def ordered(keys: Value) -> Value:
-        node: Any = op.TopK(keys, [x.shape[dim]], axis=dim, largest=int(descending)).output
-        return Value(node.producer().outputs[1], torch.int64, x.shape)
+    def ordered(keys: Value, count: Numeric) -> Value:
+        node: Any = op.TopK(keys, [count], axis=dim, largest=int(descending)).output
+        return Value(node.producer().outputs[1], torch.int64, x.resized(dim, count))
 
     if not x.dtype.is_floating_point:
-        order = ordered(x)
-    else:
-        lost = op.IsNaN(x)
-        order = ordered(op.Where(lost, 0, x))
-        if call.careful:
-            # NaN sorts above infinity: a second stable sort puts it there.
-            keys = op.GatherElements(lost.to(torch.int32), order, axis=dim)
-            order = op.GatherElements(order, ordered(keys), axis=dim)
-        else:
-            call.retry_if(_any(lost, Axes([*range(x.rank)], keep=False)))
+        return ordered(x, count)
+    lost = op.IsNaN(x)
+    if x.dtype is not torch.float64:
+        return ordered(op.Where(lost, math.inf, op.Min(x.to(torch.float64), 1e300)), count)
+    order = ordered(op.Where(lost, 0, x), x.shape[dim])
+    keys = op.GatherElements(lost.to(torch.int32), order, axis=dim)
+    return op.GatherElements(order, ordered(keys, count), axis=dim)
+
+
+@rule("sort.stable")
+def _sort(call: OpCall, x: Value, stable: bool, dim: int, descending: bool) -> list[Value]:
+    if not x.rank:
+        return [x, ints(0)]
+    if not stable:
+        return _top(call, x, x.shape[dim], dim, descending, True)
+    order = _order(x, dim, descending, x.shape[dim])
     return [op.GatherElements(x, order, axis=dim), order]
 
 
+rule("sort.default")(lambda call, x, *rest: _sort(call, x, False, *rest))
 rule("argsort.stable")(lambda *arguments: _sort(*arguments)[1])
+rule("argsort.default")(lambda call, x, *rest: _sort(call, x, False, *rest)[1])
+
+
+@rule("topk")
+def _top(
+    call: OpCall, x: Value, count: Numeric, dim: int, largest: bool, ordered: bool
+) -> list[Value]:
+    """Eager orders equal values in a way of its own, so the indices say whether they meet any.
+
+    A file checks that, if it uses them. The executor has torch run these operations.
+    """
+    if not call.standalone or not ordered or not x.rank:
+        raise Unsupported("it would order the values otherwise than eager")
+    require_at_least(0, count)
+    numbers.require(x.shape[dim] >= count)
+    order = _order(x, dim, largest, numbers.smaller(count + 1, x.shape[dim]))
+    top = op.GatherElements(x, order, axis=dim).with_shape(order.shape)
+    before, after = sliced(top, dim, 0, -1), sliced(top, dim, 1)
+    same = op.Equal(before, after) | ~(op.Equal(before, before) | op.Equal(after, after))
+    indices = op.Identity(sliced(order, dim, 0, count))
+    indices.output.meta["tied"] = op.ReduceSum(same.to(torch.int32), keepdims=0) > 0
+    return [sliced(top, dim, 0, count), indices]
+
+
+@rule("_unique2")
+def _unique(call: OpCall, x: Value, ordered: bool, *wanted: bool) -> list[Value]:
+    # The kernel cannot order NaN.
+    numbers.require(op.ReduceSum((~op.Equal(x, x)).to(torch.int32), keepdims=0).item() < 1)
+    values: Any = op.Unique(x.flatten())
+    _, _, inverse, counts = (Value(each, torch.int64) for each in values.output.producer().outputs)
+    extras = zip((inverse.reshape(x.shape), counts), wanted, strict=True)
+    return [values, *(extra if asked else empty([0], torch.int64) for extra, asked in extras)]
 
 
 @rule("prims::var var.correction")
@@ -202,13 +267,21 @@ def _vector_norm(call: OpCall, x: Value, order: float, dims: Dims, *_: Any) -> V
     return total(abs(x), axes) if order == 1 else op.Sqrt(total(x * x, axes))
 
 
+@rule("linalg_norm linalg_matrix_norm.str_ord")
+def _any_norm(call: OpCall, x: Value, order: float | str | None, dims: Dims, *_: Any) -> Value:
+    if order not in (None, "fro") and len(Axes.of(call, x, dims).dims) != 1:
+        raise Unsupported
+    return _vector_norm(call, x, 2 if order is None or isinstance(order, str) else order, dims)
+
+
 @rule("searchsorted.Tensor")
 def _searchsorted(call: OpCall, edges: Value, x: Value, *options: Any) -> Value:
     """Count the sorted `edges` that come before each element. NaN comes after them all."""
     _, right, side, sorter = options
     if sorter is not None:
         raise Unsupported("it takes no sorter")
-    if math.prod(x.shape) * edges.shape[-1] > 2**26:
+    pairs = math.prod(x.shape) * edges.shape[-1]
+    if (numbers.low(pairs) if call.standalone else pairs) > 2**26:
         raise Unsupported("it would compare each value with each boundary, and they are too many")
     common = torch.promote_types(edges.dtype, x.dtype)
     rows, points = edges.to(common).unsqueeze(-2), x.to(common).reshape([*(x.shape or [1]), 1])
@@ -236,3 +309,15 @@ def _distances(_: OpCall, a: Value, b: Value, order: float, mode: object) -> Val
     gaps = a.unsqueeze(-2) - b.unsqueeze(-3)
     sums = op.ReduceSum(abs(gaps) if order == 1 else gaps * gaps, [-1], keepdims=0)
     return sums if order == 1 else op.Sqrt(sums)
+
+
+@rule("cdist")
+def _many_distances(call: OpCall, a: Value, b: Value, order: float, mode: object) -> Value:
+    """A product needs less memory than all the differences, and in float64 it hardly cancels."""
+    if not call.standalone:
+        raise Unsupported("torch's kernel needs less memory")
+    if order != 2 or call.dtype is torch.float64:
+        return _distances(call, a, b, order, mode)
+    a, b = a.to(torch.float64), transpose(call, b.to(torch.float64), -2, -1)
+    squares = op.ReduceSum(a * a, [-1]) + op.ReduceSum(b * b, [-2]) - op.MatMul(a, b) * 2
+    return op.Sqrt(op.Max(squares, 0))

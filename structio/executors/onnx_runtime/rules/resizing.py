@@ -13,30 +13,20 @@ from structio.executors.onnx_runtime.rules.layout import gathered
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.values import Value, constant, op, positions, scalar
 
-#: The longest axis for which `separable` builds its square matrix.
-_LONGEST = 8192
 #: From here on, eager has a kernel of its own for images whose channels lie last.
 _MANY_CHANNELS = 4
 Scales = Sequence[float | None]
 
 
-def separable(call: OpCall, x: Value, rank: int, resize: Callable[..., torch.Tensor]) -> Value:
-    """Resample axis by axis, with the weights that eager's `resize(image, axis)` gives a line."""
-    for axis in range(-1, -rank - 1, -1):
-        length = x.shape[axis]
-        if length > _LONGEST or not call.result.is_floating_point:
-            raise Unsupported(f"it resamples only floats, of sizes up to {_LONGEST}")
-        lines = torch.eye(length, dtype=torch.promote_types(call.dtype, torch.float32))
-        matrix = resize(lines.view(1, length, 1, length), axis).view(length, -1).T
-        taps = matrix.abs().topk(int((matrix != 0).sum(1).max())).indices
-        weights = matrix.gather(1, taps)
-        factors = constant(weights.to(call.dtype).view(*taps.shape, *[1] * (-axis - 1)))
-        terms = op.Gather(x, constant(taps), axis=axis) * factors
-        if not weights.all():
-            # A tap with no weight must not count, even if its element is infinite.
-            terms = op.Where(op.Equal(factors, 0), 0, terms)
-        x = op.ReduceSum(terms, [axis], keepdims=0).with_shape(x.resized(axis, len(matrix)))
-    return x
+def weighted_mean(x: Value, axis: int, taps: Value, weights: Value) -> Value:
+    """Resample an axis, counted from the end, with a row of `taps` for each new position."""
+    if not x.dtype.is_floating_point:
+        raise Unsupported("it resamples only floats")
+    shares = (weights / op.ReduceSum(weights, [1])).to(x.dtype)
+    factors = shares.reshape([*taps.shape, *[1] * (-axis - 1)])
+    # A tap with no weight must not count, even if its element is infinite.
+    terms = op.Where(op.Equal(factors, 0), 0, gathered(x, axis, taps) * factors)
+    return op.ReduceSum(terms, [axis], keepdims=0).with_shape(x.resized(axis, taps.shape[0]))
 
 
 def _geometry(x: Value, sizes: Shape | None, scales: Scales | None) -> tuple[Shape, Scales]:
@@ -84,8 +74,8 @@ def _nearest(name: str) -> Callable[..., Value]:
         for axis in range(-len(sizes), 0):
             if is_fixed([*before, *sizes]):
                 order = _picked_by_eager(name, call, before, sizes, scales, axis)
-            elif regular and name == "upsample_nearest":
-                order = _picked(before[axis], sizes[axis])
+            elif call.dtype is not torch.float64:
+                order = _picked("exact" in name, before[axis], sizes[axis], scales[axis])
             else:
                 raise Unsupported("eager's kernels pick other elements for other sizes")
             x = gathered(x, axis, order)
@@ -111,32 +101,70 @@ def _picked_by_eager(
     return constant(picked.movedim(axis, -1)[(0,) * (rank + 1)].long())
 
 
-def _picked(before: Numeric, after: Numeric) -> Value:
+def _picked(centered: bool, before: Numeric, after: Numeric, scale: float | None) -> Value:
     """Compute those positions in the graph, for sizes that vary."""
-    ratio = scalar(before, torch.float32) / after
-    return op.Min((positions(after).to(torch.float32) * ratio).to(torch.int64), before - 1)
+    if scale and 1 < scale < 3 and scale != 2 and not centered:
+        # Only some of eager's kernels ignore the scale of a side that stays or doubles.
+        numbers.require(numbers.choose(before > 1, after - before * int(scale), 1) > 0)
+    index = positions(after).to(torch.float32)
+    step = 1 / scale if scale else scalar(before, torch.float32) / after
+    return op.Min(((index + 0.5 if centered else index) * step).to(torch.int64), before - 1)
 
 
-def _interpolation(name: str, mode: str | None = None) -> Callable[..., Value]:
-    """`mode` names the kind of ONNX's `Resize` that does the same, if there is one."""
-    resize = getattr(torch.ops.aten, name).default
+def _taps(
+    before: Numeric, after: Numeric, step: Value, corners: bool, cubic: bool, smooth: bool
+) -> tuple[Value, Value]:
+    """Return the positions that each new one is interpolated from, and their weights.
 
+    `step` is the distance between new positions, and `smooth` widens the filter to that.
+    """
+    index = positions(after).to(step.dtype).unsqueeze(1)
+    source = index * step if corners and not smooth else (index + 0.5) * step - 0.5
+    stretch = op.Max(step, 1) if smooth else scalar(1, step.dtype)
+    reach, count = stretch * (1 + cubic), 2 + 2 * cubic
+    if smooth:
+        count = numbers.compute(math.ceil, reach.item()) * 2
+    taps = op.Floor(source - reach) + positions(count, 1).to(step.dtype)
+    gap = abs(taps - source) / stretch
+    weights = op.Max(op.Sub(1, gap), 0)
+    if cubic:
+        slope = -0.5 if smooth else -0.75
+        near = (gap * (slope + 2) - (slope + 3)) * gap * gap + 1
+        far = op.Where(gap < 2, (((gap - 5) * gap + 8) * gap - 4) * slope, 0)
+        weights = op.Where(gap < 1, near, far)
+    inside = op.Min(op.Max(taps, 0), before - 1)
+    if smooth:
+        weights = op.Where(op.Equal(inside, taps), weights, 0)
+    return inside.to(torch.int64), weights
+
+
+def _interpolation(cubic: bool = False, smooth: bool = False) -> Callable[..., Value]:
     def interpolate(call: OpCall, x: Value, sizes: Shape, corners: bool, scales: Scales) -> Value:
         if not call.result.is_floating_point:
             # `Unsupported` would lead to torch's decomposition, which rounds unlike its kernel.
             raise NotImplementedError("it interpolates only floats")
         sizes, scales = _geometry(x, sizes, scales)
         plain = corners or _follows_sizes(x, sizes, scales)
-        # A cubic `Resize` serves only where `separable`, which has eager's own weights, cannot.
-        wanted = mode == "linear" or (mode and not is_fixed([*x.shape[2:], *sizes]))
-        if mode and wanted and plain and call.dtype is torch.float32:
-            placing = "align_corners" if corners else "half_pixel"
+        if plain and not smooth and call.dtype is torch.float32:
+            mode, placing = "cubic" if cubic else "linear", "half_pixel"
+            placing = "align_corners" if corners else placing
             return _resize(x, sizes, mode=mode, coordinate_transformation_mode=placing)
-
-        def along(lines: torch.Tensor, axis: int) -> Any:
-            return resize(lines, [1, sizes[axis]], corners, None, scales[axis])
-
-        return separable(call, x, len(sizes), along)
+        if smooth:
+            # For a result that is one column, eager's kernel repeats the first row.
+            numbers.require(numbers.choose(sizes[0] > 1, sizes[1], 2) > 1)
+        dtype = torch.promote_types(call.dtype, torch.float32)
+        for axis in range(-len(sizes), 0):
+            before, after, scale = x.shape[axis], sizes[axis], scales[axis]
+            if corners:
+                step = scalar(numbers.choose(after > 1, before - 1, 0), dtype)
+                step = step / numbers.larger(after - 1, 1)
+            else:
+                step = scalar(1 / scale, dtype) if scale else scalar(before, dtype) / after
+            if smooth or not cubic:
+                # Eager copies a side that keeps its size, whatever the scale.
+                step = op.Where(scalar(numbers.equal(before, after)), scalar(1, dtype), step)
+            x = weighted_mean(x, axis, *_taps(before, after, step, corners, cubic, smooth))
+        return x
 
     return interpolate
 
@@ -150,7 +178,7 @@ def _register(name: str, function: Callable[..., Value], leading: int) -> None:
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     for _name in ("upsample_nearest", "_upsample_nearest_exact"):
         _register(f"{_name}{_rank}d", _nearest(_name), 3)
-    _register(f"upsample_{_linear}{_rank}d", _interpolation("upsample_bilinear2d", "linear"), 4)
-_register("upsample_bicubic2d", _interpolation("upsample_bicubic2d", "cubic"), 4)
-for _name in ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
-    _register(_name, _interpolation(_name), 4)
+    _register(f"upsample_{_linear}{_rank}d", _interpolation(), 4)
+_register("upsample_bicubic2d", _interpolation(cubic=True), 4)
+_register("_upsample_bilinear2d_aa", _interpolation(smooth=True), 4)
+_register("_upsample_bicubic2d_aa", _interpolation(cubic=True, smooth=True), 4)

@@ -28,6 +28,10 @@ class OpCall(NamedTuple):
         """Whether the rule must give eager's answer itself, and may not call `retry_if`."""
         return current_graph().options.careful
 
+    @property
+    def standalone(self) -> bool:
+        return current_graph().options.standalone
+
     def fuse(self) -> bool:
         """Ask to use a fused operator. If that raises, the careful translation is run."""
         graph = current_graph()
