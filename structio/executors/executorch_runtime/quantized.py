@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, fx
 
+from structio.executors.staging.scales import ScaleSolver
 from structio.ops import quantized
 from structio.program import Program, TensorSpec, spec_of
 from structio.program.operators import is_view
@@ -19,8 +20,6 @@ from structio.program.passes.editing import Editor, arguments_of, aten, calls, o
 from structio.torch_private.operators import Operator
 
 _RANGE = quantized.LOW, quantized.HIGH, torch.int8
-#: The scale of a tensor that nothing ties to a float.
-_FREE_SCALE = 2.0**-4
 _CONVERSIONS = (quantized.quantize, quantized.dequantize)
 _LAYERS = (quantized.conv2d, quantized.linear)
 #: The float form of each operation on one tensor, and the arguments that it takes over.
@@ -33,36 +32,6 @@ _FLOAT_FORMS: dict[object, tuple[Operator, str]] = {
 }
 #: The operations that back ends have patterns for.
 PATTERNS = (*_CONVERSIONS, quantized.add, *_FLOAT_FORMS)
-
-
-class _ScaleSolver:
-    """Groups of tensors within which the ratios of scales are known. `None` has the scale 1."""
-
-    def __init__(self) -> None:
-        self._links: dict[fx.Node, tuple[fx.Node | None, float]] = {}
-
-    def _find(self, node: fx.Node | None) -> tuple[fx.Node | None, float]:
-        """Return the root of a node's group, and the node's scale over the root's."""
-        ratio = 1.0
-        while node is not None and node in self._links:
-            node, step = self._links[node]
-            ratio *= step
-        return node, ratio
-
-    def tie(self, node: fx.Node, ratio: float, other: fx.Node | None) -> bool:
-        """Have `node`'s scale be `ratio` times `other`'s. Return whether that is possible."""
-        (first, a), (second, b) = self._find(node), self._find(other)
-        if first is second or not ratio > 0:
-            return math.isclose(a, ratio * b, rel_tol=1e-7)
-        if first is not None:
-            self._links[first] = second, ratio * b / a
-        elif second is not None:
-            self._links[second] = first, a / (ratio * b)
-        return True
-
-    def __getitem__(self, node: fx.Node) -> float:
-        root, ratio = self._find(node)
-        return ratio if root is None else ratio * _FREE_SCALE
 
 
 def _ratios(node: fx.Node, xnnpack: bool) -> list[tuple[fx.Node, float]] | None:
@@ -141,7 +110,7 @@ class _PatternWriter:
 
     def __init__(self, program: Program, weights: Sequence[Tensor], xnnpack: bool) -> None:
         self.weights = dict(zip(program.weights, weights, strict=True))
-        self.scales = _ScaleSolver()
+        self.scales = ScaleSolver()
         self._graph, self._xnnpack = program.graph, xnnpack
         self._ops = torch.ops.quantized_decomposed
         #: The zero point of each result that has been rewritten.
