@@ -90,14 +90,21 @@ class Exported:
     def rebuild_outputs(self, tensors: Sequence[Any]) -> Any:
         """Return the model's result, from a tensor or an array for each of `output_names`.
 
+        The last output of an ONNX file that has checks may follow. If it is false, this raises.
         It changes nothing. An argument that the model returns, such as a cache, is built anew.
         """
-        if isinstance(tensors, Tensor) or len(tensors) != len(self.output_names):
+        count = len(self.output_names)
+        values = [] if isinstance(tensors, Tensor) else [*map(torch.as_tensor, tensors)]
+        flags = [(x.dtype, x.numel()) for x in values[count:]]
+        if len(values) < count or flags not in ([], [(torch.bool, 1)]):
             raise SignatureError(
-                f"rebuild_outputs takes a list of {len(self.output_names)} tensors: "
-                f"{', '.join(self.output_names)}."
+                f"rebuild_outputs takes a list of {count} tensors: {', '.join(self.output_names)}."
             )
-        values = [torch.as_tensor(tensor) for tensor in tensors]
+        if not all(values[count:]):
+            raise SignatureError(
+                "The file's last output says that these inputs fail one of its checks, so its "
+                "other outputs are not the model's. Run it in ONNX Runtime to learn which check."
+            )
         positions = self._interface.positions
         return self._rebuild(lambda slot: values[positions[slot]] if slot in positions else None)[0]
 

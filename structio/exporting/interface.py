@@ -5,6 +5,7 @@ of the arguments is an input, and every tensor of the result or of the new state
 """
 
 import dataclasses
+import operator
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from structio.exporting.boundary import NUMBER, RESULT, Slot, find_paths
 from structio.exporting.views import Views
 from structio.program import Program, TensorSpec, spec_of
 from structio.program.passes import remove_dead_code
+from structio.program.requirements import split_requirements
 from structio.program.sizes import Size, varies
 from structio.runtime.variant import inputs_of, weights_of
 from structio.signature.binding import Call
@@ -61,12 +63,24 @@ class Interface:
     updates: dict[str, str]
 
     def size_names(self) -> dict[Size, str]:
-        """Name each `Size` of the inputs as it was declared, or else after its first place."""
+        """Name each `Size` of the inputs as it was declared, or else after its first place.
+
+        Sizes that the program checks to be equal get one name.
+        """
         names: dict[Size, str] = {}
         for name, node, dims in zip(self.input_names, self.program.inputs, self.dims, strict=True):
             for dim, size in enumerate(spec_of(node).shape):
                 if varies(size):
                     names.setdefault(size, repr(dims[dim]) if dims[dim].name else f"{name}_{dim}")
+        declared = [repr(size) for dims in self.dims for size in dims.values() if size.name]
+        preferred = [*declared, *names.values()]
+        for check in split_requirements(self.program).checks:
+            test: Any = check.args[0]
+            sides = [side.meta["spec"] for side in test.all_input_nodes]
+            equal = [names[side] for side in sides if side in names]
+            if test.target is operator.eq and len(equal) == 2:
+                kept = min(equal, key=preferred.index)
+                names = {size: kept if name in equal else name for size, name in names.items()}
         return names
 
 

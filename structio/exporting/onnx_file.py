@@ -32,6 +32,9 @@ def write_onnx(path: Path, interface: Interface, sample: Sample, notes: Mapping[
     import_extra("onnxscript", "onnxruntime")
     from structio.exporting.onnx_model import standalone_model
 
+    def verify(written: Path) -> None:
+        verify_file("ONNX Runtime", sample, lambda: _run(written, interface))
+
     model = standalone_model(interface)
     model.metadata_props.update(notes)
     weights: list[Any] = list(model.graph.initializers.values())
@@ -42,10 +45,8 @@ def write_onnx(path: Path, interface: Interface, sample: Sample, notes: Mapping[
             with replacing(data) as file:
                 for weight in weights:
                     weight.const_value = _store(weight.const_value, file, data.name)
-        with replacing(path) as file:
+        with replacing(path, verify) as file:
             file.write(ir.to_proto(model).SerializeToString())
-            file.flush()
-            verify_file("ONNX Runtime", sample, lambda: _run(file.name, interface))
     except BaseException:
         with contextlib.suppress(OSError):
             data.unlink()
@@ -69,13 +70,14 @@ def _store(tensor: Any, file: BinaryIO, location: str) -> object:
     )
 
 
-def _run(filename: str, interface: Interface) -> list[torch.Tensor]:
+def _run(path: Path, interface: Interface) -> list[torch.Tensor]:
     """Run the exported call as a user would, with the runtime's default optimizations."""
     settings = SessionSettings([CPU], threads=None, disabled=frozenset(), pack=False)
     examples = [x.cpu() for x in interface.examples]
     feeds = dict(zip(interface.input_names, map(ort_value, examples), strict=True))
     dtypes = {number: dtype for dtype, number in ELEMENT_TYPES.items()}
+    session = open_session(str(path), {}, settings)
     return [
         copy_of(value, torch.empty(0, dtype=dtypes[value.element_type()], device="cpu"))
-        for value in open_session(filename, {}, settings).run_with_ort_values(None, feeds)
+        for value in session.run_with_ort_values(interface.output_names, feeds)
     ]

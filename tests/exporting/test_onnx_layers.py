@@ -1,0 +1,227 @@
+"""Layers in an ONNX file, at sizes that it was not exported at."""
+
+import math
+
+import onnx
+import pytest
+import torch
+import torchvision
+from torch import nn, randn, tensor
+from torch.nn import functional as F
+
+import structio
+from tests.exporting.runners import open_file
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+inf, nan = math.inf, math.nan
+torch.manual_seed(0)
+SLOPES, WINDOW, CLASS_WEIGHTS = randn(4), torch.hann_window(6), torch.rand(4)
+ZEROS = torch.zeros(4, dtype=torch.int32)
+SPECTRUM = randn(4, 3, dtype=torch.complex64)
+
+
+def as_file(tmp_path, model, *args, dynamic=True):
+    compiled = structio.inferenceModel(model, structio.Options(dynamic=dynamic))
+    exported = structio.export(compiled, *args)
+    exported.save(tmp_path / "m.onnx")
+    run = open_file(tmp_path / "m.onnx")
+    return lambda *args: exported.rebuild_outputs(run(exported.flatten_inputs(*args)))
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+def with_holes(x):
+    """Round an image so that it has ties, and give it NaN and windows of minus infinity."""
+    return x.round().masked_fill(x > 2, nan).masked_fill(x < 0.3, -inf)
+
+
+def losses(x):
+    classes = x.argmin(1).masked_fill(x[:, 0] > 1, -100)
+    return [
+        F.cross_entropy(x, classes),
+        F.cross_entropy(x, classes, CLASS_WEIGHTS, label_smoothing=0.2),
+        F.cross_entropy(x, x.flip(1).softmax(1), CLASS_WEIGHTS, label_smoothing=0.1),
+        F.nll_loss(x[..., 0], classes[..., 0], reduction="none"),
+    ]
+
+
+def spectra(x):
+    sound, spectrum = x.flatten(1), torch.fft.rfft2(x, norm="ortho")
+    mixed = torch.einsum("bchw,co->bohw", spectrum, SPECTRUM)
+    return [
+        torch.stft(sound, 8, 3, 6, WINDOW, return_complex=True).abs(),
+        torch.stft(sound[0], 5, center=False, normalized=True, return_complex=False),
+        torch.fft.irfft2(mixed * mixed.conj() + 1, x.shape[2:]),
+        torch.fft.ifft(torch.fft.fft(x, 5, 2) / 2, dim=0).real,
+        torch.view_as_real(torch.polar(x.abs(), x) * spectrum[..., :1]),
+    ]
+
+
+def detections(x):
+    corners = x[0, :, 0].abs() * 2
+    boxes = torch.cat([corners[:2], corners[:2] + corners[2:]]).T
+    regions = F.pad(boxes, (1, 0))
+    image = F.conv2d(x, torch.eye(4)[..., None, None])
+    return [
+        torchvision.ops.nms(boxes, x[0, 0, 1], 0.2),
+        *(torchvision.ops.roi_align(x, regions, 2, 0.7, n, n < 0) for n in (-1, 2)),
+        torchvision.ops.roi_pool(x, regions, 2, 0.7),
+        torchvision.ops.deform_conv2d(image, image[:, :2] * 2, SLOPES.view(1, 4, 1, 1)),
+    ]
+
+
+#: Functions of an input of shape (a, 4, b, c).
+CASES = {
+    "prelu": lambda x: F.prelu(x, SLOPES),
+    "grid_sample": lambda x: [
+        F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), mode, edge, align_corners=False)
+        for mode, edge in [("bilinear", "zeros"), ("nearest", "border"), ("bicubic", "zeros")]
+    ],
+    "adaptive max pools": lambda x: [
+        F.adaptive_max_pool2d(with_holes(x), counts, return_indices=True) for counts in (1, (3, 4))
+    ],
+    "max pools with indices": lambda x: [
+        F.max_pool2d(with_holes(x), 2, 2, 1, ceil_mode=True, return_indices=True),
+        F.max_pool1d(with_holes(x)[0], 3, 1, 1, dilation=2, return_indices=True),
+    ],
+    "max pools with indices, of finite values": lambda x: [
+        F.max_pool2d(x.round(), 3, 2, 1, ceil_mode=True, return_indices=True),
+        F.max_pool1d(x.round()[0, 0], 3, 1, 1, dilation=2, return_indices=True),
+    ],
+    "norms": lambda x: [F.group_norm(x + 9, 2, SLOPES, SLOPES), F.instance_norm(x), x.mean((2, 3))],
+    "pyramid pooling": lambda x: [F.adaptive_avg_pool2d(x, n) for n in (2, 3, 6, (None, 1))],
+    "interpolation": lambda x: [
+        F.interpolate(x, **how, mode=mode, antialias=smooth)
+        for how in ({"size": (5, 7)}, {"scale_factor": 0.5}, {"scale_factor": (1.1, 1.7)})
+        for mode in ("bilinear", "bicubic")
+        for smooth in (False, True)
+    ],
+    "nearest neighbours": lambda x: [
+        F.interpolate(x, **how, mode=mode)
+        for how in ({"size": (5, 7)}, {"scale_factor": 0.5}, {"scale_factor": (1.5, 3.3)})
+        for mode in ("nearest", "nearest-exact")
+    ],
+    "repeat_interleave": lambda x: [
+        x.repeat_interleave(torch.arange(x.shape[2]) % 3, 2),
+        x.repeat_interleave(tensor([2])),
+        torch.repeat_interleave((x[0, 0, 0] > 0) * 2),
+    ],
+    "sorting": lambda x: [
+        *with_holes(x).flatten(1).sort(descending=True, stable=True),
+        with_holes(x).double().argsort(dim=2, stable=True),
+        with_holes(x).sort(2).values,
+        x.argsort(),
+        with_holes(x).topk(2, 2, largest=False).values,
+        *x.topk(3),
+    ],
+    "losses": losses,
+    "definitions that compare sizes or write in place": lambda x: [
+        F.cosine_similarity(x, x[:1].flip(1)),
+        F.binary_cross_entropy_with_logits(x, x.sigmoid()),
+        F.margin_ranking_loss(x, x.flip(2), x.sign(), reduction="sum"),
+        torch.cross(x[:, :3], x[:1, 1:], dim=1),
+        with_holes(x).exp().nanmean(2),
+        x.cumprod(2),
+    ],
+    "convolutions that follow sizes": lambda x: [
+        F.conv2d(x, x[:1, :, :2]),
+        F.conv2d(x, SLOPES.view(1, 4, 1, 1), stride=2, padding=(x.shape[2] % 2, x.shape[3] // 3)),
+        F.unfold(x, 2, padding=1, stride=2),
+        F.unfold(x[0], (1, 2), dilation=2),
+        F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape),
+    ],
+    "algebra": lambda x: [
+        torch.cdist(x, x.flip(2)[:1]),
+        torch.tensordot(x, x, ([1, 3], [1, -1])),
+        torch.linalg.norm(x, dim=(2, 3)),
+        F.bilinear(x.movedim(1, -1), x.movedim(1, -1), SLOPES.expand(2, 4, 4)),
+        x[0, 0].diag(1).diag(-1).T.diff(dim=0),
+        x.take_along_dim(x[:1].argmax(2, keepdim=True), 2),
+        (x * 2).clamp(max=8).erfc().log(),
+    ],
+    "bags": lambda x: [
+        F.embedding_bag(x.argmax(1).flatten(), x[0, :, 0], tensor([0, 2, 2, 5]), mode=mode)
+        for mode in ("sum", "mean", "max")
+    ],
+    "unique": lambda x: x.round().unique(return_inverse=True, return_counts=True),
+    "volumes": lambda x: F.grid_sample(x[None], x[:1, :3].movedim(1, -1)[None], align_corners=True),
+    "fake quantization": lambda x: [
+        torch.fake_quantize_per_channel_affine(x, CLASS_WEIGHTS, ZEROS, 1, -128, 127),
+    ],
+    "detection": detections,
+    "spectra": spectra,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_file_takes_other_sizes(tmp_path, name):
+    run = as_file(tmp_path, CASES[name], randn(2, 4, 6, 8))
+    for a, b, c in [(2, 6, 8), (1, 9, 4), (3, 2, 21), (2, 13, 7)]:
+        x = randn(a, 4, b, c)
+        assert_close(run(x), CASES[name](x))
+
+
+def test_indices_of_equal_top_values_fail_a_check(tmp_path):
+    run = as_file(tmp_path, lambda x: x.topk(2).indices, randn(5))
+    assert run(tensor([1.0, 3, 1, nan, 2])).tolist() == [3, 1]
+    with pytest.raises(Exception, match=r"Equal values .*test_onnx_layers.py:\d+"):
+        run(tensor([1.0, 3, 1, 0]))
+
+
+def test_sizes_that_a_definition_takes_to_be_equal_are_checked(tmp_path):
+    def loss(a, b):
+        return F.margin_ranking_loss(a, b, a.sign())
+
+    run, (a, b) = as_file(tmp_path, loss, randn(3), randn(3)), randn(2, 5)
+    assert_close(run(a, b), loss(a, b))
+    with pytest.raises(Exception, match=r"does not take these sizes|Shape mismatch"):
+        run(a, b[:1])
+
+
+def test_a_class_out_of_range_fails_a_check(tmp_path):
+    run = as_file(tmp_path, lambda x, y: F.cross_entropy(x, y), randn(2, 3), tensor([0, 2]))
+    with pytest.raises(Exception, match="out of range"):
+        run(randn(2, 3), tensor([0, -1]))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_fast_max_pools_keep_nan_and_infinity(tmp_path, dynamic):
+    first, second = nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 3, padding=1)
+
+    def model(x, mask):
+        early = F.max_pool2d(first(x).masked_fill(mask, -inf), 2)
+        late = F.max_pool2d(second(early.clamp(min=-1)).relu(), 3, 1, 1)
+        return early, late + early.exp()
+
+    x, mask = randn(2, 16, 12, 12), torch.zeros(12, 12, dtype=torch.bool)
+    run = as_file(tmp_path, model, x, mask, dynamic=dynamic)
+    holed = x.clone()
+    holed[0, 3, 0, 0] = nan
+    for inputs in [(x, mask), (holed, mask), (x, ~mask.logical_not().triu())]:
+        with torch.no_grad():
+            assert_close(run(*inputs), model(*inputs))
+
+
+def test_max_pools_are_exact_where_a_size_depends_on_their_values(tmp_path):
+    def model(x):
+        pooled = F.max_pool1d(x, 2)
+        kept = pooled[pooled > -inf]
+        return F.max_pool1d(kept[None], 2, ceil_mode=True), kept.shape[0]
+
+    run = as_file(tmp_path, model, randn(1, 8))
+    for x in (randn(2, 6), tensor([[1, nan, -inf, -inf, 2, 3, 4, 5, 0, -inf]])):
+        assert_close(run(x), model(x))
+
+
+def test_max_pools_take_the_fast_kernel_when_sizes_are_read_between_them(tmp_path):
+    def model(x):
+        early = F.max_pool2d(x, 2)[..., 1::2]
+        return F.max_pool2d(early * early.shape[-1], 2), early.flatten()
+
+    run, x = as_file(tmp_path, model, randn(1, 2, 8, 8)), randn(2, 2, 9, 20)
+    assert_close(run(x), model(x))
+    operators = [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node]
+    assert (operators.count("MaxPool"), operators.count("If")) == (2, 1)
