@@ -1,19 +1,23 @@
-"""The time from a model to a file, beside torch's own exporters.
+"""The time from a model to a file, and that of a run of an ONNX file, beside torch's exporters.
 
 python -m tests.benchmarks.export [mobilenet_v2] [pretrained_minilm] [decoder_step]
+python -m tests.benchmarks.export --runs [any of torchvision's classifiers]
 
 Imports are left out: each exporter has first written a file of a small model.
 """
 
 import copy
+import functools
 import sys
 import tempfile
 from pathlib import Path
 
+import onnxruntime
 import torch
+import torchvision
 
 import structio
-from tests.benchmarks.timing import duration, once, print_table
+from tests.benchmarks.timing import duration, once, print_table, side_by_side
 from tests.exporting import test_real_models as cases
 
 
@@ -61,5 +65,31 @@ def main(names):
     print_table(["Model", *COLUMNS], rows)
 
 
+def run_times(folder, name, dynamic):
+    model, x, runs = torchvision.models.get_model(name).eval(), torch.randn(2, 3, 224, 224), {}
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    for export in (with_structio, with_torch):
+        export(path := Path(folder, f"{export.__name__}.onnx"), model, dynamic, {"x": x})
+        session = onnxruntime.InferenceSession(path, options)
+        runs[export] = functools.partial(session.run, None, {"x": x[: 1 if dynamic else 2].numpy()})
+    ours, theirs = side_by_side(runs).values()
+    return duration(ours), duration(theirs), f"{ours / theirs:.2f}"
+
+
+def compare_runs(names):
+    sizes = {"fixed": False, "vary": {"x": dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)}}
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [
+            [name, kind, *run_times(folder, name, dynamic)]
+            for name in names or ["squeezenet1_1", "resnet18", "efficientnet_b0"]
+            for kind, dynamic in sizes.items()
+        ]
+    print_table(["Model", "Sizes", "structio", "torch.onnx.export", "Ratio"], rows)
+
+
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    if sys.argv[1:2] == ["--runs"]:
+        compare_runs(sys.argv[2:])
+    else:
+        main(sys.argv[1:])
