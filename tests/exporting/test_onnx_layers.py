@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 inf, nan = math.inf, math.nan
 torch.manual_seed(0)
 SLOPES, WINDOW, CLASS_WEIGHTS = randn(4), torch.hann_window(6), torch.rand(4)
+CELLS = nn.ModuleList([nn.GRUCell(4, 4), nn.LSTMCell(4, 4, bias=False)]).requires_grad_(False)
 ZEROS = torch.zeros(4, dtype=torch.int32)
 SPECTRUM = randn(4, 3, dtype=torch.complex64)
 
@@ -118,6 +119,10 @@ CASES = {
         *x.topk(3),
     ],
     "losses": losses,
+    "recurrent cells": lambda x: [
+        CELLS[0](x[..., 0, 0], x[..., 1, 1]),
+        CELLS[1](x[..., 0, 0], (x[..., 1, 1], x[..., 0, 1])),
+    ],
     "definitions that compare sizes or write in place": lambda x: [
         F.cosine_similarity(x, x[:1].flip(1)),
         F.binary_cross_entropy_with_logits(x, x.sigmoid()),

@@ -15,6 +15,7 @@ from structio.executors.onnx_runtime.rules.factories import full
 from structio.executors.onnx_runtime.rules.layout import sliced
 from structio.executors.onnx_runtime.rules.padding import constant_pad, without_zeros
 from structio.executors.onnx_runtime.rules.pooling import Ints, per_axis
+from structio.executors.onnx_runtime.rules.products import linear
 from structio.executors.onnx_runtime.rules.reductions import image_mean, mean
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.session import runtime_release
@@ -202,6 +203,31 @@ def log_softmax(call: OpCall, x: Value, dim: int, _: object) -> Value:
     # The float64 kernel loses NaN.
     shifted = x - op.ReduceMax(x, [dim])
     return shifted - op.Log(op.ReduceSum(op.Exp(shifted), [dim]))
+
+
+def _gates(call: OpCall, x: Value, weights: Sequence[Value], count: int) -> list[Value]:
+    weight, bias = weights
+    joined, width = linear(call, x, weight, bias), weight.shape[0] // count
+    return [sliced(joined, -1, width * i, width * (i + 1)) for i in range(count)]
+
+
+@rule("gru_cell")
+def _gru_cell(call: OpCall, x: Value, state: Value, *weights: Value) -> Value:
+    require_equal(x.shape[:-1], state.shape[:-1])
+    ours, past = _gates(call, x, weights[::2], 3), _gates(call, state, weights[1::2], 3)
+    reset, update = (op.Sigmoid(ours[i] + past[i]) for i in (0, 1))
+    new = op.Tanh(ours[2] + reset * past[2])
+    return ((state - new) * update + new).with_shape(state.shape)
+
+
+@rule("lstm_cell")
+def _lstm_cell(call: OpCall, x: Value, state: Sequence[Value], *weights: Value) -> list[Value]:
+    hidden, cell = state
+    require_equal([*x.shape[:-1], *cell.shape], [*hidden.shape[:-1], *hidden.shape])
+    ours, past = _gates(call, x, weights[::2], 4), _gates(call, hidden, weights[1::2], 4)
+    write, keep, new, show = map(operator.add, ours, past)
+    cell = (op.Sigmoid(keep) * cell + op.Sigmoid(write) * op.Tanh(new)).with_shape(hidden.shape)
+    return [(op.Sigmoid(show) * op.Tanh(cell)).with_shape(hidden.shape), cell]
 
 
 def _recurrent(call: OpCall, target: Operator, x: Value, *rest: Any) -> list[Value]:

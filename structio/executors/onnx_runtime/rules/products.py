@@ -26,7 +26,7 @@ Label = str | int
 @rule("matmul mv dot mm _int_mm")
 def _matmul(call: OpCall, a: Value, b: Value) -> Value:
     if b.rank == 2 and "permuted" in b.output.meta and _suits_gemm(call, a):
-        return _linear(call, a, permuted(b, [1, 0]), None)
+        return linear(call, a, permuted(b, [1, 0]), None)
     return _product(a, b)
 
 
@@ -52,7 +52,7 @@ def _bmm(call: OpCall, a: Value, b: Value) -> Value:
 
 
 @rule("linear")
-def _linear(call: OpCall, x: Value, weight: Value, bias: Value | None) -> Value:
+def linear(call: OpCall, x: Value, weight: Value, bias: Value | None) -> Value:
     (*leading, depth), features = x.shape, weight.shape[:-1]
     plain = len(features) == 1 and (bias is None or bias.shape == features)
     if plain and _suits_gemm(call, x):
