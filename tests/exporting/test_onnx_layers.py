@@ -18,6 +18,9 @@ inf, nan = math.inf, math.nan
 torch.manual_seed(0)
 SLOPES, WINDOW, CLASS_WEIGHTS = randn(4), torch.hann_window(6), torch.rand(4)
 CELLS = nn.ModuleList([nn.GRUCell(4, 4), nn.LSTMCell(4, 4, bias=False)]).requires_grad_(False)
+RNNS = nn.ModuleList(
+    [nn.RNN(4, 3, 2, batch_first=True, bidirectional=True), nn.RNN(4, 3, bias=False)]
+).eval()
 ZEROS = torch.zeros(4, dtype=torch.int32)
 SPECTRUM = randn(4, 3, dtype=torch.complex64)
 
@@ -119,6 +122,9 @@ CASES = {
         *x.topk(3),
     ],
     "losses": losses,
+    "plain recurrent layers": lambda x: [
+        layer(x[..., 0].mT.masked_fill(x[..., 1].mT > 2, nan)) for layer in RNNS
+    ],
     "recurrent cells": lambda x: [
         CELLS[0](x[..., 0, 0], x[..., 1, 1]),
         CELLS[1](x[..., 0, 0], (x[..., 1, 1], x[..., 0, 1])),

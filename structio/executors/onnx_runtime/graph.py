@@ -18,7 +18,7 @@ FUSED_OPSET = 23
 #: A constant with at most this many elements is stored once, however often it is used.
 _SMALL = 8
 #: How many outputs the rules need of the operators that have several.
-_OUTPUTS = {"TopK": 2, "Unique": 4}
+_OUTPUTS = {"RNN": 2, "TopK": 2, "Unique": 4}
 
 
 class Unsupported(Exception):

@@ -12,7 +12,7 @@ from structio.executors.onnx_runtime.graph import Unsupported, current_graph
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, require_at_least, require_equal
 from structio.executors.onnx_runtime.rules import pooling
 from structio.executors.onnx_runtime.rules.factories import full
-from structio.executors.onnx_runtime.rules.layout import sliced
+from structio.executors.onnx_runtime.rules.layout import permuted, sliced
 from structio.executors.onnx_runtime.rules.padding import constant_pad, without_zeros
 from structio.executors.onnx_runtime.rules.pooling import Ints, per_axis
 from structio.executors.onnx_runtime.rules.products import linear
@@ -244,3 +244,26 @@ def _lstm(call: OpCall, x: Value, state: Sequence[Value], *rest: Any) -> list[Va
 
 
 rule("gru.input")(lambda call, *rest: _recurrent(call, torch.ops.aten.gru.input, *rest))
+
+
+@rule("rnn_tanh.input")
+def _rnn(call: OpCall, x: Value, state: Value, weights: Sequence[Value], *rest: Any) -> list[Value]:
+    has_bias, layers, _, training, both_ways, batch_first = rest
+    if training or call.dtype is not torch.float32 or not call.standalone:
+        raise Unsupported
+    x = permuted(x, [1, 0, 2]) if batch_first else x
+    (length, batch, _), width = x.shape, state.shape[2]
+    # As for the other recurrent kernels, this fails first if `x` has no elements.
+    x = x.reshape([numbers.larger(size, 1) for size in x.shape])
+    ways, each, finals = 1 + both_ways, 2 + 2 * has_bias, []
+    settings = {"hidden_size": width, "direction": "bidirectional" if both_ways else "forward"}
+    for layer in range(layers):
+        own = weights[layer * ways * each : (layer + 1) * ways * each]
+        parts = [op.Concat(*(w.unsqueeze(0) for w in own[i::each]), axis=0) for i in range(each)]
+        bias = op.Concat(*parts[2:], axis=1) if has_bias else None
+        first = sliced(state, 0, layer * ways, (layer + 1) * ways)
+        steps: Any = op.RNN(x, *parts[:2], bias, None, first, **settings)
+        finals.append(Value(steps.output.producer().outputs[1], call.dtype))
+        x = op.Transpose(steps, perm=[0, 2, 1, 3]).reshape([length, batch, ways * width])
+    x = permuted(x, [1, 0, 2]) if batch_first else x
+    return [x, op.Concat(*finals, axis=0).with_shape(state.shape)]
