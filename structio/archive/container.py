@@ -22,7 +22,7 @@ MAGIC = b"STRUCTIO"
 MAX_MANIFEST_BYTES = 256 << 20
 #: The magic, the version, the manifest's length and its SHA-256.
 _HEADER = struct.Struct("<8sIQ32s")
-_DIGEST_BYTES = 32
+DIGEST_BYTES = 32
 _WRITE_CHUNK = 16 << 20
 #: Small enough to stay in the processor's cache between being read, hashed and copied.
 _READ_CHUNK = 1 << 18
@@ -102,14 +102,14 @@ def read(path: Path) -> tuple[dict[str, Any], list[torch.Tensor]]:
     """Return the manifest, and each tensor's memory as a tensor of bytes."""
     try:
         with open(path, "rb") as file:
-            manifest = _read_manifest(path, file)
+            manifest = read_manifest(path, file)
             chunk = memoryview(bytearray(_READ_CHUNK))
             return manifest, [_read_block(path, file, size, chunk) for size in manifest["blocks"]]
     except OSError as error:
         raise ArchiveError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _read_manifest(path: Path, file: BinaryIO) -> dict[str, Any]:
+def read_manifest(path: Path, file: BinaryIO) -> dict[str, Any]:
     header, total = file.read(_HEADER.size), os.fstat(file.fileno()).st_size
     if not header or not MAGIC.startswith(header[: len(MAGIC)]):
         raise ArchiveError(f"{path} is not a structio archive. Only save() writes those.")
@@ -128,7 +128,7 @@ def _read_manifest(path: Path, file: BinaryIO) -> dict[str, Any]:
         raise _damaged(path, "its manifest fails its checksum")
     manifest: dict[str, Any] = json.loads(text)
     sizes = manifest["blocks"]
-    expected = file.tell() + sum(sizes) + _DIGEST_BYTES * len(sizes)
+    expected = file.tell() + sum(sizes) + DIGEST_BYTES * len(sizes)
     if total != expected or min(sizes, default=0) < 0:
         raise _damaged(path, f"it has {total:,} bytes where it should have {expected:,}")
     return manifest
@@ -143,7 +143,7 @@ def _read_block(path: Path, file: io.BufferedReader, size: int, chunk: memoryvie
         file.readinto(piece)
         digest.update(piece)
         part.copy_(torch.frombuffer(piece, dtype=torch.uint8))
-    if file.read(_DIGEST_BYTES) != digest.digest():
+    if file.read(DIGEST_BYTES) != digest.digest():
         raise _damaged(path, "a tensor fails its checksum")
     return block
 

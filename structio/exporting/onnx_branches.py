@@ -1,5 +1,6 @@
 """Join the paths of an ONNX file under `If`."""
 
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,21 +11,26 @@ from structio.exporting.branches import Body, Branch, leaves_of
 from structio.exporting.onnx_model import standalone_model
 
 
-def branching_model(body: Body) -> ir.Model:
+def branching_model(root: Body) -> ir.Model:
     """Return a model that takes each weight once, however many of its paths use it."""
-    if not isinstance(body, Branch):
-        return standalone_model(body)
-    models = {id(leaf): standalone_model(leaf) for leaf in leaves_of(body)}
+    if not isinstance(root, Branch):
+        return standalone_model(root)
+    models = {id(leaf): standalone_model(leaf) for leaf in leaves_of(root)}
     first, *_ = graphs = [model.graph for model in models.values()]
     inputs = [*map(_common, *(graph.inputs for graph in graphs))]
     outputs = [*map(_common, *(graph.outputs for graph in graphs))]
     weights: dict[Hashable, ir.Value] = {}
     opsets: dict[str, int] = {}
+    names = (f"path value {number}" for number in itertools.count())
 
     def inlined(model: ir.Model) -> tuple[list[ir.Node], list[ir.Value]]:
         """Take the nodes out of a model, and have them read the file's inputs and weights."""
         graph = model.graph
-        opsets.update(graph.opset_imports)
+        opsets.update({k: max(n, opsets.get(k, n)) for k, n in graph.opset_imports.items()})
+        # A branch must not use a name that any graph around it has.
+        for node in ir.traversal.RecursiveGraphIterator(graph):
+            for value in node.outputs:
+                value.name = next(names)
         for own, shared in zip(graph.inputs, inputs, strict=True):
             own.replace_all_uses_with(shared)
         for own in map(graph.initializers.pop, list(graph.initializers)):
@@ -46,10 +52,12 @@ def branching_model(body: Body) -> ir.Model:
         nodes, (holds, *_) = inlined(standalone_model(body.test))
         sides = {"then_branch": side(body.then), "else_branch": side(body.otherwise)}
         choice = ir.node("If", [holds], sides, outputs=[*map(_common, outputs)])
+        for value in choice.outputs if body is not root else ():
+            value.name = next(names)
         choice.name = f"the test at {body.origin}"
         return [*nodes, choice], list(choice.outputs)
 
-    nodes, results = branch(body)
+    nodes, results = branch(root)
     taken = {value.name for value in (*inputs, *results)}
     for number, weight in enumerate(weights.values()):
         weight.name = f"{weight.name}_{number}" if weight.name in taken else weight.name

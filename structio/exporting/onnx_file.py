@@ -81,10 +81,10 @@ def _runner(path: Path, interface: Interface) -> Callable[..., list[torch.Tensor
     def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
         given = [x.cpu() for x in inputs]
         feeds = dict(zip(interface.input_names, map(ort_value, given), strict=True))
-        outputs = session().run_with_ort_values(None, feeds)
+        outputs = session().run_with_ort_values(interface.output_names, feeds)
         return [
             copy_of(value, torch.empty(0, dtype=dtypes[value.element_type()], device="cpu"))
-            for value in outputs[: len(interface.output_names)]
+            for value in outputs
         ]
 
     return run

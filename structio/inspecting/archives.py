@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import fx
 
-from structio.archive.container import _DIGEST_BYTES, _read_manifest
+from structio.archive.container import DIGEST_BYTES, read_manifest
 from structio.archive.structures import decode_varying
 from structio.dims import Varying
 from structio.executors.portable.torch_export import identifiers
@@ -29,7 +29,7 @@ _Entry = dict[str, Any]
 
 
 def archive_lines(path: Path, file: BinaryIO) -> Iterator[str]:
-    archive = _Archive(_read_manifest(path, file), file)
+    archive = _Archive(read_manifest(path, file), file)
     manifest, defaults = archive.manifest, Options()
     options = [(name, manifest["options"][name]) for name in _SHOWN_OPTIONS]
     options = [(name, value) for name, value in options if value != getattr(defaults, name)]
@@ -55,7 +55,7 @@ class _Archive:
         """`file` stands at the end of the manifest."""
         self.manifest, self._file = manifest, file
         self._names = {number: name for name, number in reversed(manifest["names"].items())}
-        lengths = (size + _DIGEST_BYTES for size in manifest["blocks"])
+        lengths = (size + DIGEST_BYTES for size in manifest["blocks"])
         self._starts = list(itertools.accumulate(lengths, initial=file.tell()))
 
     def tensor_entry(self, number: int) -> _Entry:

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from structio.executors.onnx_runtime import library, numbers
-from structio.executors.onnx_runtime.graph import Unsupported
+from structio.executors.onnx_runtime.graph import Unsupported, current_graph
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, require_at_least, require_equal
 from structio.executors.onnx_runtime.rules import pooling
 from structio.executors.onnx_runtime.rules.factories import full
-from structio.executors.onnx_runtime.rules.layout import sliced
-from structio.executors.onnx_runtime.rules.padding import without_zeros
+from structio.executors.onnx_runtime.rules.layout import permuted, sliced
+from structio.executors.onnx_runtime.rules.padding import constant_pad, without_zeros
 from structio.executors.onnx_runtime.rules.pooling import Ints, per_axis
-from structio.executors.onnx_runtime.rules.reductions import mean
+from structio.executors.onnx_runtime.rules.products import linear
+from structio.executors.onnx_runtime.rules.reductions import image_mean, mean
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.session import runtime_release
 from structio.executors.onnx_runtime.values import Value, op
@@ -23,6 +24,7 @@ from structio.torch_private.operators import Operator
 
 #: The kernel adds in order, so that rounding errors pile up. A longer norm is taken in float64.
 _LONGEST_NORM, _LONGEST_RMS = 65536, 8192
+_VOLUME_SAMPLING_OPSET = 20
 
 
 @rule("convolution")
@@ -37,7 +39,15 @@ def _convolution(call: OpCall, x: Value, weight: Value, bias: Value | None, *res
     else:
         pads = per_axis(0 if padding == "valid" else padding, rank) * 2
     whole = pooling.batched(x, rank)
-    window = {"strides": strides, "pads": pads, "dilations": dilations, "kernel_shape": kernel}
+    if not transposed and not numbers.is_fixed(pads):
+        require_at_least(0, *pads)
+        sides = [pads[axis + end] for axis in reversed(range(rank)) for end in (0, rank)]
+        whole, pads = constant_pad(call, whole, sides, 0), [0] * 2 * rank
+    window = {"strides": strides, "pads": pads, "dilations": dilations}
+    if numbers.is_fixed(kernel):
+        window["kernel_shape"] = list(kernel)
+    if not numbers.is_fixed([groups, *strides, *pads, *dilations]):
+        raise Unsupported("its groups, strides, padding and dilation must not vary")
     if transposed:
         extras = per_axis(output_padding, rank)
         if any(map(operator.ge, extras, strides)):
@@ -52,7 +62,10 @@ def _convolution(call: OpCall, x: Value, weight: Value, bias: Value | None, *res
             whole, weight, bias, group=groups, output_padding=extras, **window
         )
     else:
-        sizes = [weight.shape[0], *pooling.window_counts(whole.shape[2:], window)]
+        sizes = [
+            weight.shape[0],
+            *pooling.window_counts(whole.shape[2:], window | {"kernel_shape": kernel}),
+        ]
         whole, zeros = without_zeros(whole, rank)
         window["pads"] = list(map(operator.add, pads, zeros))
         result = op.Conv(whole, weight, bias, group=groups, **window)
@@ -71,11 +84,32 @@ def _conv_transpose(call: OpCall, *arguments: Any) -> Value:
     return _convolution(call, x, weight, bias, stride, padding, dilation, True, extra, groups)
 
 
+@rule("im2col")
+def _patches(
+    call: OpCall, image: Value, kernel: Ints, gaps: Ints, pads: Ints, steps: Ints
+) -> Value:
+    x, window = pooling.batched(image, 2), pooling.pool_window(2, kernel, steps, pads, gaps, False)
+    count = math.prod(pooling.window_counts(x.shape[2:], window))
+    geometry = (per_axis(each, 2) for each in (kernel, gaps, pads, steps))
+    (result,) = library.translate_call(torch.ops.aten.im2col.default, call.dtype, x, *geometry)
+    depth = math.prod(window["kernel_shape"], start=x.shape[1])
+    return result.reshape([*image.shape[:-3], depth, count])
+
+
 @rule("col2im")
 def _fold(call: OpCall, *arguments: Any) -> list[Value]:
     if call.dtype not in (torch.float16, torch.float32):
         raise Unsupported(f"it cannot fold {call.result}")
     return library.translate_call(torch.ops.aten.col2im.default, call.dtype, *arguments)
+
+
+@rule("grid_sampler grid_sampler_2d grid_sampler_3d")
+def _grid_sample(call: OpCall, x: Value, *rest: Any) -> list[Value]:
+    if call.dtype is torch.float64:
+        raise Unsupported("it does not sample in float64")
+    if x.rank == 5:
+        current_graph().opset = max(current_graph().opset, _VOLUME_SAMPLING_OPSET)
+    return library.translate_call(torch.ops.aten.grid_sampler.default, call.dtype, x, *rest)
 
 
 @rule("batch_norm")
@@ -112,7 +146,15 @@ def _group_norm(call: OpCall, x: Value, groups: Numeric, *rest: Any) -> Value:
     batch, channels, *others = x.shape
     require_equal([channels % groups], [0])
     size = math.prod(others, start=channels // groups)
-    rows = _layer_norm(call, x.reshape([batch, groups, size]), [size], None, None, epsilon, False)
+    short = numbers.is_fixed([size]) and size <= _LONGEST_NORM
+    if call.standalone and len(others) > 1 and not short:
+        height = math.prod(others[:-1], start=channels // groups)
+        rows = x.reshape([batch, groups, height, others[-1]])
+        rows = rows - image_mean(rows)
+        rows = rows * op.Reciprocal(op.Sqrt(image_mean(rows * rows) + epsilon))
+    else:
+        rows = x.reshape([batch, groups, size])
+        rows = _layer_norm(call, rows, [size], None, None, epsilon, False)
     result = rows.reshape(x.shape)
     for combine, factor in ((op.Mul, weight), (op.Add, bias)):
         if factor is not None:
@@ -153,7 +195,7 @@ def _softmax(call: OpCall, x: Value, dim: int, _: object) -> Value:
 
 
 @rule("log_softmax _log_softmax")
-def _log_softmax(call: OpCall, x: Value, dim: int, _: object) -> Value:
+def log_softmax(call: OpCall, x: Value, dim: int, _: object) -> Value:
     if not x.rank:
         return x - x
     if call.dtype is not torch.float64:
@@ -161,6 +203,31 @@ def _log_softmax(call: OpCall, x: Value, dim: int, _: object) -> Value:
     # The float64 kernel loses NaN.
     shifted = x - op.ReduceMax(x, [dim])
     return shifted - op.Log(op.ReduceSum(op.Exp(shifted), [dim]))
+
+
+def _gates(call: OpCall, x: Value, weights: Sequence[Value], count: int) -> list[Value]:
+    weight, bias = weights
+    joined, width = linear(call, x, weight, bias), weight.shape[0] // count
+    return [sliced(joined, -1, width * i, width * (i + 1)) for i in range(count)]
+
+
+@rule("gru_cell")
+def _gru_cell(call: OpCall, x: Value, state: Value, *weights: Value) -> Value:
+    require_equal(x.shape[:-1], state.shape[:-1])
+    ours, past = _gates(call, x, weights[::2], 3), _gates(call, state, weights[1::2], 3)
+    reset, update = (op.Sigmoid(ours[i] + past[i]) for i in (0, 1))
+    new = op.Tanh(ours[2] + reset * past[2])
+    return ((state - new) * update + new).with_shape(state.shape)
+
+
+@rule("lstm_cell")
+def _lstm_cell(call: OpCall, x: Value, state: Sequence[Value], *weights: Value) -> list[Value]:
+    hidden, cell = state
+    require_equal([*x.shape[:-1], *cell.shape], [*hidden.shape[:-1], *hidden.shape])
+    ours, past = _gates(call, x, weights[::2], 4), _gates(call, hidden, weights[1::2], 4)
+    write, keep, new, show = map(operator.add, ours, past)
+    cell = (op.Sigmoid(keep) * cell + op.Sigmoid(write) * op.Tanh(new)).with_shape(hidden.shape)
+    return [(op.Sigmoid(show) * op.Tanh(cell)).with_shape(hidden.shape), cell]
 
 
 def _recurrent(call: OpCall, target: Operator, x: Value, *rest: Any) -> list[Value]:
@@ -177,3 +244,26 @@ def _lstm(call: OpCall, x: Value, state: Sequence[Value], *rest: Any) -> list[Va
 
 
 rule("gru.input")(lambda call, *rest: _recurrent(call, torch.ops.aten.gru.input, *rest))
+
+
+@rule("rnn_tanh.input")
+def _rnn(call: OpCall, x: Value, state: Value, weights: Sequence[Value], *rest: Any) -> list[Value]:
+    has_bias, layers, _, training, both_ways, batch_first = rest
+    if training or call.dtype is not torch.float32 or not call.standalone:
+        raise Unsupported
+    x = permuted(x, [1, 0, 2]) if batch_first else x
+    (length, batch, _), width = x.shape, state.shape[2]
+    # As for the other recurrent kernels, this fails first if `x` has no elements.
+    x = x.reshape([numbers.larger(size, 1) for size in x.shape])
+    ways, each, finals = 1 + both_ways, 2 + 2 * has_bias, []
+    settings = {"hidden_size": width, "direction": "bidirectional" if both_ways else "forward"}
+    for layer in range(layers):
+        own = weights[layer * ways * each : (layer + 1) * ways * each]
+        parts = [op.Concat(*(w.unsqueeze(0) for w in own[i::each]), axis=0) for i in range(each)]
+        bias = op.Concat(*parts[2:], axis=1) if has_bias else None
+        first = sliced(state, 0, layer * ways, (layer + 1) * ways)
+        steps: Any = op.RNN(x, *parts[:2], bias, None, first, **settings)
+        finals.append(Value(steps.output.producer().outputs[1], call.dtype))
+        x = op.Transpose(steps, perm=[0, 2, 1, 3]).reshape([length, batch, ways * width])
+    x = permuted(x, [1, 0, 2]) if batch_first else x
+    return [x, op.Concat(*finals, axis=0).with_shape(state.shape)]
