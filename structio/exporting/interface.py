@@ -118,19 +118,19 @@ def interface_of(trace: Trace, call: Call, namespace: str) -> Interface:
             f"The model changes its state and passes on {held[0].path}, which a file cannot "
             "rebuild. Return the tensors themselves."
         )
-    try:
-        replaced = [
-            replacement
-            for target, edit, values in edits_of(trace)
-            if isinstance(target, Place)
-            for replacement in replacements(trace.result, target, edit, values, namespace)
-        ]
-    except OtherChange as changed:
-        raise ArchiveError(
-            f"The call changes {changed} in more than the values of its tensors, which a file "
-            "cannot do. If only the first call does, call the model once before you export it. "
-            "Otherwise keep that state in tensors of a fixed shape, or pass it as an argument."
-        ) from None
+    replaced: list[Replacement] = []
+    for target, edit, values in edits_of(trace):
+        try:
+            if isinstance(target, Place):
+                replaced += [*replacements(trace.result, target, edit, values, namespace)]
+        except OtherChange as changed:
+            if target not in trace.overwritten:  # A file leaves out what the model never reads.
+                raise ArchiveError(
+                    f"The call changes {changed} in more than the values of its tensors, which a "
+                    "file cannot do. If only the first call does, call the model once before you "
+                    "export it. Otherwise keep that state in tensors of a fixed shape, or pass it "
+                    "as an argument."
+                ) from None
     return _InterfaceBuilder(trace, call).finish(replaced)
 
 

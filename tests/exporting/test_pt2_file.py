@@ -176,3 +176,13 @@ def test_what_could_not_be_loaded_is_refused(tmp_path, model, remedy):
     with pytest.raises(ArchiveError, match=rf"at .*test_pt2_file.py:\d+.*{remedy}"):
         structio.export(structio.inferenceModel(model), ones(2)).save(tmp_path / "m.pt2")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_result_that_the_model_only_keeps_is_left_out():
+    def body(self, x):
+        self.scores = x.softmax(0)
+        return self.scores * 2
+
+    exported = structio.export(structio.inferenceModel(Fn(body, scores=None)), ones(4))
+    assert (exported.output_names, exported.updates) == (["output"], {})
+    assert_same(exported.program.module()(x := randn(4))[0], x.softmax(0) * 2)
