@@ -210,6 +210,7 @@ MEETING_THE_MAXIMUM = {
     "threshold": lambda y: y.float() == y.topk(1).values.float(),
     "view": lambda y: y - y.T.amax(0)[:, None] == 0,
     "negation": lambda y: y + (-y).amax(-1, True) == 0,
+    "quotient": lambda y: (y.float() / y.float().abs().amax(-1, True)).abs() == 1,
     "cast": lambda y: (z := y.float().exp().bfloat16()) - z.amax(-1, True) == 0,
 }
 
@@ -218,6 +219,15 @@ MEETING_THE_MAXIMUM = {
 def test_a_sixteen_bit_value_equals_what_is_picked_from_it(name):
     layer, x = nn.Linear(256, 256).bfloat16(), torch.randn(32, 256).bfloat16()
     assert int8(lambda x: MEETING_THE_MAXIMUM[name](layer(x)))(x).any(-1).all()
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+@pytest.mark.parametrize("name", MEETING_THE_MAXIMUM)
+def test_so_it_does_on_onnx_runtime(name, precision):
+    layer, x = nn.Linear(256, 256).bfloat16(), torch.randn(32, 256).bfloat16()
+    options = Options("onnxruntime", precision=precision)
+    compiled = structio.inferenceModel(lambda x: MEETING_THE_MAXIMUM[name](layer(x)), options)
+    assert all(compiled(x).any(-1).all() for _ in range(2))
 
 
 def test_a_sixteen_bit_cache_is_not_widened():

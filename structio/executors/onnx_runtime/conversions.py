@@ -22,7 +22,6 @@ from structio.program.passes.editing import (
     aten,
     calls,
     fixed_shape,
-    is_tensor,
     operand_of,
 )
 
@@ -72,7 +71,7 @@ def _solve(program: Program) -> ScaleSolver:
     """Choose the scales. Those of the weights make up for any that a layer has."""
 
     def is_int8(node: fx.Node) -> bool:
-        return is_tensor(node) and spec_of(node).dtype is torch.int8
+        return getattr(node.meta.get("spec"), "dtype", None) is torch.int8
 
     scales, rescaling = ScaleSolver(), {*_LAYERS, *_FLOAT_FORMS, quantized.lookup}
     for node in filter(is_int8, program.operations):

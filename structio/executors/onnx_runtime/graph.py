@@ -40,6 +40,8 @@ class OnnxGraph:
     retries: list[ir.Value] = field(default_factory=list)
     #: Single rows, by their rank and dtype. A NaN or an infinity in any of them asks for it too.
     finite: dict[Hashable, list[Any]] = field(default_factory=dict)
+    #: The program's nodes whose bfloat16 results no reader may take in float32.
+    stay_rounded: set[object] = field(default_factory=set)
     opset: int = OPSET
 
 

@@ -25,6 +25,7 @@ from structio.executors.onnx_runtime.emitter import emit
 from structio.executors.onnx_runtime.graph import Unsupported, current_graph, recording
 from structio.executors.onnx_runtime.values import Value, empty, op
 from structio.program import Program, spec_of
+from structio.program.passes.rounding import needed_rounded
 from structio.program.sizes import READ_SIZE
 from structio.program.stages import single_operations
 
@@ -92,6 +93,7 @@ def _translates(program: Program, careful: bool) -> bool:
 def declare_placeholders(program: Program) -> tuple[list[Value], list[Value]]:
     """Return a value of the present graph for each weight, and for each input."""
     current_graph().sizes |= current_graph().options.sizes
+    current_graph().stay_rounded.update(needed_rounded(program, through_casts=True))
     weights = [_placeholder(node, f"w{i}") for i, node in enumerate(program.weights)]
     # A weight with no elements has no memory to lend to the session.
     weights = [empty(w.shape, w.dtype) if 0 in w.shape else w for w in weights]
@@ -125,6 +127,8 @@ def emit_node(node: fx.Node, args: Any, kwargs: Any) -> Any:
             raise Unsupported("it gives no complex results")
     except Exception as error:
         raise cannot_run(node, error) from error
+    if isinstance(result, Value) and node in current_graph().stay_rounded:
+        result.output.meta.pop("unrounded", None)
     if node.users and only_sized and result is not None:
         # Only its sizes are used, and they may be known without it. It is computed all the same,
         # so that the run fails where eager's would. The runtime's `Size` takes no 16-bit floats.

@@ -181,7 +181,8 @@ def _per_row(
         levels = op.QuantizeLinear(raised / step, _scale(1))
     total = apply("com.microsoft::MatMulIntegerToFloat", levels, matrix, step, scale)
     # One product adds the rest. The minimum and maximum pass over NaN, but a row's sum does not.
-    columns, rows = [low, op.ReduceSum(raised, [1])], [sums, constant(torch.zeros(outputs))]
+    zeros = constant(torch.zeros(outputs, dtype=torch.float32))
+    columns, rows = [low, op.ReduceSum(raised, [1])], [sums, zeros]
     if bias is not None:
         columns.append(op.Expand(_scale(1), [count, 1]))
         rows.append(bias)
