@@ -19,6 +19,7 @@ def branching_model(root: Body) -> ir.Model:
     first, *_ = graphs = [model.graph for model in models.values()]
     inputs = [*map(_common, *(graph.inputs for graph in graphs))]
     outputs = [*map(_common, *(graph.outputs for graph in graphs))]
+    first_shapes = [value.shape for value in first.outputs]
     weights: dict[Hashable, ir.Value] = {}
     opsets: dict[str, int] = {}
     names = (f"path value {number}" for number in itertools.count())
@@ -58,6 +59,10 @@ def branching_model(root: Body) -> ir.Model:
         return [*nodes, choice], list(choice.outputs)
 
     nodes, results = branch(root)
+    for result, shape in zip(results, first_shapes, strict=True):
+        if result.shape is None and shape is not None:
+            # The specification wants a rank, even where a path gives another.
+            result.shape = ir.Shape(f"{result.name}_{dim}" for dim in range(len(shape)))
     taken = {value.name for value in (*inputs, *results)}
     for number, weight in enumerate(weights.values()):
         weight.name = f"{weight.name}_{number}" if weight.name in taken else weight.name

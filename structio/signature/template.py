@@ -43,6 +43,10 @@ class CallTemplate:
         for dim, size in enumerate(shape):
             steps = torch.arange(size, device=x.device)
             x = x.index_select(dim, steps % x.shape[dim])
+        if x.is_floating_point() and x.numel() > self.samples[index].numel() and (x % 1 > 0).any():
+            # Equal values would be ties, on which runtimes may differ.
+            noise = torch.rand(shape, generator=torch.Generator().manual_seed(index), device="cpu")
+            return x * (1 - noise / 64).to(x)
         return x.copy_(steps) if counts else x
 
     def write(self, values: Mapping[int, Any]) -> tuple[list[Any], dict[str, Any]]:

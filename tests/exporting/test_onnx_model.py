@@ -115,21 +115,27 @@ def test_equal_sizes_have_one_name(tmp_path):
 
 
 def test_a_size_that_a_check_fixes_is_still_checked(tmp_path):
-    run = saved(tmp_path / "m.onnx", lambda x: x.squeeze() * 2, randn(3, 1), dynamic=True)
+    def model(x):
+        return sum(x.unbind(1)) * 2
+
+    with pytest.warns(RuntimeWarning, match="refuse some sizes in dimension 1"):
+        run = saved(tmp_path / "m.onnx", model, randn(3, 1), dynamic=True)
     x = randn(5, 1)
     assert_same(run(x), [x[:, 0] * 2, PASSED])
-    with pytest.raises(Exception, match=r"another path|queeze"):
+    with pytest.raises(Exception, match=r"another path|queeze|Split|INVALID"):
         run(randn(5, 2))
 
 
 def test_the_trial_run_opens_a_file_that_is_closed(tmp_path, monkeypatch):
-    files, closed, trial = [], [], onnx_file._run
+    files, closed, trial = [], [], onnx_file._runner
 
     def remembering(path, mode):
         files.append(path.open(mode))
         return files[-1]
 
     monkeypatch.setattr(container, "open", remembering, raising=False)
-    monkeypatch.setattr(onnx_file, "_run", lambda *a: closed.append(files[0].closed) or trial(*a))
+    monkeypatch.setattr(
+        onnx_file, "_runner", lambda *a: closed.append(files[0].closed) or trial(*a)
+    )
     saved(tmp_path / "m.onnx", lambda x: x + 1, randn(3))
     assert closed == [True]

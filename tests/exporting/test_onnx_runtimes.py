@@ -43,13 +43,26 @@ def test_openvino_reports_a_failed_check(in_openvino):
         return (x.relu() if x.sum() > 0 else -x)[index] + (x + y).sum()
 
     rows = [Dim("rows", max=6)]
-    x, index = torch.ones(3), tensor([0, 2])
+    x, index = torch.ones(3) * 2, tensor([0, 2])
     run = in_openvino(export(model, x, randn(3), index, dynamic={"x": rows, "y": rows}))
     good = torch.rand(5), randn(5), tensor([4, -1])
     assert_same(run(*good), model(*good))
     for bad in [(-x, x, index), (x, x, index + 1), (x, x[:1], index), (*torch.ones(2, 7), index)]:
         with pytest.raises(structio.SignatureError, match="fail one of its checks"):
             run(*bad)
+
+
+def test_openvino_takes_each_path(in_openvino):
+    layer = nn.Linear(3, 3)
+
+    def model(x):
+        return layer(x).relu() if len(x) > 2 else layer(-x)
+
+    run = in_openvino(export(model, randn(4, 3), dynamic={"x": [Dim("rows", max=6)]}))
+    for x in (randn(1, 3), randn(5, 3)):
+        assert_same(run(x), model(x).detach())
+    with pytest.raises(structio.SignatureError, match="fail one of its checks"):
+        run(randn(7, 3))
 
 
 def test_openvino_runs_max_pools(in_openvino):

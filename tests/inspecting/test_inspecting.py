@@ -35,7 +35,7 @@ class Tagger(nn.Module):
     def forward(self, batch):
         x = batch["x"]
         self.total += 1
-        y = self.head(x) if x.shape[0] % 2 == 0 else x[:, 1:]
+        y = self.head(x if x.shape[0] % 2 == 0 else None)
         return {"logits": y if x.sum() > 0 else -y}
 
 
@@ -232,3 +232,13 @@ def test_the_weights_are_not_read(shown, tmp_path, suffix):
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+def test_each_path_of_an_exported_file_is_listed(suffix, shown, tmp_path):
+    options = structio.Options(dynamic={"x": [Dim("rows", min=1)]})
+    compiled = structio.inferenceModel(lambda x: x.sum(0) if len(x) > 2 else x * 2, options)
+    structio.export(compiled, ones(4)).save(path := tmp_path / f"m{suffix}")
+    assert re.search(
+        r"(?s)float32\[\.\.\.\].*Path 1 of 2.* > 2 at.*Path 2 of 2.* <= 2 at", shown(path)
+    )

@@ -67,23 +67,12 @@ def test_a_file_takes_every_size(written, model):
     assert_serves(run, model, [(randn(n, 3),) for n in (1, 2, 3, 4, 5, 10, 17, 84, 100, 101, 300)])
 
 
-def test_the_rank_of_a_result_may_depend_on_the_path(tmp_path):
-    import onnxruntime
-
+def test_the_rank_of_a_result_may_depend_on_the_path(written):
     def model(x):
         return (x * 2).squeeze()
 
-    exported = structio.export(
-        structio.inferenceModel(model, structio.Options(dynamic=True)), ones(2, 3)
-    )
-    exported.save(tmp_path / "m.pt2"), exported.save(tmp_path / "m.onnx")
-    module, session = (
-        open_file(tmp_path / "m.pt2"),
-        onnxruntime.InferenceSession(tmp_path / "m.onnx"),
-    )
-    for x in (randn(1, 3), randn(4, 1), randn(1, 1), randn(5, 2)):
-        assert_same(module([x])[0], model(x))
-        assert_same(torch.as_tensor(session.run(None, {"x": x.numpy()})[0]), model(x))
+    shapes = (1, 3), (4, 1), (1, 1), (5, 2)
+    assert_serves(written(model, randn(2, 3)), model, [(randn(shape),) for shape in shapes])
 
 
 def test_sizes_that_are_equal_in_the_example_may_differ(written):
