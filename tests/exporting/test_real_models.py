@@ -30,7 +30,7 @@ def minilm(pretrained=False, shortest=1):
         mask = _mask(batch, length, padding).flip(1)
         return {"input_ids": torch.randint(3, 90, mask.shape), "attention_mask": mask}
 
-    dims = {0: Dim("batch", max=8), 1: Dim("tokens", max=64)}
+    dims = {0: Dim("batch", max=8), 1: Dim("tokens", min=shortest, max=64)}
     calls = [call(1, 7, 0), call(3, 11, 4), call(8, 64, 0), call(2, shortest, 0)]
     ids, mask = calls[0].values()
     refused = [[*call(1, 65, 0).values()], [ids - 100, mask], [ids, mask.repeat(2, 1)]]
