@@ -101,14 +101,9 @@ class PathSearch:
                 if (known := self._taking(call)) is None:
                     works = self._follow(first, Probe(moved), call, axis)
                 else:
-                    works = known.runs(call) or (known.checks_values and self._traces(call))
+                    works = known.runs(call, checked=False)
                 if works:
                     return True
-        return False
-
-    def _traces(self, call: Call) -> bool:
-        with _unless_refused():
-            return bool(self._trace(call))
         return False
 
     def _taking(self, call: Call) -> TracedPath | None:

@@ -189,6 +189,19 @@ def test_sizes_that_the_model_refuses_are_no_gap(written):
     assert_serves(run, model, [(randn(5000, 3),)])
 
 
+def test_a_recurrent_layer_is_given_no_input_of_another_width(tmp_path):
+    layer = nn.LSTM(4, 3)
+
+    def model(x):
+        return layer(nn.utils.rnn.pack_padded_sequence(x, [3, 2]))[0].data
+
+    compiled = structio.inferenceModel(model, structio.Options(dynamic=True))
+    exported = structio.export(compiled, randn(3, 2, 4))
+    assert {x.shape[2] for x, *_ in exported._paths.trials()} == {4}
+    exported.save(tmp_path / "m.pt2")
+    assert_serves(lambda x: open_file(tmp_path / "m.pt2")([x])[0], model, [(randn(5, 2, 4),)])
+
+
 def test_a_search_leaves_the_model_and_the_generator_alone(written):
     def body(self, x):
         self.total += x.sum()
