@@ -324,3 +324,29 @@ def test_a_recurrent_layers_weights_are_cut_up_in_advance(kind):
         torch.testing.assert_close(compiled(*arguments), model(*arguments))
         slices = structio.measure(compiled, *arguments).by_operation().get("Slice")
         assert slices is None or slices.calls < 8
+
+
+def _normed(x, weight):
+    return torch.nn.functional.rms_norm(x, [8], weight)
+
+
+def _attended(query, key, mask):
+    return torch.nn.functional.scaled_dot_product_attention(query, key, key, mask)
+
+
+@pytest.mark.parametrize(
+    ("model", "good", "bad"),
+    [
+        (_normed, [(3, 8), (8,)], [(3, 8), (1,)]),
+        (_attended, [(2, 3, 4), (2, 5, 4), (2, 3, 5)], [(2, 1, 4), (2, 5, 4), (2, 3, 5)]),
+        (_attended, [(2, 3, 4), (2, 5, 4), (2, 3, 5)], [(1, 3, 4), (1, 5, 4), (2, 3, 5)]),
+        (_attended, [(2, 3, 4), (2, 5, 4), (2, 3, 5)], [(2, 3, 4), (2, 1, 4), (2, 3, 5)]),
+    ],
+)
+def test_operands_that_eager_does_not_broadcast_are_refused(model, good, bad):
+    compiled = structio.inferenceModel(model, structio.Options("onnxruntime", dynamic=True))
+    call = [*map(torch.randn, good)]
+    torch.testing.assert_close(compiled(*call), model(*call))
+    for run in (model, compiled):
+        with pytest.raises(RuntimeError, match="shape"):
+            run(*map(torch.randn, bad))

@@ -173,6 +173,8 @@ def _instance_norm(call: OpCall, x: Value, weight: Value, bias: Value, *rest: An
 @rule("rms_norm")
 def _rms_norm(call: OpCall, x: Value, shape: Ints, weight: Value, epsilon: float | None) -> Value:
     require_equal(x.shape[-len(shape) :], shape)
+    if weight is not None:
+        require_equal(weight.shape, shape)
     offset = torch.finfo(call.dtype).eps if epsilon is None else epsilon
     if numbers.is_fixed(shape) and 0 < math.prod(shape) <= _LONGEST_RMS and call.fuse():
         weight = weight or full(call, shape, 1)

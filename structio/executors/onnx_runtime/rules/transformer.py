@@ -40,6 +40,12 @@ def _attention(call: OpCall, query: Value, key: Value, value: Value, *options: A
     hidden = call.scalar(-math.inf)
     bias = sees = future = None
     if mask is not None:
+        # The runtime would broadcast the scores to the mask too, which eager refuses.
+        keys = (*key.shape[:-3], 1) if grouped else key.shape[:-2]
+        scores_shape = (*numbers.broadcast(query.shape[:-2], keys), length, sources)
+        for size, wanted in zip(mask.shape[::-1], scores_shape[::-1], strict=False):
+            if size is not wanted and not (is_fixed([size]) and size == 1):
+                numbers.require(size <= numbers.compute(torch.sym_max, wanted, 1))
         bias = op.Where(mask, 0, hidden) if mask.dtype is torch.bool else mask
         # For a query whose keys are all masked, eager gives zeros and a softmax gives NaN. Finding
         # such queries in the mask costs little, since it is small and layers share it.
