@@ -12,11 +12,11 @@ from structio.executors.protocol import Run
 from structio.exporting.alignment import aligned
 from structio.exporting.interface import Interface
 from structio.options import Int8
-from structio.paths.conditions import ConditionWriter
-from structio.paths.merging import Weighted, merge
 from structio.paths.search import PathSearch
 from structio.paths.traced import TracedPath, failed_check
 from structio.program import CHECKS, Origin, origin_of
+from structio.program.conditions import ConditionWriter
+from structio.program.general_path import Weighted, merge
 from structio.program.graph import ancestors
 from structio.runtime.engine import Engine
 from structio.runtime.entry import Substitute

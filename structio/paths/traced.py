@@ -14,10 +14,10 @@ from structio.paths.axes import Axis
 from structio.paths.probes import Probe
 from structio.program import CHECKS, Program, Shape, TensorSpec, origin_of, spec_of, varies
 from structio.program.checks import CHECK_THAT, CHECK_VALUE
+from structio.program.dependence import costly, input_dependent
 from structio.program.graph import NodeFunction, ancestors, call_target, evaluate
 from structio.program.operators import families
 from structio.program.requirements import split_requirements
-from structio.runtime.buckets.influence.dependence import costly, input_dependent
 from structio.runtime.variant import inputs_of, weights_of
 from structio.signature.binding import Call
 from structio.torch_private.operators import Operator, named_arguments

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, fx
 
 from structio.program import origin_of
+from structio.program.dependence import computed_from, name_of
 from structio.program.graph import ancestors, evaluate
 from structio.program.operators import RESHAPING, overloads
-from structio.runtime.buckets.influence.dependence import computed_from, name_of
 from structio.runtime.buckets.paths import Path
 from structio.runtime.variant import neutral_modes, weights_of
 from structio.signature.binding import Call

@@ -14,11 +14,11 @@ from torch import fx
 from structio.ops.hints import as_if_tracing
 from structio.program import CHECKS, CheckFailed
 from structio.program.checks import CHECK_THAT
+from structio.program.dependence import costly, input_dependent
 from structio.program.graph import ancestors, call_target, evaluate
 from structio.program.requirements import fixes_number
 from structio.program.serial import run_decoded
 from structio.program.sizes import READ_SIZE
-from structio.runtime.buckets.influence.dependence import costly, input_dependent
 from structio.runtime.engine import Engine
 from structio.runtime.subject import LiveModel
 from structio.runtime.variant import Variant, inputs_of, neutral_modes, weights_of

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, fx
 
 from structio.program import CHECKS, Program
+from structio.program.dependence import name_of
 from structio.program.graph import call_target
 from structio.program.operators import RESHAPING, SLICING, overloads
-from structio.runtime.buckets.influence.dependence import name_of
 
 #: The positions of the unpadded call's elements, for each dimension where they do not come first.
 Positions = dict[int, Tensor]

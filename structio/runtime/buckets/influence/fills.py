@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, fx
 
 from structio.program import Program, TensorSpec, origin_of, spec_of
+from structio.program.dependence import cached_by_program, costly, name_of
 from structio.program.operators import RESHAPING
 from structio.program.passes.editing import Editor, arguments_of, aten, operand_of, shape_of
-from structio.runtime.buckets.influence.dependence import cached_by_program, costly, name_of
 from structio.runtime.buckets.influence.marks import MASKED, Marked, Operation
 
 #: A score this far below another has no weight in a softmax.

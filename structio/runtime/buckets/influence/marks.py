@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from structio.runtime.buckets.influence.dependence import name_of
+from structio.program.dependence import name_of
 from structio.torch_private.operators import Operator, named_arguments
 
 #: The element is padding, or depends on padding.

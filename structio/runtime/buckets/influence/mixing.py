@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from structio.program import spec_of
+from structio.program.dependence import name_of
 from structio.program.operators import DISJOINT_VIEWS
 from structio.program.passes.rows import sources_of_rows
-from structio.runtime.buckets.influence.dependence import name_of
 from structio.runtime.buckets.influence.fills import outweighed
 from structio.runtime.buckets.influence.marks import (
     MASKED,

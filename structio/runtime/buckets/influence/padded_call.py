@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from structio.program import CheckFailed, Program, origin_of
+from structio.program.dependence import name_of
 from structio.program.graph import ancestors
 from structio.runtime.batching import unsplit
-from structio.runtime.buckets.influence.dependence import name_of
 from structio.runtime.buckets.influence.elements import TAKING_POSITIONS
 from structio.runtime.buckets.influence.extents import Extents
 from structio.runtime.buckets.influence.fills import Masking, largest_score, masked_scores

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, fx
 
 from structio.program import Program
+from structio.program.dependence import input_dependent, name_of
 from structio.program.graph import ancestors
 from structio.program.operators import CONVOLUTIONS, MATRIX_PRODUCTS, RESHAPING
 from structio.program.passes.editing import arguments_of, is_pointwise
-from structio.runtime.buckets.influence.dependence import input_dependent, name_of
 from structio.runtime.buckets.influence.extents import Extents, SizePair
 from structio.runtime.buckets.influence.marks import MASKED
 

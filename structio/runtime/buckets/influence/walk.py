@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from structio.program import CHECKS, Program
 from structio.program.checks import CHECK_SHAPE
+from structio.program.dependence import input_dependent, name_of
 from structio.program.graph import ancestors, call_target, evaluate
 from structio.program.operators import (
     MATRIX_PRODUCTS,
@@ -26,7 +27,6 @@ from structio.program.operators import (
 )
 from structio.program.sizes import READ_SIZE
 from structio.runtime.buckets.influence import elements, mixing
-from structio.runtime.buckets.influence.dependence import input_dependent, name_of
 from structio.runtime.buckets.influence.extents import Extents, PositionsLost
 from structio.runtime.buckets.influence.fills import SOFTMAXES, Masking, masked_scores
 from structio.runtime.buckets.influence.marks import (

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from structio.paths.conditions import ConditionWriter, Unprovable
 from structio.program import CHECKS, Program, TensorSpec, is_number, origin_of, spec_of
 from structio.program.checks import CHECK_THAT
+from structio.program.conditions import ConditionWriter, Unprovable
+from structio.program.dependence import input_dependent
 from structio.program.passes import remove_dead_code
 from structio.program.passes.editing import (
     Editor,
@@ -31,7 +32,6 @@ from structio.program.passes.editing import (
     shape_of,
 )
 from structio.program.passes.transformer import ATTENTION, group_heads
-from structio.runtime.buckets.influence.dependence import input_dependent
 
 
 class Weighted(NamedTuple):
