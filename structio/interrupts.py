@@ -17,7 +17,7 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 from structio.torch_private.dispatch import unobserved
@@ -175,6 +175,16 @@ def is_interrupt(error: BaseException) -> bool:
     codes = [getattr(handler, "__code__", None) for handler in _handlers().values()]
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(frame.f_code in codes or _is_given_a_signal(frame) for frame in frames)
+
+
+@contextlib.contextmanager
+def unless_it_fails() -> Iterator[None]:
+    """Leave the block quietly if it raises an `Exception`, unless a signal handler raised that."""
+    try:
+        yield
+    except Exception as error:
+        if is_interrupt(error):
+            raise
 
 
 def _is_given_a_signal(frame: types.FrameType) -> bool:

@@ -91,7 +91,13 @@ class _Default(int):
 
 
 _ONE = _Default(1)
-_POSITIVE = ("cache_max_bytes", "device_iterations", "replication_factor", "output_return_period")
+_POSITIVE = (
+    "cache_max_bytes",
+    "device_iterations",
+    "merge_calls",
+    "output_return_period",
+    "replication_factor",
+)
 
 
 @dataclass(slots=True)
@@ -112,6 +118,8 @@ class Options:
     methods: Sequence[str] = ()
     #: With "eager", a call that would be refused runs the model itself.
     fallback: str | None = None
+    #: Up to this many calls that wait at the same time run as one. It needs `dynamic`.
+    merge_calls: int = 1
     #: The size to which `cache_dir` is held.
     cache_max_bytes: int = 4 << 30
     #: "bfloat16", "float16", "int8" or an `Int8`.

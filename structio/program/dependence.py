@@ -8,7 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import torch
 from torch import fx
 
-from structio.program import Program, spec_of
+from structio.program.graph import Program, spec_of
 from structio.program.operators import PRODUCTS
 from structio.program.sizes import READ_SIZE, is_number
 
@@ -49,7 +49,7 @@ def input_dependent(program: Program, known: frozenset[fx.Node] = frozenset(), /
         operands = [x for x in node.all_input_nodes if x in found]
         if not operands:
             continue
-        if any(x in sized_by_values or is_number(x) for x in operands) or _selects(node, operands):
+        if any(x in sized_by_values or is_number(x) for x in operands) or selects(node, operands):
             sized_by_values.add(node)
         name = name_of(node)
         reads_shape = node.target is READ_SIZE or name.startswith("new_") or name.endswith("_like")
@@ -58,7 +58,7 @@ def input_dependent(program: Program, known: frozenset[fx.Node] = frozenset(), /
     return found
 
 
-def _selects(node: fx.Node, operands: list[fx.Node]) -> bool:
+def selects(node: fx.Node, operands: list[fx.Node]) -> bool:
     """Whether the values of these operands decide the size of a node's result."""
     if name_of(node) == "index":
         return any(spec_of(x).dtype is torch.bool for x in operands if x is not node.args[0])

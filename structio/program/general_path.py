@@ -50,6 +50,25 @@ def merge(paths: Sequence[Weighted], known: Collection[int]) -> Iterator[tuple[i
             yield number, _merged(general, [p for p in normal if p is not general], known, by_value)
 
 
+def conditions_for(
+    general: Weighted, special: Weighted, known: Collection[int]
+) -> tuple[Weighted, list[fx.Node]]:
+    """Return the general path with some conditions added, and those, or raise `Unprovable`.
+
+    A call that meets them takes the special path, and gets the same outputs from the general one,
+    whatever that one's own checks say.
+    """
+    program = _normalised(general.program)
+    readable = frozenset(program.inputs[n] for n in known)
+    own = [node for node in program.operations if node.target in CHECKS]
+    writer = ConditionWriter(program, general.weights)
+    normal = Weighted(_normalised(special.program), special.weights)
+    varied = input_dependent(program, readable)
+    checked, assumed = _Comparison(writer, varied, normal, by_value=False).conditions()
+    facts = [fact for check in own for fact in _relied_on(writer, check)]
+    return Weighted(writer.program(), writer.weights), [*checked, *facts, *assumed]
+
+
 def _normalised(program: Program) -> Program:
     program = program.copy()
     for node in calls(program, {aten.clone.default}):

@@ -55,22 +55,26 @@ class VariantBuilder:
 
     def verify(self, variant: Variant, call: Call) -> Sequence[Tensor] | None:
         """Compile a variant, and check its result on `call`. Return the outputs, if it has run."""
-        outputs = self._build(variant, self._sample(variant, call))
-        self._peers.add(variant)
-        variant.used = self._counts.runs
+        outputs = self.verify_on(variant, inputs_of(variant.trace, call))
         operations = variant.trace.program.operations
         if not self._subject.stored and any(node.target in CHECKS for node in operations):
             variant.template = CallTemplate(call, _TEMPLATE_SIDE)
+        return outputs
+
+    def verify_on(self, variant: Variant, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """As `verify`, but given the inputs of the variant's program."""
+        outputs = self._build(variant, self._sample(variant, inputs))
+        self._peers.add(variant)
+        variant.used = self._counts.runs
         if self.context.options.executor == "auto":
             from structio.runtime.auto.race import Race
 
             variant.enter(Race(variant, self.context, self._compile))
         return outputs
 
-    def _sample(self, variant: Variant, call: Call) -> Sample:
+    def _sample(self, variant: Variant, inputs: Sequence[Tensor]) -> Sample:
         trace, program = variant.trace, variant.requirements.rest
-        weights, inputs = weights_of(trace), inputs_of(trace, call)
-        expected = list(trace.outputs)
+        weights, expected = weights_of(trace), list(trace.outputs)
         trace.outputs.clear()
         if self._subject.stored:  # A file has no eager model, so the interpreter takes its place.
             try:

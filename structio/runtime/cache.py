@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from structio.errors import Error, TraceError
 from structio.interrupts import raise_if_interrupted
@@ -18,6 +18,9 @@ from structio.state.weights import WeightStore
 from structio.trace.conditions import Cause, Conditions, MissKind
 from structio.trace.result import Trace
 from structio.tree.structure import Structure
+
+if TYPE_CHECKING:
+    from structio.runtime.merging.merger import Merger
 
 #: How many variants of one signature may differ in the same thing.
 MAX_VARIANTS_PER_CAUSE = 16
@@ -41,6 +44,8 @@ class Family:
     varying: bool = False
     #: Once the module has been split, this answers the calls in place of the variants.
     run_split: Stage | None = None
+    #: With `merge_calls`, its entries run their variants through this.
+    merger: "Merger | None" = None
 
     def find(
         self, call: Call, conditions: Conditions, failed: Sequence[Rejected]

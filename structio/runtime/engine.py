@@ -12,7 +12,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -49,6 +49,9 @@ from structio.torch_private.dynamo import not_compiled
 from structio.trace.conditions import Cause, Conditions, MissKind
 from structio.trace.python.collector import collecting_rarely
 from structio.trace.result import Trace
+
+if TYPE_CHECKING:
+    from structio.runtime.merging.merger import Merger
 
 logger = logging.getLogger("structio")
 
@@ -243,12 +246,38 @@ class Engine:
 
     def _add_entry(self, found: Lookup, variant: Variant) -> Entry:
         noting = bool(self._validators)  # The stages that give those ask which variants ran.
-        entry = generate_entry(variant, found.call, self.counts, self.lock, noting)
+        merger = self._merger(found)
+        run = merger and functools.partial(merger.run, variant)
+        entry = generate_entry(variant, found.call, self.counts, self.lock, noting, run)
         # An entry that is made under a dispatch mode would take calls under any other, such as the
         # mode of another model's trace.
         if not dispatch_mode_count():
             found.cache.keep(variant, entry)
         return entry
+
+    def _merger(self, found: Lookup) -> "Merger | None":
+        family, limit = found.family, self.options.merge_calls
+        if limit > 1 and family.merger is None:
+            # This is imported late, so that a program that does not merge does not wait for it.
+            from structio.runtime.merging.merger import Merger
+            from structio.runtime.merging.planning import Workshop
+
+            with self.lock:
+                parts = Workshop(
+                    self.subject, self.builder, found.cache.store, self.counts, self.lock
+                )
+                family.merger = family.merger or Merger(parts, family.variants, limit)
+        return family.merger
+
+    def _plan_merging(self, found: Lookup, races: bool) -> list[str]:
+        """Do now what merging a call would need. Return a sentence on it, if it applies."""
+        family, call = found.family, found.call
+        if (merger := self._merger(found)) is None or family.run_split:
+            return []
+        from structio.runtime.merging.explaining import rehearse
+
+        fitting = [v for v in family.variants if v.objection(call, found.conditions) is None]
+        return [rehearse(merger.planner, fitting, call, races)] if fitting else []
 
     def _build(self, found: Lookup) -> tuple[Variant, Sequence[torch.Tensor] | None]:
         """Verify the stored variant that was found, or else trace a new one.
@@ -361,6 +390,7 @@ class Engine:
                 self._add_entry(found, variant)
         if variant.race:
             variant.race.decide_now(inputs_of(variant.trace, variant.laid_out(found.call)))
+        self._plan_merging(found, races=True)
         return variant
 
     def explain(self, args: Args, kwargs: Kwargs) -> str:
@@ -369,7 +399,7 @@ class Engine:
             found = self._look_up(self.bind(args, kwargs))
             if found.variant is None:
                 self._check_limit_before_tracing(found)
-            return failures.explain(found)
+            return " ".join([failures.explain(found), *self._plan_merging(found, races=False)])
 
 
 def _is_state(cause: Cause | None) -> bool:

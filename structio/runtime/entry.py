@@ -64,6 +64,7 @@ class Counts:
     traces: int = 0
     compiles: int = 0
     fallbacks: int = 0
+    merged: int = 0
     compile_seconds: float = 0.0
     #: Whether the user has been told that tracing costs more than it saves.
     warned: bool = False
@@ -102,11 +103,17 @@ def _note(variant: Variant, outputs: Sequence[torch.Tensor]) -> None:
 
 
 def generate_entry(
-    variant: Variant, call: Call, counts: Counts, lock: threading.RLock, noting: bool
+    variant: Variant,
+    call: Call,
+    counts: Counts,
+    lock: threading.RLock,
+    noting: bool,
+    run: Run | None = None,
 ) -> Entry:
     """Return the entry for calls that are spelled and laid out like `call`.
 
-    With `noting` it reports to `noting_runs`, which costs each call a little.
+    With `noting` it reports to `noting_runs`, which costs each call a little. It calls `run`, if
+    that is given, in place of the variant's own.
     """
     trace = variant.trace
     source = Source({"variant": variant, "state": trace.state, "counts": counts})
@@ -114,7 +121,7 @@ def generate_entry(
     writer = _EntryWriter(source, variant, call)
     writer.check_conditions()
     writer.check_traits()
-    writer.run()
+    writer.run("variant.run" if run is None else source.bind(run, "run"))
     writer.write_back()
     if noting:
         source.add(f"{source.bind(_note, 'note')}(variant, {writer.outputs})")
@@ -230,8 +237,8 @@ class _EntryWriter:
             some = "" if attributes else f"v{index}.__dict__ and "
             add(f"if {some}{name}.other_attribute({index}, v{index}): return MISS")
 
-    def run(self) -> None:
-        """Make the checks on sizes, and run the program."""
+    def run(self, function: str) -> None:
+        """Make the checks on sizes, and run the program by calling `function`."""
         add, bind, trace = self.source.add, self.source.bind, self.trace
         writes = trace.program.writes
         inputs = [self.tensor(outside) for outside in trace.inputs]
@@ -253,7 +260,7 @@ class _EntryWriter:
         if trace.generators:
             states = "draws"
             add(f"draws = {tuple_text([f'{bind(g)}.get_state()' for g in trace.generators])}")
-        run = "(variant.run if substitute is None else substitute.run_for(variant))"
+        run = f"({function} if substitute is None else substitute.run_for(variant))"
         guard = f"with {bind(autocast_disabled)}(): " if self.variant.conditions.autocast else ""
         add("try:")
         add(f"    {guard}{self.outputs} = {run}({', '.join(inputs)})")

@@ -50,6 +50,12 @@ class Pipeline:
 
     def __init__(self, subject: Subject, options: Options) -> None:
         options = with_every_name(options, subject)
+        # `Options` cannot tell, since a loaded model's `dynamic` comes from its file.
+        if options.merge_calls > 1 and options.dynamic is False:
+            raise Error(
+                "merge_calls needs sizes that vary, since a batch has more rows than a call. "
+                "Use Options(dynamic=True, merge_calls=...)."
+            )
         self.subject, self.options = subject, options
         self.hooks = Hooks()
         self.engine = engine = Engine(subject, options, _validators(options))
@@ -122,6 +128,14 @@ class Pipeline:
             return self.engine.explain(*self._first_step(args, kwargs))
         except Error as error:
             return f"This call would be refused. {error}"
+
+    def unload(self) -> None:
+        """Release the loaded weights, with the programs for batches, which have their own."""
+        for variant in self.variants():
+            variant.unload()
+        for family in (each for engine in self.engines() for each in engine.cache.families):
+            if family.merger:
+                family.merger.planner.reset()
 
     def destroy(self) -> None:
         self.engine.destroy()

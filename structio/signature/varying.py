@@ -1,6 +1,6 @@
 """Leave the sizes and numbers that may vary out of a call's signature."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,17 @@ def loosened(call: Call, declared: Declared | None, partial: bool = False) -> Ca
         lines = "".join(f"\n  {mismatch}" for mismatch in mismatches)
         raise SignatureError(f"The sizes do not fit Options(dynamic=...).{lines}", mismatches)
     return with_varying_sizes(call, uses)
+
+
+def fits_declaration(structure: Structure, shapes: Mapping[int, Sequence[int]]) -> bool:
+    """Whether a structure whose sizes vary allows these shapes, which are given by node."""
+    nodes, uses = list(structure.nodes), list[_Use]()
+    for index in structure.leaves:
+        if (shape := shapes.get(structure.same.get(index, index))) is not None:
+            sizes = enumerate(nodes[index].meta.shape)
+            uses += ((index, dim, n) for dim, n in sizes if type(n) is Varying and n != ANY)
+            nodes[index] = nodes[index].with_shape(shape)
+    return not any(_unfit_sizes(Structure(tuple(nodes), structure.same), uses))
 
 
 def with_varying_sizes(call: Call, uses: Iterable[_Use]) -> Call:

@@ -1,6 +1,7 @@
 """Weights as executors see them, and the values derived from them."""
 
 import collections
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -201,6 +202,20 @@ class Weights:
         if all(watch.guard_values(guards, tensor) for watch, tensor in watches.items()):
             self._guards = guards
         return True
+
+
+class WeightWatch:
+    """Tells whether what was shown for some weights still holds. An executor need not notice."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors, self._weights = tensors, Weights(tensors)
+        for index in range(len(tensors)):
+            self._weights.borrow(index)
+
+    def holds_for(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether these are the very tensors, with the values that they had."""
+        same = len(tensors) == len(self._tensors) and all(map(operator.is_, tensors, self._tensors))
+        return same and not self._weights.changed()
 
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:

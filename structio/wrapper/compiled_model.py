@@ -45,9 +45,11 @@ class CacheInfo(_CacheCounts):
 
     #: The calls that ran eagerly, under `Options(fallback="eager")`. It is no item of the tuple.
     fallbacks = 0
+    #: The calls that ran with others, under `Options(merge_calls=...)`. Nor is this.
+    merged = 0
 
     def __repr__(self) -> str:
-        return f"{super().__repr__()[:-1]}, fallbacks={self.fallbacks})"
+        return f"{super().__repr__()[:-1]}, fallbacks={self.fallbacks}, merged={self.merged})"
 
 
 class CompiledModel(Generic[P, R]):
@@ -124,7 +126,7 @@ class CompiledModel(Generic[P, R]):
         signatures = sum(len(engine.cache.families) for engine in held.engines())
         hits = counts.runs - counts.misses
         info = CacheInfo(hits, counts.traces, counts.compiles, signatures, len(held.variants()))
-        info.fallbacks = counts.fallbacks
+        info.fallbacks, info.merged = counts.fallbacks, counts.merged
         return info
 
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> str:
@@ -185,8 +187,7 @@ class CompiledModel(Generic[P, R]):
         self._require_compiled("detachFromDevice")
         if not self.isAttachedToDevice():
             raise Error("The model is not attached to a device.")
-        for variant in self._pipeline.variants():
-            variant.unload()
+        self._pipeline.unload()
 
     def copyWeightsToDevice(self) -> None:
         """Load changed weights now. Otherwise the next call does."""

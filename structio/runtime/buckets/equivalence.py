@@ -5,7 +5,6 @@ operations on the same operands. All else follows from the sizes and the weights
 numbers must be equal, and the smaller of two tensors must be the start of the larger.
 """
 
-import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,21 +12,19 @@ import torch
 from torch import Tensor, fx
 
 from structio.program import origin_of
-from structio.program.dependence import computed_from, name_of
+from structio.program.dependence import name_of
 from structio.program.graph import ancestors, evaluate
 from structio.program.operators import RESHAPING, overloads
+from structio.runtime.buckets.influence.tables import grows_with_sizes, is_extent, starts
 from structio.runtime.buckets.paths import Path
 from structio.runtime.variant import neutral_modes, weights_of
 from structio.signature.binding import Call
 from structio.state.places import Place
 from structio.torch_private.operators import Operator, named_arguments
-from structio.torch_private.tensors import address
 from structio.trace.result import Outside, Returned, Viewing
 from structio.tree import kinds
 from structio.tree.constants import same_constant
 
-#: Parameters that say how large a result is, and not what is in it.
-_EXTENTS = frozenset("end length normalized_shape output_size repeats shape size sizes".split())
 #: These only pass values on. Whether a trace has one may depend on a size, so they are skipped.
 _COPYING = RESHAPING | overloads("clone expand")
 #: For each operation, the value of the other operand with which it changes nothing.
@@ -203,7 +200,7 @@ class _PathMatcher:
             self.pending += ((first, second, user) for first, second in zip(x, y, strict=False))
             return len(x) == len(y)
         if isinstance(x, Tensor) and isinstance(y, Tensor):
-            return _starts(x, y)
+            return starts(x, y)
         return same_constant(x, y)
 
     def _match_calls(self, first: _Invocation, second: _Invocation, user: fx.Node | None) -> bool:
@@ -219,8 +216,7 @@ class _PathMatcher:
             many = isinstance(given, list | tuple) and len(given) == len(theirs[name] or ())
             pairs = zip(given, theirs[name], strict=True) if many else [(given, theirs[name])]
             for position, (x, y) in enumerate(pairs):
-                at_the_end = name == "pad" and position % 2 == 1
-                if not ((name in _EXTENTS or at_the_end) and self._are_extents(x, y)):
+                if not (is_extent(name, position) and self._are_extents(x, y)):
                     self.pending.append((x, y, user))
         return True
 
@@ -235,23 +231,4 @@ def _follows_sizes(side: _PathOnCall, given: Any) -> bool:
     node = side.outputs[given.output] if type(given) is Returned else given
     if not isinstance(node, fx.Node):
         return type(node) is int
-    # A length that is computed from a remainder can shrink as the sizes grow.
-    remainders = computed_from(side.trace.program, frozenset({operator.mod}))
-    return node not in side.dependent and node not in remainders
-
-
-def _starts(small: Tensor, large: Tensor) -> bool:
-    """Whether `large` starts with `small` in every dimension."""
-    if small is large:
-        return True
-    if (small.dtype, small.dim()) != (large.dtype, large.dim()):
-        return False
-    part = large[tuple(map(slice, small.shape))]
-    if part.shape != small.shape:
-        return False
-    if (address(part), part.stride()) == (address(small), small.stride()):
-        return True
-    if not small.is_floating_point():
-        return torch.equal(small, part)
-    rounding = 4 * torch.finfo(small.dtype).eps
-    return torch.allclose(small, part, rtol=rounding, atol=rounding, equal_nan=True)
+    return node not in side.dependent and grows_with_sizes(side.trace.program, node)

@@ -11,7 +11,6 @@ That takes three arguments, none of which implies another:
 import contextlib
 import dataclasses
 import itertools
-import operator
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -32,7 +31,7 @@ from structio.runtime.entry import Ran
 from structio.runtime.subject import Args, Kwargs, LiveModel
 from structio.runtime.variant import Variant, weights_of
 from structio.signature.binding import Call
-from structio.state.weights import Weights
+from structio.state.weights import WeightWatch
 from structio.tree.flatten import Flat, flatten_result
 
 _UNCHECKED = "its padding has never been checked against eager"
@@ -58,8 +57,7 @@ class _Findings:
     #: False once a call has been refused that one of `trims` covers, as a file would not know to.
     saveable: bool = True
     #: The weights for which all that follows holds.
-    weights: Sequence[torch.Tensor] = ()
-    watch: Weights | None = None
+    watch: WeightWatch | None = None
     has_int8_weights: bool = False
     #: For the variants through which padding was followed, each trim with what it assumes.
     followed: dict[str, dict[Trim, Assumed]] = dataclasses.field(default_factory=dict)
@@ -67,15 +65,11 @@ class _Findings:
     comparisons: dict[Hashable, _PathComparison] = dataclasses.field(default_factory=dict)
 
     def use_weights(self, weights: list[torch.Tensor]) -> None:
-        """Forget what was shown for other weights. An executor need not notice such a change."""
-        same = len(weights) == len(self.weights) and all(map(operator.is_, weights, self.weights))
-        if not same or self.watch is None or self.watch.changed():
+        """Forget what was shown for other weights."""
+        if self.watch is None or not self.watch.holds_for(weights):
             self.followed, self.comparisons = {}, {}
             self.has_int8_weights = any(weight.dtype is torch.int8 for weight in weights)
-            watch = Weights(weights)
-            for index in range(len(weights)):
-                watch.borrow(index)
-            self.weights, self.watch = weights, watch
+            self.watch = WeightWatch(weights)
 
 
 class PaddingCheck:

@@ -25,6 +25,7 @@ from structio.program.operators import (
     is_view,
     overloads,
 )
+from structio.program.passes.editing import may_raise
 from structio.program.sizes import READ_SIZE
 from structio.runtime.buckets.influence import elements, mixing
 from structio.runtime.buckets.influence.extents import Extents, PositionsLost
@@ -109,7 +110,7 @@ class MarkedRun:
         return values
 
     def outputs(self, extents: Extents | None) -> list[Marked]:
-        """Compute the outputs and the checks. `extents` marks what the unpadded call lacks."""
+        """Compute the outputs and what may fail. `extents` marks what the unpadded call lacks."""
 
         def call(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             result = self._call(node, args, kwargs)
@@ -121,8 +122,10 @@ class MarkedRun:
         self.regular = extents is not None
         values: dict[fx.Node, Marked] = {}
         outputs = self._program.outputs
-        checks = [node for node in self._program.operations if node.target in CHECKS]
-        evaluate(sorted(ancestors([*outputs, *checks])), values, call, keep=outputs)
+        ends = [
+            node for node in self._program.operations if node.target in CHECKS or may_raise(node)
+        ]
+        evaluate(sorted(ancestors([*outputs, *ends])), values, call, keep=outputs)
         # Trimming keeps the first elements, which in a moved output are not the caller's.
         return [
             _all_dirty(values[node]) if extents and node in extents.moved else values[node]

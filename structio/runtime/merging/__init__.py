@@ -1,0 +1,1 @@
+"""Run calls that wait at the same time as one batch."""

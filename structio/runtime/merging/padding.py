@@ -1,0 +1,224 @@
+"""Show that padding a call to the sizes of a batch leaves its outputs as they are.
+
+`influence/` follows the padding of one row from small sizes to large ones. If the program treats
+all positions alike, that holds for each call between the two. Such a call and the same call with
+some padding then have one fully padded form, so they give the same too.
+"""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from structio.interrupts import interruptible, unless_it_fails
+from structio.program import Program, origin_of, spec_of
+from structio.program.dependence import costly
+from structio.program.graph import ancestors, evaluate
+from structio.runtime.buckets.influence.extents import Extents, call_unchecked
+from structio.runtime.buckets.influence.fills import Masking, largest_score
+from structio.runtime.buckets.influence.marks import DIRTY, FREE, Assumption, Marked, Notes
+from structio.runtime.buckets.influence.tables import starts, tables_of
+from structio.runtime.buckets.influence.walk import MarkedRun
+from structio.runtime.merging.admission import remember
+from structio.runtime.merging.joining import Fills, Form, Sizes
+from structio.runtime.merging.row_check import Unmergeable
+from structio.verify.compare import epsilon, largest_error
+from structio.verify.first_run import rounds_to_int8
+
+#: Groups of positions in `Sizes`. The sizes in a group are equal, and are padded together.
+Axes = frozenset[tuple[int, ...]]
+Inputs = Sequence[Tensor]
+
+#: A proof is first tried from this size on, and up to a power of two that is at least this one.
+_SMALLEST, _LEAST_LARGEST = 2, 32
+_MAX_PROOFS = 32
+#: A finite fill that has failed to hide the padding so often in a row is given up.
+_MAX_FAILURES = 3
+
+
+class SizeRefused(Unmergeable):
+    """The model does not run at the sizes that a proof needs."""
+
+
+@dataclasses.dataclass(eq=False)
+class Proof:
+    """Padding along some axes reaches no output, for the sizes from `low` to those of `high`."""
+
+    program: Program
+    weights: Sequence[Tensor]
+    axes: Axes
+    low: Sizes
+    high: Form
+    fills: Fills
+    #: What `tables_of` finds, with its users, and its values at the highest sizes.
+    users: dict[fx.Node, fx.Node]
+    tables: dict[fx.Node, Any] = dataclasses.field(default_factory=dict)
+    #: What each call has to be tested for, and each batch.
+    assumptions: Sequence[Assumption] = ()
+    maskings: Sequence[Masking] = ()
+    failures: int = 0
+    #: For some sizes, a node whose table is not the start of the highest one, or None.
+    _differing: dict[Sizes, fx.Node | None] = dataclasses.field(default_factory=dict)
+
+    def spans(self, form: Form) -> bool:
+        sizes = form.sizes
+        if form._replace(sizes=self.high.sizes) != self.high:
+            return False
+        inside = all(a <= n <= b for a, n, b in zip(self.low, sizes, self.high.sizes, strict=True))
+        return inside and all(len({sizes[i] for i in axis}) == 1 for axis in self.axes)
+
+    def tables_at(self, form: Form, inputs: Inputs) -> dict[fx.Node, Any]:
+        tensors = *self.weights, *form.first_row(inputs, self.fills)
+        values = dict(zip(self.program.placeholders, tensors, strict=True))
+        evaluate(sorted(ancestors(self.users, values)), values, keep=self.users)
+        return {node: values[node] for node in self.users}
+
+    def differing(self, form: Form, inputs: Inputs) -> fx.Node | None:
+        """Return a node that computes with a size, so that padding this form would change it."""
+        if form.sizes not in self._differing:
+            tables = self.tables_at(form, inputs).items()
+            found = (self.users[node] for node, x in tables if not _starts(x, self.tables[node]))
+            remember(self._differing, form.sizes, next(found, None))
+        return self._differing[form.sizes]
+
+    def marked_run(self, form: Form, calls: Sequence[Inputs], own: Sizes = ()) -> MarkedRun:
+        """Prepare to run calls as a batch of some form. `own` has the sizes of a single call."""
+        marks = [[torch.full_like(x, FREE, dtype=torch.uint8) for x in call] for call in calls]
+        codes = form.join(marks, dict.fromkeys(form.joined, DIRTY))
+        inputs = map(Marked, form.join(calls, self.fills), codes)
+        values = *map(Marked, self.weights), *inputs
+        given = dict(zip(self.program.placeholders, values, strict=True))
+        # Where two axes are padded to one size, the smaller of their own sizes counts.
+        pairs = sorted(zip(own, form.sizes, strict=False), reverse=True)
+        limits = {size: actual for actual, size in pairs if actual < size}
+        return MarkedRun(self.program, given.__getitem__, Notes(limits, exact=False))
+
+    def holds_for(self, form: Form, inputs: Inputs) -> bool:
+        """Whether a call within the sizes may be padded. An index past its own end may not."""
+        if self.differing(form, inputs):
+            return False
+        if not self.assumptions:
+            return True
+        run = self.marked_run(self.high, [inputs], form.sizes)
+        values = run.values([node for node, _ in self.assumptions])
+        return not any(test and test(values[n], run.notes.limits) for n, test in self.assumptions)
+
+    def hid_padding(self, form: Form, calls: Sequence[Inputs], outputs: Inputs) -> bool:
+        """Whether the scores in a batch that has run stayed far from the fills of their masks."""
+        if not self.maskings:
+            return True
+        bound = largest_score(self.program, outputs)
+        values = self.marked_run(form, calls).values([n for m in self.maskings for n in m.masks])
+        holds = all(masking.holds(values, bound) for masking in self.maskings)
+        self.failures = 0 if holds else self.failures + math.isfinite(bound)
+        return holds
+
+
+class PaddingProofs:
+    """What has been shown of one program, whose `outputs` are those that calls get a part of."""
+
+    def __init__(self, program: Program, weights: Inputs, outputs: Collection[int]) -> None:
+        self._program, self._weights = program, [weight.detach() for weight in weights]
+        self._outputs = outputs
+        self._proofs: list[Proof] = []
+        self._refused: dict[object, str] = {}
+
+    def find(self, forms: Sequence[Form], inputs: Inputs, is_real: bool = True) -> Proof:
+        """Return a proof that spans these forms, or raise. `inputs` are those of the smallest.
+
+        A refusal is remembered only with `is_real`, which says that the model takes such calls.
+        """
+        for proof in self._proofs:
+            if all(map(proof.spans, forms)):
+                if proof.failures >= _MAX_FAILURES:
+                    line = origin_of(proof.maskings[0].masks[0])
+                    raise Unmergeable(f"the mask from {line} has too small a fill to hide it")
+                return proof
+        columns = collections.defaultdict[Sizes, list[int]](list)
+        for position, column in enumerate(zip(*(form.sizes for form in forms), strict=True)):
+            if min(column) < max(column):
+                columns[column].append(position)
+        axes = frozenset(map(tuple, columns.values()))
+        key = axes, forms[0].shared
+        if key in self._refused or len(self._proofs) >= _MAX_PROOFS:
+            raise Unmergeable(self._refused.get(key, "calls have differed in too many ways"))
+        try:
+            self._proofs.insert(0, self._prove(axes, forms, inputs))
+        except Unmergeable as error:
+            if is_real:
+                remember(self._refused, key, str(error))
+            raise
+        return self._proofs[0]
+
+    @interruptible
+    def _prove(self, axes: Axes, forms: Sequence[Form], inputs: Inputs) -> Proof:
+        """Try a wide range of sizes first, which later calls are likely to lie in."""
+        padded = {position for axis in axes for position in axis}
+        columns = list(zip(*(form.sizes for form in forms), strict=True))
+        low, high = tuple(map(min, columns)), tuple(map(max, columns))
+        lowest = tuple(min(n, _SMALLEST) if i in padded else n for i, n in enumerate(low))
+        highest = tuple(_rounded_up(n) if i in padded else n for i, n in enumerate(high))
+        users = tables_of(self._program, [self._program.outputs[i] for i in self._outputs])
+        for large in dict.fromkeys((highest, high)):
+            form, reasons = forms[0]._replace(sizes=large), {}
+            for small, fills in itertools.product(dict.fromkeys((lowest, low)), self._fills(form)):
+                proof = Proof(self._program, self._weights, axes, small, form, fills, users)
+                with unless_it_fails():
+                    try:
+                        self._follow(proof, form._replace(sizes=small).first_row(inputs))
+                        return proof
+                    except Unmergeable as error:
+                        reasons[len(fills)] = str(error)
+            if reasons:
+                raise Unmergeable(reasons[min(reasons)])
+        raise SizeRefused("the model fails on other sizes there")
+
+    def _fills(self, form: Form) -> Iterator[Fills]:
+        """A mask of bools hides with False in most models, and with True in torch's own layers."""
+        yield {}
+        specs = map(spec_of, self._program.inputs)
+        if masks := [i for i, x in enumerate(specs) if i in form.joined and x.dtype is torch.bool]:
+            yield dict.fromkeys(masks, 1)
+
+    def _follow(self, proof: Proof, row: Inputs) -> None:
+        """Complete a proof by following the padding of one row of its lowest sizes, or raise."""
+        program, tensors = self._program, [*self._weights, *row]
+        expected = program.interpret(tensors, call_unchecked)
+        run = proof.marked_run(proof.high, [row], proof.low)
+        pairs = [(proof.low[first], proof.high.sizes[first]) for first, *_ in proof.axes]
+        outputs = run.outputs(Extents(program, tensors, pairs))
+        proof.tables = proof.tables_at(proof.high, row)
+        # Rounding to int8 magnifies the differences between kernels for two sizes.
+        least = 0.25 if rounds_to_int8(program) else 1e-3
+        for i in self._outputs:
+            kept, node = tuple(map(slice, expected[i].shape)), program.outputs[i]
+            if outputs[i].dirty[kept].any():
+                raise Unmergeable(f"it can reach a result through {origin_of(run.culprit(node))}")
+            if user := proof.differing(proof.high._replace(sizes=proof.low), row):
+                raise Unmergeable(f"the size is used at {origin_of(user)}")
+            error = largest_error(outputs[i].value[kept], expected[i])
+            if error > max(least, 32 * epsilon(expected[i])):
+                raise Unmergeable(f"it changes the result of {origin_of(node)}")
+        if not run.regular:
+            raise Unmergeable("the model works on blocks or strides of positions")
+        assumed = run.assumptions()
+        proof.maskings = [each for each in assumed if isinstance(each, Masking)]
+        proof.assumptions = [each for each in assumed if isinstance(each, Assumption)]
+        slow = (node for node, test in proof.assumptions if not test or node in costly(program))
+        if unknown := next(itertools.chain(slow, run.notes.decided_by_padding), None):
+            raise Unmergeable(f"only some values keep it from {origin_of(unknown)}")
+
+
+def _rounded_up(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), _LEAST_LARGEST)
+
+
+def _starts(small: object, large: object) -> bool:
+    if isinstance(small, Tensor) and isinstance(large, Tensor):
+        return starts(small, large)
+    return small == large
