@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
+from structio.executors.onnx_runtime.translate import follow_opset
 from structio.exporting.branches import Body, Branch, leaves_of
 from structio.exporting.onnx_model import standalone_model
 
@@ -70,6 +71,7 @@ def branching_model(root: Body) -> ir.Model:
     graph = ir.Graph(
         inputs, results, nodes=nodes, initializers=[*weights.values()], opset_imports=opsets
     )
+    follow_opset(graph)
     model = next(iter(models.values()))
     graph.name, model.graph = first.name, graph
     return NameFixPass()(model).model

@@ -145,6 +145,10 @@ class _CheckedProgram:
             self.failures.setdefault(args[0].output, args[2])
         elif node.target is not CHECK_THAT:
             result = translate.emit_node(node, args, kwargs)
+            while current_graph().refusals:
+                flag, values = current_graph().refusals.popitem()
+                message = f"The file's {node.target} at {origin_of(node)} does not take {values}."
+                self.failures.setdefault(flag, message)
             tied = result.output.meta.get("tied") if isinstance(result, Value) else None
             if tied and any(user.target is not READ_SIZE for user in node.users):
                 self.failures[tied.output] = (

@@ -71,6 +71,7 @@ def detections(x):
     image = F.conv2d(x, torch.eye(4)[..., None, None])
     return [
         torchvision.ops.nms(boxes, x[0, 0, 1], 0.2),
+        torchvision.ops.nms(torch.cat([boxes, boxes.roll(2, 1)]), x[0, :2, 1].flatten(), 0.2),
         *(torchvision.ops.roi_align(x, regions, 2, 0.7, n, n < 0) for n in (-1, 2)),
         torchvision.ops.roi_pool(x, regions, 2, 0.7),
         torchvision.ops.deform_conv2d(image, image[:, :2] * 2, SLOPES.view(1, 4, 1, 1)),
@@ -84,6 +85,9 @@ CASES = {
         F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), mode, edge, align_corners=False)
         for mode, edge in [("bilinear", "zeros"), ("nearest", "border"), ("bicubic", "zeros")]
     ],
+    "reflected samples halfway between two pixels": lambda x: F.grid_sample(
+        x, (x[:, :2] * 8).round().movedim(1, -1) / 4, "nearest", "reflection", False
+    ),
     "adaptive max pools": lambda x: [
         F.adaptive_max_pool2d(with_holes(x), counts, return_indices=True) for counts in (1, (3, 4))
     ],
@@ -102,6 +106,11 @@ CASES = {
         for how in ({"size": (5, 7)}, {"scale_factor": 0.5}, {"scale_factor": (1.1, 1.7)})
         for mode in ("bilinear", "bicubic")
         for smooth in (False, True)
+    ],
+    "interpolation spreads NaN from taps with no weight": lambda x: [
+        F.interpolate(x.masked_fill(x > 2, nan), scale_factor=scale, mode=mode)
+        for scale in (1.05, 1.7)
+        for mode in ("bilinear", "bicubic")
     ],
     "nearest neighbours": lambda x: [
         F.interpolate(x, **how, mode=mode)
@@ -150,20 +159,37 @@ CASES = {
         torch.linalg.norm(x, dim=(2, 3)),
         F.bilinear(x.movedim(1, -1), x.movedim(1, -1), SLOPES.expand(2, 4, 4)),
         x[0, 0].diag(1).diag(-1).T.diff(dim=0),
+        torch.linalg.norm(x * 1e25, dim=(2, 3), dtype=torch.float64),
+        torch.kron(x[0, 0], x[:, 1, :2]),
+        torch.kron(x[0, 0, 0] > 0, x[0, 1]),
         x.take_along_dim(x[:1].argmax(2, keepdim=True), 2),
         (x * 2).clamp(max=8).erfc().log(),
     ],
     "bags": lambda x: [
-        F.embedding_bag(x.argmax(1).flatten(), x[0, :, 0], tensor([0, 2, 2, 5]), mode=mode)
+        F.embedding_bag(x.argmax(1).flatten(), table, tensor([0, 2, 2, 5]), mode=mode)
+        for table in (x[0, :, 0], x[0, :, 0].masked_fill(x[0, :, 1] > 0.5, nan))
         for mode in ("sum", "mean", "max")
     ],
-    "unique": lambda x: x.round().unique(return_inverse=True, return_counts=True),
+    "unique": lambda x: [
+        y.unique(return_inverse=True, return_counts=True, dim=dim)
+        for y in (x[0, :2, :2].sign(), x[0, :2, :2].int(), x[0, 0] > 1)
+        for dim in (None, 0, -1)
+    ],
+    "histograms": lambda x: [
+        y.histc(30, -1.1, 1.9) for y in ((x * 10).round() / 10, with_holes(x).double())
+    ],
+    "logcumsumexp": lambda x: [(x * 50).logcumsumexp(-1), with_holes(x).logcumsumexp(2)],
     "volumes": lambda x: F.grid_sample(x[None], x[:1, :3].movedim(1, -1)[None], align_corners=True),
     "fake quantization": lambda x: [
         torch.fake_quantize_per_channel_affine(x, CLASS_WEIGHTS, ZEROS, 1, -128, 127),
     ],
     "detection": detections,
     "spectra": spectra,
+    "complex numbers that are not finite": lambda x: [
+        torch.view_as_real(z)
+        for holed in [torch.complex(x.masked_fill(x > 1, nan), x)]
+        for z in (holed * x, holed / 2, torch.complex(x.sign() * 100, x * 0).exp())
+    ],
 }
 
 
@@ -173,6 +199,106 @@ def test_a_file_takes_other_sizes(tmp_path, name):
     for a, b, c in [(2, 6, 8), (1, 9, 4), (3, 2, 21), (2, 13, 7)]:
         x = randn(a, 4, b, c)
         assert_close(run(x), CASES[name](x))
+
+
+def suppress_equal_boxes(scores):
+    return torchvision.ops.nms(tensor([0.0, 0, 1, 1]).expand(len(scores), 4), scores, 0.5)
+
+
+#: A function, an input whose values the runtime's kernel would mistake, and the file's words.
+MISTAKEN = {
+    "a grid with NaN": (
+        lambda x: F.grid_sample(SLOPES.view(1, 1, 2, 2), x.view(1, 1, -1, 2), align_corners=True),
+        tensor([0.5, nan, 0, 0]),
+        "a grid with NaN or huge values",
+    ),
+    "a huge grid": (
+        lambda x: F.grid_sample(SLOPES.view(1, 1, 2, 2), x.view(1, 1, -1, 2), align_corners=True),
+        tensor([0.5, 1e20, 0, 0]),
+        "a grid with NaN or huge values",
+    ),
+    "nms": (suppress_equal_boxes, tensor([1, nan, 3, 2]), "NaN"),
+    "unique": (lambda x: x.unique(), tensor([1, nan, 3, nan]), "NaN"),
+    "logcumsumexp": (lambda x: x.logcumsumexp(0), tensor([-900.0, 1, 3, 2]), "first values over"),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKEN)
+def test_a_file_names_values_that_it_cannot_take(tmp_path, name):
+    function, x, words = MISTAKEN[name]
+    run = as_file(tmp_path, function, SLOPES, dynamic=name in ("nms", "unique"))
+    assert_close(run(-SLOPES), function(-SLOPES))
+    with pytest.raises(Exception, match=rf"\.py:\d+ does not take {words}"):
+        run(x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", ["a grid with NaN", "a huge grid", "logcumsumexp"])
+def test_the_executor_leaves_those_values_to_torch(name, dynamic):
+    function, x, _ = MISTAKEN[name]
+    compiled = structio.inferenceModel(function, structio.Options("onnxruntime", dynamic=dynamic))
+    for given in (SLOPES, x):
+        assert_close(compiled(given), function(given))
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM(4, 3), nn.GRU(4, 3), lambda x: [x.unique(dim=0)]])
+def test_an_empty_tensor_reaches_no_kernel_that_would_end_the_process(tmp_path, layer):
+    def model(x):
+        # The mean requires that no size is 0, which is looked at only after the run.
+        return layer(x - x.mean((0, 1)))[0]
+
+    x, none = randn(3, 2, 4), randn(3, 0, 4)
+    with pytest.raises(Exception, match=r"takes no empty tensor|does not take these sizes"):
+        as_file(tmp_path, model, x)(none)
+    if isinstance(layer, nn.Module):
+        compiled = structio.inferenceModel(model, structio.Options("onnxruntime", dynamic=True))
+        for given in (x, none):
+            assert_close(compiled(given), model(given))
+
+
+def test_take_along_dim_treats_an_index_out_of_range_as_eager_does(tmp_path):
+    def model(x, index):
+        return x.take_along_dim(index, 1)
+
+    x, index = randn(2, 3), tensor([[-1, 0], [4, 2]])
+    run = as_file(tmp_path, model, x, index % 3)
+    try:
+        expected = model(x, index)
+    except RuntimeError:
+        with pytest.raises(Exception, match="out of range"):
+            run(x, index)
+    else:
+        assert_close(run(x, index), expected)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: torch.cdist(x, SLOPES[None], 1),
+        lambda x: F.avg_pool3d(x[None, None], (1, 1, 2), padding=(0, 0, 1)),
+    ],
+    ids=["cdist", "avg_pool3d"],
+)
+def test_a_file_refuses_one_column_where_eager_does(tmp_path, model):
+    run, x, column = as_file(tmp_path, model, randn(2, 4)), randn(3, 4), randn(3, 1)
+    assert_close(run(x), model(x))
+    with pytest.raises(RuntimeError):
+        model(column)
+    with pytest.raises(Exception, match=r"does not take these sizes|Shape mismatch"):
+        run(column)
+
+
+def test_paths_may_need_different_opsets(tmp_path):
+    grid = randn(1, 2, 2, 2, 3)
+
+    def model(x):
+        if x.shape[2] > 4:
+            return F.grid_sample(x[:, :, None], grid, align_corners=True).flatten()
+        return F.grid_sample(x, grid[:, 0, ..., :2], align_corners=True).flatten()
+
+    run = as_file(tmp_path, model, randn(1, 2, 3, 4))
+    for x in (randn(1, 2, 3, 4), randn(1, 2, 6, 4)):
+        assert_close(run(x), model(x))
 
 
 def test_indices_of_equal_top_values_fail_a_check(tmp_path):

@@ -111,12 +111,12 @@ def translate_call(
     factors = args[1] if name == "einsum" else args[:2]
     if len(factors) != 2 or (name == "div" and isinstance(factors[1], Complex | complex)):
         raise Unsupported
-    a, b = (isinstance(x, Complex | complex) for x in factors)
-    (real,) = on_parts(False, False)
-    if a and b:
-        (ad,), (bc,), (bd,) = on_parts(False, True), on_parts(True, False), on_parts(True, True)
-        return Complex(real - bd, ad + bc)
-    return Complex(real, *on_parts(a, b))
+    # Eager makes a real operand complex, so that a NaN in one part of the other reaches both.
+    (ac,), (bc,) = on_parts(False, False), on_parts(True, False)
+    if name == "div":
+        return Complex(ac + bc * 0, bc - ac * 0)
+    (ad,), (bd,) = on_parts(False, True), on_parts(True, True)
+    return Complex(ac - bd, ad + bc)
 
 
 def _part(item: Any, imaginary: bool, dtype: torch.dtype) -> Any:
@@ -157,6 +157,8 @@ def _transform(
     With `half`, one side is real, and the other has only the first half of the last dimension.
     """
     z = Complex.of(x if isinstance(x, Complex) else x.to(call.dtype))
+    if not sizes:
+        return z
     *others, last = sizes
     for dim in sizes if inverse else [last, *others]:
         size = sizes[dim]
@@ -184,7 +186,7 @@ def _fft(
     """Any function of `torch.fft` whose name ends in `fft`, `fft2` or `fftn`."""
     if isinstance(dims, int):
         given, dims = given if given is None else [given], [dims]
-    dims = dims or range(-len(given or x.shape), 0)
+    dims = range(-len(given or x.shape), 0) if dims is None else dims
     sizes = {dim: x.shape[dim] for dim in dims}
     if half and inverse:
         sizes[dims[-1]] = (x.shape[dims[-1]] - 1) * 2
@@ -218,6 +220,13 @@ def _polar(call: OpCall, radius: Value, angle: Value) -> Complex:
     return Complex(radius * op.Cos(angle), radius * op.Sin(angle))
 
 
+def _exp(call: OpCall, z: Complex) -> Complex:
+    """The radius may overflow where a part does not, so it is applied in two halves."""
+    root = op.Exp(z.real / 2)
+    result = _polar(call, root, z.imag).each(op.Mul, root)
+    return Complex(result.real, op.Where(op.Equal(z.imag, 0), 0, result.imag))
+
+
 def _joined(call: OpCall, real: Value, imag: Value) -> Complex:
     return Complex(real, imag).each(expand, numbers.broadcast(real.shape, imag.shape))
 
@@ -236,7 +245,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "imag": lambda _, z: z.imag,
     "abs": lambda call, z: elementwise.hypot(call, z.real, z.imag),
     "angle": lambda call, z: elementwise.atan2(call, z.imag, z.real),
-    "exp": lambda call, z: _polar(call, op.Exp(z.real), z.imag),
+    "exp": _exp,
     **dict.fromkeys(("conj", "_conj", "conj_physical"), lambda _, z: Complex(z.real, -z.imag)),
     "stft": _stft,
     "_fft_r2c": lambda c, x, dims, norm, half: _transform(c, x, _sizes(x, dims), False, half, norm),

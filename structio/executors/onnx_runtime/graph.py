@@ -36,6 +36,8 @@ class OnnxGraph:
     sizes: dict[str, Any] = field(default_factory=dict)
     #: Bools of shape [1], all of which have to be true for the results to be eager's.
     requirements: list[ir.Value] = field(default_factory=list)
+    #: Scalar bools, each true if a file meets values that it cannot take, with their description.
+    refusals: dict[ir.Value, str] = field(default_factory=dict)
     #: Scalar bools, any of which asks for the careful translation if it is true.
     retries: list[ir.Value] = field(default_factory=list)
     #: Single rows, by their rank and dtype. A NaN or an infinity in any of them asks for it too.

@@ -19,7 +19,7 @@ from structio.torch_private.operators import Operator
 VERIFIED = frozenset(
     """acos acosh asin asinh atanh cosh sinh tan exp2 log2 log10 prelu _prelu_kernel masked_scatter
     bilinear fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
-    torchvision::nms torchvision::roi_align torchvision::deform_conv2d""".split()
+    torchvision::roi_align torchvision::deform_conv2d""".split()
 )
 # ONNX Script keeps its evaluator in a global.
 _lock = new_lock()

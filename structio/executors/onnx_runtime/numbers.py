@@ -189,11 +189,18 @@ def _product(size: int | Size) -> Numeric:
     return known[size.name]
 
 
+def nonzero(number: Numeric) -> Numeric:
+    """Replace 0 by 1, for a kernel that 0 would crash.
+
+    `larger` would not do: it relies on requirements, which are looked at only after the run.
+    """
+    return choose(equal(number, 0), 1, number)
+
+
 def _divisor(a: Numeric, b: Numeric) -> Numeric:
     if float in (kind_of(a), kind_of(b)):
         raise Unsupported("it rounds only quotients of integers")
-    # Dividing by zero would end the process, before the check that refuses it is looked at.
-    return choose(equal(b, 0), 1, b) if isinstance(b, Number) else b
+    return nonzero(b) if isinstance(b, Number) else b
 
 
 def _remainder(a: Numeric, b: Numeric) -> Numeric:

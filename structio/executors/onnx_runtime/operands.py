@@ -46,7 +46,8 @@ _UNTOUCHED = ANY_DTYPE | _names(
 #: Operations, besides the pointwise ones, that first convert their operands to the result's dtype.
 _IN_RESULT_DTYPE = _names(
     """sum prod mean cumsum cumprod softmax log_softmax slice_scatter
-    select_scatter index_put logsumexp linalg_vector_norm outer ger"""
+    select_scatter index_put logsumexp linalg_vector_norm linalg_norm linalg_matrix_norm norm outer
+    ger kron"""
 )
 #: Pointwise operations that lack torch's `pointwise` tag.
 _UNTAGGED = _names(

@@ -94,7 +94,7 @@ class CompiledStage:
             return SharingRun(sharing, matrices, usual, dynamic) if sharing else usual(True)
 
         run = _for_single_rows(program, runner) if fused else runner()
-        return _with_torch_fallback(run, program, tensors) if dynamic else run
+        return _with_torch_fallback(run, program, tensors)
 
     @interruptible
     def _open(
@@ -196,10 +196,10 @@ def _with_torchs_precision(provider: str | tuple[str, Mapping[str, object]]) -> 
 
 
 def _with_torch_fallback(run: Run, program: Program, weights: Sequence[torch.Tensor]) -> Run:
-    """Have torch take the calls whose sizes the session does not take.
+    """Have torch take the calls whose sizes or values the session does not take.
 
     Those are the calls that fail a requirement of the translation, and those that fail while some
-    tensor has no elements, which many kernels refuse. If eager refuses the sizes too, torch raises.
+    tensor has no elements, which many kernels refuse. If eager refuses the call too, torch raises.
     """
 
     def run_or_fall_back(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:

@@ -156,10 +156,6 @@ def build_model(
         value.output.name = name
         named.append(value.output)
     nodes = current_graph().nodes
-    for node in nodes:
-        if node.op_type == "GridSample" and current_graph().opset >= 20:  # It renamed its modes.
-            mode = node.attributes.get_string("mode", "bilinear")
-            node.attributes["mode"] = ir.AttrString("mode", mode.removeprefix("bi"))
     graph = ir.Graph(
         [value.output for value in inputs if value.operator is None],
         named,
@@ -168,8 +164,17 @@ def build_model(
         opset_imports={node.domain: 1 for node in nodes} | {"": current_graph().opset},
         name="model",
     )
+    follow_opset(graph)
     model = ir.Model(graph, ir_version=_IR_VERSION, producer_name="structio")
     return RemoveUnusedNodesPass()(model).model
+
+
+def follow_opset(graph: ir.Graph) -> None:
+    """Rules write opset 18. Of their operators, only `GridSample` is spelled otherwise from 20."""
+    for node in graph.all_nodes() if graph.opset_imports[""] >= 20 else ():
+        if node.op_type == "GridSample":
+            mode = node.attributes.get_string("mode", "bilinear")
+            node.attributes["mode"] = ir.AttrString("mode", mode.removeprefix("bi"))
 
 
 def _mark(nodes: Sequence[ir.Node], mark: str) -> None:

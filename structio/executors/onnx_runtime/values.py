@@ -99,6 +99,14 @@ class Value:
             result.output.meta["reshaped"] = self
         return result.with_shape(shape)
 
+    def nonempty(self) -> "Value":
+        """Fail the run if there are no elements, before a kernel that would end the process."""
+        if is_fixed(self.shape) and 0 not in self.shape:
+            return self
+        result: Any = apply("Reshape", self, [*map(numbers.nonzero, self.shape)])
+        result.output.producer().name = "An operation of the model takes no empty tensor."
+        return Value.with_shape(result, self.shape)
+
     def flatten(self) -> "Value":
         return self.reshape([math.prod(self.shape)])
 
@@ -184,6 +192,11 @@ def ints(given: Sequence[Numeric] | Numeric) -> Value:
     parts = [numbers.vector(number) for number in given]
     joined = add_node("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
     return Value(joined, torch.int64, [len(parts)])
+
+
+def any_true(flags: Value) -> Value:
+    """Return a scalar that says whether any element of a tensor of bools is true."""
+    return op.ReduceSum(flags.to(torch.int32), keepdims=0).with_shape(()) > 0
 
 
 def positions(count: Numeric, start: Numeric = 0) -> Value:

@@ -34,7 +34,7 @@ REFUSED = """
     addbmm angle bitwise_left_shift bitwise_right_shift cdist cdouble cfloat chalf cholesky_inverse
     cholesky_solve combinations complex cummax cummin digamma erfc erfinv frexp gcd geqrf
     grid_sampler_3d hash_tensor histc histogram histogramdd i0 igamma igammac index_reduce lcm
-    lgamma logcumsumexp lu lu_solve lu_unpack matrix_exp median mode mvlgamma nanmedian nextafter
+    lgamma lu lu_solve lu_unpack matrix_exp median mode mvlgamma nanmedian nextafter
     nonzero_static norm.nuc ormqr pca_lowrank pinverse polar polygamma put signal.windows.kaiser
     stft svd_lowrank triangular_solve torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     bilinear conv_transpose3d embedding embedding_bag fractional_max_pool2d fractional_max_pool3d

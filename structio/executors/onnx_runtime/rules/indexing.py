@@ -11,7 +11,7 @@ from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.numbers import (
     Numeric,
     broadcast,
-    require,
+    nonzero,
     require_at_least,
     require_equal,
 )
@@ -49,12 +49,23 @@ def _gather(call: OpCall, x: Value, dim: int, index: Value, _: bool) -> Value:
 
 @rule("take_along_dim")
 def _take_along(call: OpCall, x: Value, index: Value, dim: int | None) -> Value:
-    x, index, dim = (x.flatten(), index.flatten(), 0) if dim is None else (x, index, dim)
+    if dim is None:
+        x, index, dim = x.flatten(), index.flatten(), 0
+    elif _wraps_indices():
+        index = op.Mod(index, nonzero(x.shape[dim]))
+    call.refuse((index < 0) | (index >= x.shape[dim]), "an index out of range")
     x = expand(x, broadcast(x.shape, index.resized(dim, 1)))
     index = expand(index, broadcast(index.shape, x.resized(dim, 1)))
-    # Only some releases of torch wrap a negative index. The runtime refuses one that is too large.
-    require(op.ReduceMin(index).item() >= 0)
     return _gather(call, x, dim, index, False)
+
+
+def _wraps_indices() -> bool:
+    """Whether this release of torch takes the indices of `take_along_dim` modulo the size."""
+    try:
+        torch.zeros(1).take_along_dim(torch.tensor([-2, 1]), 0)
+    except (RuntimeError, IndexError):
+        return False
+    return True
 
 
 @rule("one_hot")
@@ -73,11 +84,12 @@ def _runs(ends: Value, length: Numeric) -> Value:
 @rule("repeat_interleave.Tensor")
 def _repeated_positions(call: OpCall, counts: Value, size: Numeric) -> Value:
     counts = counts.to(torch.int64)
-    require(op.ReduceMin(op.Concat(counts, [0], axis=0)).item() >= 0)
+    call.refuse(counts < 0, "a negative count")
     ends = op.CumSum(op.Max(counts, 0), ints(0))
     length = op.ReduceMax(op.Concat(ends, [0], axis=0)).item()
     require_at_least(0, length)
-    require_equal([length], [length if size is None else size])
+    if size is not None:
+        require_equal([length], [size])
     return _runs(ends, length)
 
 
@@ -154,16 +166,20 @@ def _bags(call: OpCall, table: Value, index: Value, starts: Value, *rest: Any) -
         raise Unsupported("it takes no padding_idx")
     (count,), (bags,) = index.shape, starts.shape
     ends = op.Concat(sliced(starts, 0, 1), [count], axis=0).with_shape([bags])
-    # The first bag starts at 0, and none has a negative length.
-    require_equal([sliced(starts, 0, 0, 1).item()], [0])
-    require(op.ReduceMin(ends - starts).item() >= 0)
+    require_at_least(1, bags)
+    call.refuse(~op.Equal(sliced(starts, 0, 0, 1), 0) | (ends < starts), "offsets out of order")
     rows = gathered(table, 0, index)
     rows = rows if weights is None else rows * weights.unsqueeze(1)
-    places = expand(_runs(op.Min(op.Max(ends, 0), count), count).unsqueeze(1), rows.shape)
+    places, reduce = _runs(op.Min(op.Max(ends, 0), count), count), ("sum", "mean", "amax")[mode]
+    if reduce == "amax":
+        # Eager passes over NaN, except in the first row of a bag.
+        later = positions(count) > gathered(starts, 0, op.Min(places, bags - 1))
+        rows = op.Where(op.IsNaN(rows) & later.unsqueeze(1), -math.inf, rows)
+    places = expand(places.unsqueeze(1), rows.shape)
     zeros = expand(call.scalar(0), [bags, table.shape[1]])
-    result = _scatter_reduce(call, zeros, 0, places, rows, ("sum", "mean", "amax")[mode], False)
+    result = _scatter_reduce(call, zeros, 0, places, rows, reduce, False)
     if has_end:
-        require_equal([sliced(starts, 0, -1).item()], [count])
+        call.refuse(sliced(starts, 0, -1) < count, "indices after the last offset")
         result = sliced(result, 0, 0, -1)
     return [result, None, None, None]
 

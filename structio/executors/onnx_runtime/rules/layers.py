@@ -25,6 +25,8 @@ from structio.torch_private.operators import Operator
 #: The kernel adds in order, so that rounding errors pile up. A longer norm is taken in float64.
 _LONGEST_NORM, _LONGEST_RMS = 65536, 8192
 _VOLUME_SAMPLING_OPSET = 20
+#: ATen's numbers for a mode of `grid_sample`, and for two of its paddings.
+_NEAREST, _BORDER, _REFLECTION = 1, 1, 2
 
 
 @rule("convolution")
@@ -104,12 +106,32 @@ def _fold(call: OpCall, *arguments: Any) -> list[Value]:
 
 
 @rule("grid_sampler grid_sampler_2d grid_sampler_3d")
-def _grid_sample(call: OpCall, x: Value, *rest: Any) -> list[Value]:
+def _grid_sample(
+    call: OpCall, x: Value, grid: Value, mode: int, padding: int, corners: bool
+) -> list[Value]:
     if call.dtype is torch.float64:
         raise Unsupported("it does not sample in float64")
     if x.rank == 5:
         current_graph().opset = max(current_graph().opset, _VOLUME_SAMPLING_OPSET)
-    return library.translate_call(torch.ops.aten.grid_sampler.default, call.dtype, x, *rest)
+    # The kernel takes a position that does not fit into int64 for the middle of the image.
+    squares = op.ReduceSumSquare(grid.to(torch.float32), keepdims=0)
+    call.refuse(~(squares < 1e26), "a grid with NaN or huge values")
+    if (mode, padding) == (_NEAREST, _REFLECTION):
+        # The kernel rounds before it reflects, and so picks the other one of two equally near.
+        grid, padding = op.Sub(1, abs(op.Mod(abs(grid + 1), 4, fmod=1) - 2)), _BORDER
+    target = torch.ops.aten.grid_sampler.default
+    return library.translate_call(target, call.dtype, x, grid, mode, padding, corners)
+
+
+@rule("torchvision::nms")
+def _suppress(call: OpCall, boxes: Value, scores: Value, threshold: float) -> list[Value]:
+    for x in (boxes, scores):
+        call.refuse(op.IsNaN(x), "NaN")
+    # A box that ends before it starts overlaps no other. The kernel would swap its corners.
+    starts, ends = sliced(boxes, 1, 0, 2), sliced(boxes, 1, 2)
+    boxes = op.Concat(starts, op.Max(starts, ends), axis=1).with_shape(boxes.shape)
+    target = torch.ops.torchvision.nms.default
+    return library.translate_call(target, call.dtype, boxes, scores, threshold)
 
 
 @rule("batch_norm")
@@ -145,6 +167,7 @@ def _group_norm(call: OpCall, x: Value, groups: Numeric, *rest: Any) -> Value:
     weight, bias, epsilon, _ = rest
     batch, channels, *others = x.shape
     require_equal([channels % groups], [0])
+    require_at_least(1, *others)
     size = math.prod(others, start=channels // groups)
     short = numbers.is_fixed([size]) and size <= _LONGEST_NORM
     if call.standalone and len(others) > 1 and not short:
@@ -233,8 +256,7 @@ def _lstm_cell(call: OpCall, x: Value, state: Sequence[Value], *weights: Value) 
 
 
 def _recurrent(call: OpCall, target: Operator, x: Value, *rest: Any) -> list[Value]:
-    # The kernels end the process if `x` has no elements, so this reshape is made to fail first.
-    x = x.reshape([numbers.larger(size, 1) for size in x.shape])
+    x = x.nonempty()
     return library.translate_call(target, call.dtype, x, *rest)
 
 
@@ -255,8 +277,7 @@ def _rnn(call: OpCall, x: Value, state: Value, weights: Sequence[Value], *rest: 
         raise Unsupported
     x = permuted(x, [1, 0, 2]) if batch_first else x
     (length, batch, _), width = x.shape, state.shape[2]
-    # As for the other recurrent kernels, this fails first if `x` has no elements.
-    x = x.reshape([numbers.larger(size, 1) for size in x.shape])
+    x = x.nonempty()
     ways, each, finals = 1 + both_ways, 2 + 2 * has_bias, []
     settings = {"hidden_size": width, "direction": "bidirectional" if both_ways else "forward"}
     for layer in range(layers):

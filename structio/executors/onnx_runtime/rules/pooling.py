@@ -205,7 +205,7 @@ def _max_unpool(call: OpCall, x: Value, index: Value, sizes: Shape, *_: Any) -> 
     require_equal(index.shape, x.shape)
     leading = x.shape[: -len(sizes)]
     # The runtime refuses an index that is too large, but wraps a negative one.
-    require(op.ReduceMin(index).item() >= 0)
+    call.refuse(index < 0, "a negative index")
     rows = [*leading, math.prod(x.shape[len(leading) :])]
     zeros = expand(call.scalar(0), [*leading, math.prod(sizes)])
     filled = op.ScatterElements(zeros, index.reshape(rows), x.reshape(rows), axis=-1)
@@ -217,6 +217,9 @@ def _avg_pool(call: OpCall, rank: int, image: Value, *geometry: Any) -> Value:
     if not call.dtype.is_floating_point:
         raise Unsupported("it averages only floats")
     x, window = batched(image, rank), pool_window(rank, kernel, stride, padding, [1], ceil_mode)
+    if rank == 3:  # There, eager does not let the padding make up for a small volume.
+        for size, taps in zip(x.shape[2:], window["kernel_shape"], strict=True):
+            require(size >= taps)
     options = {key: window[key] for key in ("kernel_shape", "strides", "pads")}
     starts, ends = window["pads"][:rank], window["pads"][rank:]
     if any(divisor):

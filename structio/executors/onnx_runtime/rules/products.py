@@ -107,6 +107,14 @@ rule("_linalg_det")(lambda call, x: [_determinant(call, x), None, None])
 rule("outer ger")(lambda _, a, b: a.unsqueeze(1) * b)
 
 
+@rule("kron")
+def _kronecker(call: OpCall, a: Value, b: Value) -> Value:
+    left, right = ([1] * (len(call.shape) - x.rank) + [*x.shape] for x in (a, b))
+    a = a.reshape([size for n in left for size in (n, 1)])
+    b = b.reshape([size for n in right for size in (1, n)])
+    return (a * b).reshape([m * n for m, n in zip(left, right, strict=True)])
+
+
 class _Labelled(NamedTuple):
     """An operand of `einsum`."""
 

@@ -9,9 +9,9 @@ import torch
 from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.numbers import Numeric, is_fixed, require_at_least
-from structio.executors.onnx_runtime.rules.layout import diagonal, sliced, transpose
+from structio.executors.onnx_runtime.rules.layout import diagonal, expand, sliced, transpose
 from structio.executors.onnx_runtime.rules.table import RULES, OpCall, rule
-from structio.executors.onnx_runtime.values import Value, empty, ints, op, scalar
+from structio.executors.onnx_runtime.values import Value, any_true, empty, ints, op, scalar
 
 Dims = Sequence[int] | int | None
 #: The runtime adds in order, so that rounding errors pile up. A sum of more terms than this is
@@ -129,6 +129,18 @@ def _cumsum(call: OpCall, x: Value, dim: int, _: object) -> Value:
     return op.CumSum(wide, ints(dim)).to(call.dtype) if x.rank else x
 
 
+@rule("logcumsumexp")
+def _logcumsumexp(call: OpCall, x: Value, dim: int) -> Value:
+    if not x.rank:
+        return x
+    require_at_least(1, x.shape[dim])
+    x = x.to(torch.float64)
+    peak = op.ReduceMax(op.Where(abs(x) < math.inf, x, -1e308), [dim % x.rank])
+    sums = op.CumSum(op.Exp(x - peak), ints(dim))
+    call.refuse((sums < 1e-305) & (x > -math.inf), "first values over 700 below the largest")
+    return op.Log(sums) + peak
+
+
 def _any(x: Value, axes: Axes) -> Value:
     return axes.reduce(op.ReduceMax, x.to(torch.int32)) > 0
 
@@ -231,18 +243,36 @@ def _top(
     before, after = sliced(top, dim, 0, -1), sliced(top, dim, 1)
     same = op.Equal(before, after) | ~(op.Equal(before, before) | op.Equal(after, after))
     indices = op.Identity(sliced(order, dim, 0, count))
-    indices.output.meta["tied"] = op.ReduceSum(same.to(torch.int32), keepdims=0) > 0
+    indices.output.meta["tied"] = any_true(same)
     return [sliced(top, dim, 0, count), indices]
+
+
+@rule("unique_dim")
+def _unique_slices(call: OpCall, x: Value, dim: int | None, *_: bool) -> list[Value]:
+    call.refuse(~op.Equal(x, x), "NaN")
+    x = x if x.dtype.is_floating_point else x.to(torch.int64)
+    values: Any = op.Unique(x.flatten()) if dim is None else op.Unique(x.nonempty(), axis=dim)
+    return [values, *(Value(each, torch.int64) for each in values.output.producer().outputs[2:])]
 
 
 @rule("_unique2")
 def _unique(call: OpCall, x: Value, ordered: bool, *wanted: bool) -> list[Value]:
-    # The kernel cannot order NaN.
-    numbers.require(op.ReduceSum((~op.Equal(x, x)).to(torch.int32), keepdims=0).item() < 1)
-    values: Any = op.Unique(x.flatten())
-    _, _, inverse, counts = (Value(each, torch.int64) for each in values.output.producer().outputs)
+    values, inverse, counts = _unique_slices(call, x, None)
     extras = zip((inverse.reshape(x.shape), counts), wanted, strict=True)
     return [values, *(extra if asked else empty([0], torch.int64) for extra, asked in extras)]
+
+
+@rule("histc")
+def _histogram(call: OpCall, x: Value, bins: Numeric, low: float, high: float) -> Value:
+    if low >= high or call.result not in (torch.float32, torch.float64):
+        raise Unsupported("it needs float32 or float64, and a min that is below the max")
+    x, start, end = x.flatten(), call.scalar(low), call.scalar(high)
+    inside = (x >= start) & (x <= end)
+    places = op.Where(inside, (x - start) * bins / (end - start), 0).to(torch.int64)
+    zeros = expand(ints(0), [bins])
+    return op.ScatterElements(
+        zeros, op.Min(places, bins - 1), inside.to(torch.int64), reduction="add"
+    )
 
 
 @rule("prims::var var.correction")
@@ -306,6 +336,7 @@ def _isin(_: OpCall, x: Value, pool: Value, unique: bool, invert: bool) -> Value
 def _distances(_: OpCall, a: Value, b: Value, order: float, mode: object) -> Value:
     if order not in (1, 2):
         raise Unsupported("it has only the distances with p of 1 and 2")
+    numbers.require_equal(a.shape[-1:], b.shape[-1:])
     gaps = a.unsqueeze(-2) - b.unsqueeze(-3)
     sums = op.ReduceSum(abs(gaps) if order == 1 else gaps * gaps, [-1], keepdims=0)
     return sums if order == 1 else op.Sqrt(sums)

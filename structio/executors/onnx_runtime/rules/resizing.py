@@ -18,14 +18,20 @@ _MANY_CHANNELS = 4
 Scales = Sequence[float | None]
 
 
-def weighted_mean(x: Value, axis: int, taps: Value, weights: Value) -> Value:
-    """Resample an axis, counted from the end, with a row of `taps` for each new position."""
+def weighted_mean(
+    x: Value, axis: int, taps: Value, weights: Value, skips_zeros: Numeric = True
+) -> Value:
+    """Resample an axis, counted from the end, with a row of `taps` for each new position.
+
+    With `skips_zeros`, a tap with no weight does not count, even if its element is not finite.
+    """
     if not x.dtype.is_floating_point:
         raise Unsupported("it resamples only floats")
     shares = (weights / op.ReduceSum(weights, [1])).to(x.dtype)
     factors = shares.reshape([*taps.shape, *[1] * (-axis - 1)])
-    # A tap with no weight must not count, even if its element is infinite.
-    terms = op.Where(op.Equal(factors, 0), 0, gathered(x, axis, taps) * factors)
+    terms = gathered(x, axis, taps) * factors
+    if skips_zeros is not False:
+        terms = op.Where(op.Equal(factors, 0) & scalar(skips_zeros), 0, terms)
     return op.ReduceSum(terms, [axis], keepdims=0).with_shape(x.resized(axis, taps.shape[0]))
 
 
@@ -120,6 +126,7 @@ def _taps(
     """
     index = positions(after).to(step.dtype).unsqueeze(1)
     source = index * step if corners and not smooth else (index + 0.5) * step - 0.5
+    source = source if smooth or cubic else op.Max(source, 0)
     stretch = op.Max(step, 1) if smooth else scalar(1, step.dtype)
     reach, count = stretch * (1 + cubic), 2 + 2 * cubic
     if smooth:
@@ -160,10 +167,11 @@ def _interpolation(cubic: bool = False, smooth: bool = False) -> Callable[..., V
                 step = step / numbers.larger(after - 1, 1)
             else:
                 step = scalar(1 / scale, dtype) if scale else scalar(before, dtype) / after
-            if smooth or not cubic:
-                # Eager copies a side that keeps its size, whatever the scale.
-                step = op.Where(scalar(numbers.equal(before, after)), scalar(1, dtype), step)
-            x = weighted_mean(x, axis, *_taps(before, after, step, corners, cubic, smooth))
+            # Eager copies a side that keeps its size, whatever the scale, unless it is plain cubic.
+            copied = (smooth or not cubic) and numbers.equal(before, after)
+            step = op.Where(scalar(copied), scalar(1, dtype), step)
+            taps = _taps(before, after, step, corners, cubic, smooth)
+            x = weighted_mean(x, axis, *taps, skips_zeros=smooth or copied)
         return x
 
     return interpolate

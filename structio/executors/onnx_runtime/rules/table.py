@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from structio.executors.onnx_runtime.graph import FUSED_OPSET, current_graph
-from structio.executors.onnx_runtime.numbers import Numeric
-from structio.executors.onnx_runtime.values import Value, op, scalar
+from structio.executors.onnx_runtime.numbers import Numeric, require
+from structio.executors.onnx_runtime.values import Value, any_true, op, scalar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,6 +50,13 @@ class OpCall(NamedTuple):
         is_row = x.known_shape is not None and set(x.shape[:-1]) <= {1}
         row = x if is_row else op.ReduceSum(x, keepdims=0).reshape([1])
         current_graph().finite.setdefault((row.rank, row.dtype), []).append(row)
+
+    def refuse(self, flags: Value, values: str) -> None:
+        """If any flag is true, a file fails a check that names `values`. An executor uses torch."""
+        if self.standalone:
+            current_graph().refusals[any_true(flags).output] = values
+        else:
+            require((~any_true(flags)).item())
 
     def scalar(self, number: Numeric) -> Value:
         if self.result is torch.bool:

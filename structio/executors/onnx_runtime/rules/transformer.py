@@ -28,7 +28,7 @@ def _with_rank(x: Value, rank: int) -> Value:
 def _shared_heads(x: Value, count: Numeric) -> Value:
     own = x.shape[-3]
     numbers.require_equal([count % own], [0])
-    return gathered(x, -3, positions(count) / numbers.larger(count // own, 1))
+    return gathered(x, -3, positions(count) / numbers.nonzero(count // own))
 
 
 @rule("scaled_dot_product_attention")
