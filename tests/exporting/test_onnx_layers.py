@@ -112,6 +112,9 @@ CASES = {
         for scale in (1.05, 1.7)
         for mode in ("bilinear", "bicubic")
     ],
+    "interpolation keeps NaN within a row": lambda x: F.interpolate(
+        x[..., 0].index_fill(1, tensor(1), nan), 5, mode="linear"
+    ),
     "nearest neighbours": lambda x: [
         F.interpolate(x, **how, mode=mode)
         for how in ({"size": (5, 7)}, {"scale_factor": 0.5}, {"scale_factor": (1.5, 3.3)})
@@ -276,8 +279,10 @@ def test_take_along_dim_treats_an_index_out_of_range_as_eager_does(tmp_path):
     [
         lambda x: torch.cdist(x, SLOPES[None], 1),
         lambda x: F.avg_pool3d(x[None, None], (1, 1, 2), padding=(0, 0, 1)),
+        lambda x: F.prelu(x, SLOPES),
+        lambda x: F.bilinear(x.T[:, :2], SLOPES.expand(4, 4), torch.ones(3, 2, 4)),
     ],
-    ids=["cdist", "avg_pool3d"],
+    ids=["cdist", "avg_pool3d", "prelu", "bilinear"],
 )
 def test_a_file_refuses_one_column_where_eager_does(tmp_path, model):
     run, x, column = as_file(tmp_path, model, randn(2, 4)), randn(3, 4), randn(3, 1)

@@ -25,7 +25,7 @@ from structio.program.passes.editing import (
     operand_of,
 )
 
-# This is only translated, and never run. A weight in uint8 is 128 higher.
+# This operation has no kernel, only a rule. It takes int8, or uint8 with a zero point of 128.
 _library = torch.library.Library("structio_onnx", "FRAGMENT")
 _library.define("dequantize_channels(Tensor weight, Tensor scales) -> Tensor")
 _DEQUANTIZE_CHANNELS = torch.ops.structio_onnx.dequantize_channels.default
@@ -68,7 +68,7 @@ def _ratios(node: fx.Node, scales: ScaleSolver) -> dict[str, float]:
 
 
 def _solve(program: Program) -> ScaleSolver:
-    """Choose the scales. Those of the weights make up for any that a layer has."""
+    """Choose each tensor's scale. Layers leave it free, since their weights' scales can adapt."""
 
     def is_int8(node: fx.Node) -> bool:
         return getattr(node.meta.get("spec"), "dtype", None) is torch.int8

@@ -37,7 +37,7 @@ def add_exact_pools(graph: ir.Graph) -> None:
             needed.update(source for source in sources if source and source.op_type != "Constant")
     if not (nodes := [node for node in graph if node in needed]):
         return
-    # Sizes do not depend on a pool's values, unless `_can_select` finds that they do.
+    # A `Shape` may go on reading the fast result if the exact one is sure to have the same sizes.
     readers = _later_readers(nodes, ignored="Shape")
     if not (selects := _can_select(readers)):
         readers = _later_readers(nodes)

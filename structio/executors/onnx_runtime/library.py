@@ -17,8 +17,8 @@ from structio.torch_private.operators import Operator
 #: The operations that are left to the library. Its translations of these agree with eager on
 #: torch's own test samples, also with NaN, infinities and large integers. Many others do not.
 VERIFIED = frozenset(
-    """acos acosh asin asinh atanh cosh sinh tan exp2 log2 log10 prelu _prelu_kernel masked_scatter
-    bilinear fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
+    """acos acosh asin asinh atanh cosh sinh tan exp2 log2 log10 _prelu_kernel masked_scatter
+    fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
     torchvision::roi_align torchvision::deform_conv2d""".split()
 )
 # ONNX Script keeps its evaluator in a global.

@@ -12,7 +12,7 @@ from structio.executors.onnx_runtime.graph import Unsupported, current_graph
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, require_at_least, require_equal
 from structio.executors.onnx_runtime.rules import pooling
 from structio.executors.onnx_runtime.rules.factories import full
-from structio.executors.onnx_runtime.rules.layout import permuted, sliced
+from structio.executors.onnx_runtime.rules.layout import expand, permuted, sliced
 from structio.executors.onnx_runtime.rules.padding import constant_pad, without_zeros
 from structio.executors.onnx_runtime.rules.pooling import Ints, per_axis
 from structio.executors.onnx_runtime.rules.products import linear
@@ -121,6 +121,18 @@ def _grid_sample(
         grid, padding = op.Sub(1, abs(op.Mod(abs(grid + 1), 4, fmod=1) - 2)), _BORDER
     target = torch.ops.aten.grid_sampler.default
     return library.translate_call(target, call.dtype, x, grid, mode, padding, corners)
+
+
+@rule("prelu")
+def _prelu(call: OpCall, x: Value, slopes: Value) -> list[Value]:
+    expand(slopes, x.shape[1:2] or [1])  # This refuses several slopes for one channel.
+    return library.translate_call(torch.ops.aten.prelu.default, call.dtype, x, slopes)
+
+
+@rule("bilinear")
+def _bilinear(call: OpCall, a: Value, b: Value, weight: Value, bias: Value | None) -> list[Value]:
+    require_equal([*a.shape, b.shape[-1]], [*b.shape[:-1], *weight.shape[1:]])
+    return library.translate_call(torch.ops.aten.bilinear.default, call.dtype, a, b, weight, bias)
 
 
 @rule("torchvision::nms")

@@ -1,4 +1,4 @@
-"""Rules for the losses that pick a class. `add_guards` has already held that to its range."""
+"""Rules for the losses that pick a class. `add_guards` has already checked its range."""
 
 from typing import Any
 

@@ -230,9 +230,9 @@ rule("argsort.default")(lambda call, x, *rest: _sort(call, x, False, *rest)[1])
 def _top(
     call: OpCall, x: Value, count: Numeric, dim: int, largest: bool, ordered: bool
 ) -> list[Value]:
-    """Eager orders equal values in a way of its own, so the indices say whether they meet any.
+    """Eager's order of equal values is arbitrary, so the indices get a flag that says if any tie.
 
-    A file checks that, if it uses them. The executor has torch run these operations.
+    A file that uses the indices fails a check on that flag. The executor leaves this to torch.
     """
     if not call.standalone or not ordered or not x.rank:
         raise Unsupported("it would order the values otherwise than eager")

@@ -155,7 +155,10 @@ def _interpolation(cubic: bool = False, smooth: bool = False) -> Callable[..., V
         if plain and not smooth and call.dtype is torch.float32:
             mode, placing = "cubic" if cubic else "linear", "half_pixel"
             placing = "align_corners" if corners else placing
-            return _resize(x, sizes, mode=mode, coordinate_transformation_mode=placing)
+            # The kernel would take three dimensions for one volume, and spread NaN between samples.
+            image, area = (x.unsqueeze(2), [1, *sizes]) if x.rank == 3 else (x, sizes)
+            resized = _resize(image, area, mode=mode, coordinate_transformation_mode=placing)
+            return resized.reshape([*x.shape[:2], *sizes])
         if smooth:
             # For a result that is one column, eager's kernel repeats the first row.
             numbers.require(numbers.choose(sizes[0] > 1, sizes[1], 2) > 1)
