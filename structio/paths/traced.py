@@ -16,17 +16,14 @@ from structio.program import CHECKS, Program, Shape, TensorSpec, origin_of, spec
 from structio.program.checks import CHECK_THAT, CHECK_VALUE
 from structio.program.dependence import costly, input_dependent
 from structio.program.graph import NodeFunction, ancestors, call_target, evaluate
-from structio.program.operators import families
 from structio.program.requirements import split_requirements
 from structio.runtime.variant import inputs_of, weights_of
 from structio.signature.binding import Call
-from structio.torch_private.operators import Operator, named_arguments
 from structio.trace.result import Trace
 from structio.verify import rehearsal
 
 #: From this many elements on, finding a result's shape is quicker than computing it.
 _LARGE = 2**14
-_RECURRENT = families("gru lstm rnn_relu rnn_tanh")
 
 
 class TracedPath:
@@ -95,7 +92,7 @@ class TracedPath:
                 return torch.zeros((), dtype=like.dtype, device=spec_of(node).device).expand_as(
                     like
                 )
-        return _call_safely(node, args, kwargs)
+        return call_target(node, args, kwargs)
 
     def runs(self, call: Call, checked: bool = True) -> bool:
         """Whether the whole program gives a result, with its checks or without."""
@@ -106,20 +103,11 @@ class TracedPath:
             return failed_check(program, self._tensors(call), ends) is None
 
 
-def _call_safely(node: fx.Node, args: Any, kwargs: Any) -> Any:
-    """Refuse a recurrent layer's input of the wrong width, for which torch reads past a weight."""
-    if isinstance(node.target, Operator) and node.target in _RECURRENT:
-        weight = named_arguments(node.target, args, kwargs)["params"][0]
-        if args[0].shape[-1] != weight.shape[1]:
-            raise ValueError("The input is not as wide as the layer.")
-    return call_target(node, args, kwargs)
-
-
 def failed_check(
     program: Program,
     tensors: Sequence[Tensor],
     checks: Sequence[fx.Node],
-    call: NodeFunction = _call_safely,
+    call: NodeFunction = call_target,
 ) -> fx.Node | None:
     """Compute some nodes from a program's weights and inputs. Return the first that cannot be."""
     values: dict[fx.Node, Any] = dict(zip(program.placeholders, tensors, strict=True))

@@ -10,8 +10,14 @@ import torch
 from torch import fx
 
 from structio.locks import cached_property
+from structio.program.guards import GUARDS
 from structio.program.sizes import Shape, Size, is_number, product, varies
-from structio.torch_private.operators import Operator, argument_named, returns_nothing
+from structio.torch_private.operators import (
+    Operator,
+    argument_named,
+    named_arguments,
+    returns_nothing,
+)
 
 
 class TensorSpec(NamedTuple):
@@ -78,9 +84,11 @@ NodeFunction = Callable[[fx.Node, Any, Any], Any]
 
 
 def call_target(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Compute a node as torch does."""
-    assert callable(node.target)
-    return node.target(*args, **kwargs)
+    """Compute a node as torch does, but raise where its kernel would crash."""
+    target: Any = node.target
+    if (is_safe := GUARDS.get(target)) and not is_safe(named_arguments(target, args, kwargs)):
+        raise RuntimeError(f"The arguments of {target} do not fit one another.")
+    return target(*args, **kwargs)
 
 
 def ancestors(nodes: Iterable[fx.Node], known: Container[fx.Node] = ()) -> set[fx.Node]:

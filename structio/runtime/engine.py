@@ -247,7 +247,7 @@ class Engine:
     def _add_entry(self, found: Lookup, variant: Variant) -> Entry:
         noting = bool(self._validators)  # The stages that give those ask which variants ran.
         merger = self._merger(found)
-        run = merger and functools.partial(merger.run, variant)
+        run = functools.partial(merger.run, variant) if merger else None
         entry = generate_entry(variant, found.call, self.counts, self.lock, noting, run)
         # An entry that is made under a dispatch mode would take calls under any other, such as the
         # mode of another model's trace.

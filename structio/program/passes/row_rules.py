@@ -118,6 +118,11 @@ def _stays(result: Result, dim: int) -> bool:
     return name_of(result.node) == "squeeze" and result.given()[dim] != 1
 
 
+def _select_scatter(result: Result, dim: int) -> Sources | None:
+    (along,) = result.dims(result.rank)
+    return None if dim == along else {0: dim, 1: dim - (dim > along)}
+
+
 def _unsqueeze(result: Result, dim: int) -> Sources | None:
     (new,) = result.dims(result.rank)
     return None if dim == new else {0: dim - (dim > new)}
@@ -233,9 +238,10 @@ _NAMES: dict[_Rule, str] = {
     _embedding: "embedding",
     functools.partial(_before_last, 0): "one_hot",
     functools.partial(_before_last, 1): """adaptive_avg_pool1d adaptive_max_pool1d avg_pool1d
-        max_pool1d""",
+        max_pool1d upsample_linear1d upsample_nearest1d""",
     functools.partial(_before_last, 2): """adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d
-        max_pool2d max_pool2d_with_indices tril triu""",
+        max_pool2d max_pool2d_with_indices tril triu upsample_bicubic2d upsample_bilinear2d
+        upsample_nearest2d""",
     functools.partial(_before_last, 3): """adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d im2col
         max_pool3d pixel_shuffle pixel_unshuffle""",
     _along: """_log_softmax _safe_softmax _softmax all amax amin any argmax argmin argsort chunk
@@ -245,6 +251,7 @@ _NAMES: dict[_Rule, str] = {
         var var_mean""",
     functools.partial(_along, positions=(0, 1)): "slice_scatter",
     functools.partial(_along, positions=(0, 2, 3)): "gather scatter scatter_add",
+    _select_scatter: "select_scatter",
     _unsqueeze: "unsqueeze",
     _join: "cat stack",
     _permute: "permute t transpose",
@@ -255,8 +262,7 @@ _NAMES: dict[_Rule, str] = {
     _einsum: "einsum",
     _attention: "scaled_dot_product_attention",
     _by_sample: """channel_shuffle conv1d conv2d conv3d conv_transpose1d conv_transpose2d
-        conv_transpose3d grid_sampler grid_sampler_2d group_norm instance_norm upsample_bicubic2d
-        upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d""",
+        conv_transpose3d grid_sampler grid_sampler_2d group_norm instance_norm""",
     _by_channel: "batch_norm prelu",
     _recurrent: "gru lstm rnn_relu rnn_tanh",
 }

@@ -88,7 +88,7 @@ class BatchProgram:
             for i, x in enumerate(inputs)
         )
         check = self._unmet(*batch)
-        return check and f"the number of rows is tested at {origin_of(check)}"
+        return f"the number of rows is tested at {origin_of(check)}" if check else None
 
     def run(self, batch: Sequence[Tensor]) -> Sequence[Tensor]:
         return self._variant.run(*self._laid_out(batch))

@@ -65,9 +65,11 @@ def _padding(
     """Say whether calls may differ along an axis, unless the model takes only one size there."""
     for step in (1, -1):
         sizes = tuple(size + step * (i in axis) for i, size in enumerate(form.sizes))
+        if program.objection(other := form._replace(sizes=sizes), inputs, 2):
+            continue
         try:
             with contextlib.suppress(SizeRefused):
-                program.padding.find([form, form._replace(sizes=sizes)], inputs, is_real=False)
+                program.padding.find([form, other], inputs, is_real=False)
                 return f"They may differ in {name}."
         except Unmergeable as error:
             return f"They must be equal in {name}, which cannot be padded because {error}."

@@ -67,7 +67,9 @@ def _joined(parts: Sequence[Tensor], shape: tuple[int, ...], fill: int) -> Tenso
     whole, start = parts[0].new_full(shape, fill), 0
     for part in parts:
         common = [*map(slice, map(min, part.shape[1:], shape[1:]))]
-        whole[(slice(start, start := start + part.shape[0]), *common)] = part[(..., *common)]
+        place = tuple([slice(start, start + part.shape[0]), *common])
+        whole[place] = part[(..., *common)]
+        start += part.shape[0]
     return whole
 
 

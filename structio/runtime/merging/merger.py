@@ -167,7 +167,7 @@ def _answers(batch: Batch) -> list[list[Tensor] | None]:
     requests, form, proof = batch
     tickets: list[Ticket] = [request.ticket for request in requests]
     calls, total = [request.inputs for request in requests], sum(t.rows for t in tickets)
-    outputs = tickets[0].plan.program.run(form.join(calls, proof and proof.fills))
+    outputs = tickets[0].plan.program.run(form.join(calls, proof.fills if proof else None))
     if proof and not proof.hid_padding(form, calls, outputs):
         raise Unmergeable("a mask did not hide the padding")
     # Padding that is multiplied by zero is harmless unless it is not finite, and then leaves a NaN.

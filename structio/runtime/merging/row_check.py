@@ -9,7 +9,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -23,6 +23,7 @@ from structio.program.passes.row_rules import Result, sources_of
 from structio.program.sizes import READ_SIZE
 from structio.torch_private.operators import named_arguments
 
+_T = TypeVar("_T")
 _ROWS = Size(1, ("rows",))
 _FACTORIES = frozenset("empty full new_empty new_full new_ones new_zeros ones zeros".split())
 #: For each operation that is given its result's sizes, or factors for them, that parameter.
@@ -112,10 +113,15 @@ def _describe(node: fx.Node) -> str:
     return f"{name_of(node)} at {origin_of(node)}"
 
 
+def _items(arguments: Any, kind: type[_T]) -> list[_T]:
+    """List all of one kind that stands among some arguments, in their order."""
+    found: list[Any] = []
+    fx.node.map_aggregate(arguments, found.append)
+    return [each for each in found if isinstance(each, kind)]
+
+
 def _values(arguments: object) -> list[Value]:
-    found: list[Value] = []
-    fx.node.map_aggregate(arguments, lambda x: isinstance(x, Value) and found.append(x))  # type: ignore[call-overload]
-    return found
+    return _items(arguments, Value)
 
 
 def _plain(argument: Any) -> Any:
@@ -176,7 +182,7 @@ def _rows_in(
     moves = node.target in DISJOINT_VIEWS or name in ("expand", "index")
     if powers not in ([], [1]) or any(x.power != 0 for x in _values(named)) or (numbered > moves):
         raise Unmergeable(f"{_describe(node)} uses the number of rows, or a row's position")
-    source = Value(torch.empty(())) if name in _FACTORIES else named.get("self")
+    source = Value(torch.empty(())) if name in _FACTORIES else _as_value(named.get("self"))
     if name in _FACTORIES and not powers:
         return None
     if name == "reshape":
@@ -205,11 +211,11 @@ def _reshaped(x: Value, sizes: Sequence[Value], shape: Sequence[int]) -> Rows | 
 
 
 def _repeated(x: Value, sizes: Sequence[Value], shape: Sequence[int], tiles: bool) -> Rows | None:
-    """`expand` and `repeat` keep the rows that there are, or make them from one element."""
+    """`expand` and `repeat` keep the rows that there are, or make them as copies."""
     added = len(shape) - x.value.dim()
     dims = [d for d, size in enumerate(sizes) if size.power]
     if x.rows is None:
-        return Rows(dims[0]) if ((1,) * added + x.value.shape)[dims[0]] == 1 else None
+        return Rows(dims[0]) if tiles or ((1,) * added + x.value.shape)[dims[0]] == 1 else None
     rows = x.rows._replace(dim=x.rows.dim + added)
     size = sizes[rows.dim]
     if tiles:
@@ -222,7 +228,9 @@ def _by_rule(
     node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any], shape: Sequence[int], number: int
 ) -> Iterator[Rows]:
     """Yield the place of the rows, if a dimension of the result takes those of every operand."""
-    given = dict(zip(_nodes((node.args, node.kwargs)), _values((args, kwargs)), strict=True))
+    given = dict(
+        zip(_items((node.args, node.kwargs), fx.Node), _values((args, kwargs)), strict=True)
+    )
     if name_of(node) == "index":
         args = _selecting_within_rows(*args)
     operands = [x for x in _values(args) if x.rows]
@@ -237,12 +245,6 @@ def _by_rule(
         sources = sources_of(Result(node, tried, lambda x: given[x].shape, number), dim)
         if sources is not None and all(_lies(x, sources.get(i)) for i, x in enumerate(args)):
             yield Rows(dim, repeats, numbered)
-
-
-def _nodes(arguments: Any) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    fx.node.map_arg(arguments, found.append)
-    return found
 
 
 def _lies(argument: object, dim: Any) -> bool:

@@ -43,8 +43,9 @@ def tables_of(program: Program, outputs: list[fx.Node]) -> dict[fx.Node, fx.Node
         named = arguments_of(user) if isinstance(user.target, Operator) else {"": user.args}
         for name, given in named.items():
             for position, x in enumerate(given if isinstance(given, list | tuple) else [given]):
-                is_table = isinstance(x, fx.Node) and x in sized
-                if is_table and not (is_extent(name, position) and grows_with_sizes(program, x)):
+                if not isinstance(x, fx.Node) or x not in sized:
+                    continue
+                if not (is_extent(name, position) and grows_with_sizes(program, x)):
                     found.setdefault(x, user)
     return found
 
