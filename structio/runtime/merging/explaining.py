@@ -69,7 +69,9 @@ def _padding(
             continue
         try:
             with contextlib.suppress(SizeRefused):
-                program.padding.find([form, other], inputs, is_real=False)
+                proof = program.padding.find([form, other], inputs, is_real=False)
+                for each in (form, other):
+                    proof.require_tables(each, inputs)
                 return f"They may differ in {name}."
         except Unmergeable as error:
             return f"They must be equal in {name}, which cannot be padded because {error}."

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from structio.program import spec_of
+from structio.program.passes.editing import shape_of
 from structio.program.sizes import varies
 from structio.runtime.variant import Variant
 
@@ -32,7 +32,10 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, inputs: Sequence[Tensor], joinable: Sequence[int]) -> "Form":
         """The first of the `joinable` inputs says how many rows the call has."""
-        joined = tuple(i for i in joinable if inputs[i].shape[0] == inputs[joinable[0]].shape[0])
+        rows = [inputs[i].shape[0] for i in joinable]
+        joined = tuple(
+            sorted(i for i, count in zip(joinable, rows, strict=True) if count == rows[0])
+        )
         sizes = tuple(size for i in joined for size in inputs[i].shape[1:])
         others = (x for i, x in enumerate(inputs) if i not in joined)
         return cls(joined, sizes, tuple(x.shape if x.dim() else repr(x.item()) for x in others))
@@ -67,25 +70,22 @@ def _joined(parts: Sequence[Tensor], shape: tuple[int, ...], fill: int) -> Tenso
     whole, start = parts[0].new_full(shape, fill), 0
     for part in parts:
         common = [*map(slice, map(min, part.shape[1:], shape[1:]))]
-        place = tuple([slice(start, start + part.shape[0]), *common])
-        whole[place] = part[(..., *common)]
+        whole.narrow(0, start, part.shape[0])[(..., *common)] = part[(..., *common)]
         start += part.shape[0]
     return whole
 
 
 def joinable_inputs(variant: Variant) -> list[int]:
-    """Return the positions of the arguments whose first size may vary."""
-    inputs = enumerate(zip(variant.trace.inputs, variant.trace.program.inputs, strict=True))
-    return [i for i, (at, node) in inputs if type(at) is int and varies(spec_of(node).shape[:1])]
+    """Return the positions of the arguments whose first size may vary, the highest rank first."""
+    sources, shapes = variant.trace.inputs, [*map(shape_of, variant.trace.program.inputs)]
+    found = {i: at for i, at in enumerate(sources) if type(at) is int and varies(shapes[i][:1])}
+    return sorted(found, key=lambda i: (-len(shapes[i]), found[i]))
 
 
-def shared_values(inputs: Sequence[Tensor], form: Form) -> tuple[object, ...]:
-    """Return what else must be equal in two calls of one batch, while both wait."""
+def shared_values(inputs: Sequence[Tensor], form: Form) -> list[object]:
+    """Describe the values of the shared tensors, well enough to compare two calls that wait."""
     others = (x for i, x in enumerate(inputs) if i not in form.joined and x.dim())
-    values = [repr(x.tolist()) if x.numel() <= _SMALL else _location(x) for x in others]
-    device = inputs[form.joined[0]].device
-    stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
-    return (*values, stream, torch.is_inference_mode_enabled())
+    return [repr(x.tolist()) if x.numel() <= _SMALL else _location(x) for x in others]
 
 
 def _location(x: Tensor) -> tuple[object, ...]:

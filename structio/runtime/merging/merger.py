@@ -96,7 +96,7 @@ class Merger:
             if known and known.plan is plan:
                 return known
             if plan and (numbers := plan.admission.admit(form, inputs)) is not None:
-                key = plan.program, form.shared, shared_values(inputs, form)
+                key = plan.program, form.shared, shared_values(inputs, form), request.modes
                 outline = plan.admission.outline(form, inputs)
                 return Ticket(plan, form, form.rows(inputs), outline, numbers, key)
         return None

@@ -86,6 +86,10 @@ class Proof:
             remember(self._differing, form.sizes, next(found, None))
         return self._differing[form.sizes]
 
+    def require_tables(self, form: Form, inputs: Inputs) -> None:
+        if user := self.differing(form, inputs):
+            raise Unmergeable(f"the size is used at {origin_of(user)}")
+
     def marked_run(self, form: Form, calls: Sequence[Inputs], own: Sizes = ()) -> MarkedRun:
         """Prepare to run calls as a batch of some form. `own` has the sizes of a single call."""
         marks = [[torch.full_like(x, FREE, dtype=torch.uint8) for x in call] for call in calls]
@@ -199,8 +203,7 @@ class PaddingProofs:
             kept, node = tuple(map(slice, expected[i].shape)), program.outputs[i]
             if outputs[i].dirty[kept].any():
                 raise Unmergeable(f"it can reach a result through {origin_of(run.culprit(node))}")
-            if user := proof.differing(proof.high._replace(sizes=proof.low), row):
-                raise Unmergeable(f"the size is used at {origin_of(user)}")
+            proof.require_tables(proof.high._replace(sizes=proof.low), row)
             error = largest_error(outputs[i].value[kept], expected[i])
             if error > max(least, 32 * epsilon(expected[i])):
                 raise Unmergeable(f"it changes the result of {origin_of(node)}")

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from structio.runtime.variant import Variant
@@ -20,10 +21,15 @@ from structio.runtime.variant import Variant
 class Request:
     """One run of a variant that a caller waits for."""
 
-    __slots__ = ("bell", "inputs", "is_done", "outputs", "thread", "ticket", "variant")
+    __slots__ = ("bell", "inputs", "is_done", "modes", "outputs", "thread", "ticket", "variant")
 
     def __init__(self, variant: Variant, inputs: Sequence[Tensor]) -> None:
         self.variant, self.inputs, self.thread = variant, inputs, threading.get_ident()
+        #: What the thread that makes the run must have in common with the caller's.
+        self.modes = (
+            [torch.accelerator.current_stream(x.device) for x in inputs if not x.is_cpu],
+            torch.is_inference_mode_enabled(),
+        )
         self.bell = queue.SimpleQueue[None]()
         self.is_done = False
         self.outputs: Sequence[Tensor] | None = None

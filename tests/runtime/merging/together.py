@@ -11,6 +11,7 @@ import torch
 
 import structio
 from structio.runtime.merging import waiting
+from structio.runtime.merging.batch_program import BatchProgram
 from tests.helpers import assert_same
 
 
@@ -88,12 +89,13 @@ def merged_count(compiled, model, calls, tolerance=1e-4):
 
 @contextlib.contextmanager
 def noting_batches():
-    """List the shape of the first input of each batch that runs."""
-    from structio.runtime.merging.batch_program import BatchProgram
-
+    """List the shape of the largest input of each batch that runs."""
     shapes, run = [], BatchProgram.run
+
+    def note_and_run(program, batch):
+        shapes.append(tuple(max(batch, key=torch.numel).shape))
+        return run(program, batch)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            BatchProgram, "run", lambda self, x: (shapes.append(tuple(x[0].shape)), run(self, x))[1]
-        )
+        patch.setattr(BatchProgram, "run", note_and_run)
         yield shapes
