@@ -13,6 +13,7 @@ import pytest
 
 import structio
 from structio import poptorch_names
+from tests.libraries import JOBS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,7 +25,7 @@ EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
 
 def case(path, code):
     """Code that downloads a model is a slow test."""
-    marks = [pytest.mark.slow] if "from_pretrained" in code else []
+    marks = [pytest.mark.slow] if "pretrained(" in code else []
     return pytest.param(path, id=path.name, marks=marks)
 
 
@@ -50,6 +51,14 @@ def test_example_runs(example, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(example)])
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out
+
+
+def test_the_service_answers_clients_with_small_models():
+    service = runpy.run_path(str(ROOT / "docs" / "examples" / "embedding_service.py"))
+    models = [JOBS[name](False).model.eval() for name in ("sentence_transformer", "cross_encoder")]
+    counts = service["try_out"](*models)["embed"]
+    assert counts["hits"] >= 48 + 24
+    assert counts["merged"] > 0
 
 
 def test_quickstart_is_quiet_without_numpy(tmp_path):

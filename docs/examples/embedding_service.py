@@ -1,50 +1,102 @@
-"""Embed sentences of any length, from several threads, with two executables."""
+"""A FastAPI service that embeds and reranks texts. Requests that arrive together run as one batch.
 
+It needs `pip install fastapi uvicorn sentence-transformers`. Run as a script, it serves on a free
+port of this machine, sends itself some requests and stops. To keep it running, use
+`uvicorn --factory embedding_service:create_app`.
+"""
+
+import http.client
+import json
+import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from transformers import AutoModel, AutoTokenizer
+import uvicorn
+from fastapi import FastAPI
+from pydantic import BaseModel, Field
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import structio
 
-NAME = "sentence-transformers/all-MiniLM-L6-v2"
+TEXTS = [
+    "The kettle is on.",
+    "Rain is expected over the hills by the evening, and the river may rise.",
+    "The museum is closed on Mondays.",
+]
 
 
-class Embedder(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.encoder = AutoModel.from_pretrained(NAME)
-
-    def forward(self, input_ids, attention_mask):
-        hidden = self.encoder(input_ids, attention_mask).last_hidden_state
-        weights = attention_mask[..., None]
-        mean = (hidden * weights).sum(1) / weights.sum(1).clamp(min=1)
-        return torch.nn.functional.normalize(mean)
+class Text(BaseModel):
+    text: str = Field(min_length=1)
 
 
-tokenizer = AutoTokenizer.from_pretrained(NAME)
-model = Embedder().eval()
-compiled = structio.inferenceModel(model, structio.Options(dynamic=True))
+class Search(BaseModel):
+    query: str
+    documents: list[str] = Field(min_length=1, max_length=100)
 
 
-def encode(sentences):
-    return tokenizer(
-        sentences, padding=True, truncation=True, return_token_type_ids=False, return_tensors="pt"
-    )
+def pretrained():
+    embedder = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    return embedder, CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2", device="cpu")
 
 
-# transformers takes one path for a batch that has padding, and another for one that has none.
-compiled(**encode(["Warm up.", "Warm up with a longer sentence."]))
-compiled(**encode(["Warm up."]))
-warm = compiled.cache_info().compiles
+def create_app(models=None):
+    options = structio.Options(dynamic=True, merge_calls=16)
+    embedder, reranker = (structio.inferenceModel(m, options) for m in models or pretrained())
+    app = FastAPI()
 
-texts = ["The kettle is on.", "Rain is expected over the hills by the evening. " * 3, "Tea?"]
-requests = [encode((texts * 4)[first : first + count]) for first in range(3) for count in (1, 2, 7)]
-with ThreadPoolExecutor(4) as pool:
-    embeddings = list(pool.map(lambda request: compiled(**request), requests))
+    # FastAPI runs each plain `def` in a thread of its own, which is all that merging needs.
+    @app.post("/embed")
+    def embed(body: Text) -> list[float]:
+        return embedder.encode(body.text).tolist()
 
-for request, embedding in zip(requests, embeddings, strict=True):
-    torch.testing.assert_close(embedding, model(**request), rtol=1e-4, atol=1e-4)
-assert compiled.cache_info().compiles == warm
-print([tuple(embedding.shape) for embedding in embeddings])
-print(compiled.cache_info())
+    @app.post("/rerank")
+    def rerank(body: Search) -> list[float]:
+        return reranker.predict([(body.query, text) for text in body.documents]).tolist()
+
+    @app.get("/metrics")
+    def metrics() -> dict[str, dict[str, int]]:
+        infos = {"embed": embedder.cache_info(), "rerank": reranker.cache_info()}
+        return {name: {**info._asdict(), "merged": info.merged} for name, info in infos.items()}
+
+    # Warm up as clients will call: one at a time, with padding and without, and then many at once.
+    texts = [Text(text=text) for text in TEXTS]
+    searches = [Search(query="Rain?", documents=TEXTS[:count]) for count in (1, 2, 3)]
+    for handler, bodies in ((embed, texts), (rerank, searches)):
+        list(map(handler, bodies))
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(handler, bodies * 8))
+    return app
+
+
+def try_out(embedder, reranker):
+    """Serve on a free port, and compare the answers to many clients with the models' own."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    config = uvicorn.Config(create_app((embedder, reranker)), log_level="warning")
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],))
+
+    def send(path, body=None):
+        connection = http.client.HTTPConnection(*listener.getsockname(), timeout=60)
+        headers = {"Content-Type": "application/json"}
+        connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+        with connection.getresponse() as response:
+            return json.load(response)
+
+    thread.start()
+    try:
+        with ThreadPoolExecutor(16) as pool:
+            vectors = list(pool.map(lambda text: send("/embed", {"text": text}), TEXTS * 16))
+        scores = send("/rerank", {"query": "Will it rain?", "documents": TEXTS})
+        counts = send("/metrics")
+    finally:
+        server.should_exit = True
+        thread.join()
+    expected = embedder.encode(TEXTS * 16), reranker.predict([("Will it rain?", t) for t in TEXTS])
+    for answer, wanted in zip((vectors, scores), expected, strict=True):
+        torch.testing.assert_close(torch.tensor(answer), torch.tensor(wanted), rtol=0, atol=1e-4)
+    return counts
+
+
+if __name__ == "__main__":
+    print(try_out(*pretrained()))

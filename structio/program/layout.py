@@ -149,6 +149,11 @@ def laid_out_as(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
     """Give a tensor a spec's strides or, at other sizes, the spec's order of dimensions."""
     if tensor.shape == spec.example_shape:
         return tensor.new_empty_strided(tensor.shape, spec.stride).copy_(tensor)
+    return in_order_of(spec, tensor)
+
+
+def in_order_of(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
+    """Return a dense tensor whose dimensions lie in memory in the same order as a spec's."""
     order = memory_order(spec) or sorted(range(tensor.dim()), key=lambda dim: -spec.stride[dim])
     return tensor.permute(order).contiguous().permute(inverse_order(order))
 

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from structio.program import CHECKS, CheckFailed, Program, Size, origin_of
@@ -39,8 +40,7 @@ class Admission:
     """The conditions on which a program stands for a variant. Each is a check, or gives a bool."""
 
     def __init__(self, general: Weighted, conditions: Sequence[fx.Node]) -> None:
-        program, self._conditions = general.program, conditions
-        self._weights = [weight.detach() for weight in general.weights]
+        (program, self._weights), self._conditions = general, conditions
         self._placeholders, self._outputs = program.placeholders, program.outputs
         #: A returned number may depend on the rows, so each call computes its own.
         self._numbers = number_outputs(program)
@@ -70,6 +70,7 @@ class Admission:
             raise Unmergeable(found)
         return found
 
+    @torch.no_grad()
     def _outline(self, form: Form, inputs: Sequence[Tensor]) -> Outline:
         values = self._rows.run([*self._weights, *form.first_row(inputs)], form.joined)
         parts = {}
@@ -94,6 +95,7 @@ class Admission:
             remember(self._verdicts, key, self._evaluate(form, inputs))
         return self._verdicts[key]
 
+    @torch.no_grad()
     def _evaluate(self, form: Form, inputs: Sequence[Tensor]) -> Numbers | None:
         values: dict[fx.Node, Any] = dict(
             zip(self._placeholders, (*self._weights, *inputs), strict=True)

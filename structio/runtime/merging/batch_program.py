@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from structio.program import CHECKS, origin_of, spec_of
 from structio.program.checks import CHECK_THAT
 from structio.program.general_path import Weighted
-from structio.program.layout import arrangement, laid_out_as, memory_order
+from structio.program.layout import in_order_of
 from structio.program.passes import remove_dead_code
 from structio.program.requirements import split_requirements
 from structio.runtime.buckets.influence.fills import return_magnitudes
@@ -47,6 +47,7 @@ class BatchProgram:
         remove_dead_code(program)
         parts = {*range(len(program.outputs))} - number_outputs(program)
         return_magnitudes(program)
+        self._specs = list(map(spec_of, program.inputs))
         self._program, self._unmet = program, split_requirements(program).unmet
         grew = len(program.outputs) > len(trace.program.outputs)
         #: Whether `_variant` runs this program. The variant's own executable may do.
@@ -94,14 +95,8 @@ class BatchProgram:
         return self._variant.run(*self._laid_out(batch))
 
     def _laid_out(self, batch: Sequence[Tensor]) -> list[Tensor]:
-        return list(map(_laid_out, self._program.inputs, batch))
-
-
-def _laid_out(node: fx.Node, x: Tensor) -> Tensor:
-    """Give a tensor the order of dimensions that the executable was compiled for."""
-    spec = spec_of(node)
-    is_plain = memory_order(spec) == [*range(x.dim())] and not arrangement(x)
-    return x if is_plain else laid_out_as(spec, x)
+        """Give the inputs the orders of dimensions that the executable was compiled for."""
+        return list(map(in_order_of, self._specs, batch))
 
 
 def require_any_sizes(variant: Variant) -> None:

@@ -72,11 +72,13 @@ class Proof:
         inside = all(a <= n <= b for a, n, b in zip(self.low, sizes, self.high.sizes, strict=True))
         return inside and all(len({sizes[i] for i in axis}) == 1 for axis in self.axes)
 
+    @torch.no_grad()
     def tables_at(self, form: Form, inputs: Inputs) -> dict[fx.Node, Any]:
         tensors = *self.weights, *form.first_row(inputs, self.fills)
         values = dict(zip(self.program.placeholders, tensors, strict=True))
         evaluate(sorted(ancestors(self.users, values)), values, keep=self.users)
-        return {node: values[node] for node in self.users}
+        # A view that outlived this would count as another holder of a weight, which is not packed.
+        return {n: x.clone() if isinstance(x := values[n], Tensor) else x for n in self.users}
 
     def differing(self, form: Form, inputs: Inputs) -> fx.Node | None:
         """Return a node that computes with a size, so that padding this form would change it."""
@@ -102,6 +104,7 @@ class Proof:
         limits = {size: actual for actual, size in pairs if actual < size}
         return MarkedRun(self.program, given.__getitem__, Notes(limits, exact=False))
 
+    @torch.no_grad()
     def holds_for(self, form: Form, inputs: Inputs) -> bool:
         """Whether a call within the sizes may be padded. An index past its own end may not."""
         if self.differing(form, inputs):
@@ -112,6 +115,7 @@ class Proof:
         values = run.values([node for node, _ in self.assumptions])
         return not any(test and test(values[n], run.notes.limits) for n, test in self.assumptions)
 
+    @torch.no_grad()
     def hid_padding(self, form: Form, calls: Sequence[Inputs], outputs: Inputs) -> bool:
         """Whether the scores in a batch that has run stayed far from the fills of their masks."""
         if not self.maskings:
@@ -127,8 +131,7 @@ class PaddingProofs:
     """What has been shown of one program, whose `outputs` are those that calls get a part of."""
 
     def __init__(self, program: Program, weights: Inputs, outputs: Collection[int]) -> None:
-        self._program, self._weights = program, [weight.detach() for weight in weights]
-        self._outputs = outputs
+        self._program, self._weights, self._outputs = program, weights, outputs
         self._proofs: list[Proof] = []
         self._refused: dict[object, str] = {}
 
@@ -189,6 +192,7 @@ class PaddingProofs:
         if masks := [i for i, x in enumerate(specs) if i in form.joined and x.dtype is torch.bool]:
             yield dict.fromkeys(masks, 1)
 
+    @torch.no_grad()
     def _follow(self, proof: Proof, row: Inputs) -> None:
         """Complete a proof by following the padding of one row of its lowest sizes, or raise."""
         program, tensors = self._program, [*self._weights, *row]

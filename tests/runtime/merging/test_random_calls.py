@@ -34,18 +34,22 @@ SEES_PADDING = """
 x - x.mean(1, True); x.flip(1); x.roll(1, 1); x / x.shape[1]; x + x[:, -1:]; x.softmax(1)
 x + torch.arange(x.shape[1]).flip(0)[:, None]; x + torch.linspace(0, 1, x.shape[1])[:, None]
 F.conv1d(x.mT, kernel, padding=1).mT; (x @ x.mT).softmax(-1) @ x; x + x.amax(1, True)
-x * 2 if x.shape[1] > 4 else x; x + x.shape[1] % 2; x + 1 if m.all() else x; x / x.norm(dim=-1)[..., None]
+x * 2 if x.shape[1] > 4 else x; x + x.shape[1] % 2; x + 1 if m.all() else x
+x / x.norm(dim=-1)[..., None]
 x + F.avg_pool1d(x.mT, 2, ceil_mode=True).mT.repeat_interleave(2, 1)[:, : x.shape[1]]
 x + x[torch.arange(len(x)), n - 3][:, None]; x + x[:, x.shape[1] // 2, None]
-(x @ x.mT + (1 - m[:, None]) * -3.0).softmax(-1) @ x; x.sort(1)[0]; x + (m == 0).sum(1)[:, None, None]
+(x @ x.mT + (1 - m[:, None]) * -3.0).softmax(-1) @ x; x.sort(1)[0]
+x + (m == 0).sum(1)[:, None, None]
 """
 SEES_ROWS = """
-x - x.mean(0); x.flip(0); x.roll(1, 0); x * len(x); x + x[:1]; x.softmax(0); x.cumsum(0); x / x.max()
+x - x.mean(0); x.flip(0); x.roll(1, 0); x * len(x); x + x[:1]; x.softmax(0); x.cumsum(0)
+x / x.max()
 x + torch.arange(len(x))[:, None, None]; x * 2 if len(x) > 1 else x; x * 2 if len(x) > 4 else x
 x + 1 if x.sum() > 0 else x; x + x[n % len(x)]; x * n.max().item(); x + table[: len(x), None]
 x.reshape(x.shape[1], -1, 4).cumsum(0).view(x.shape); x.squeeze().softmax(0).view(x.shape)
 x + (x.sum(1) @ x.sum(1).T).sum(1)[:, None, None]; x + min(len(x), 3); x + len(x) // 2
-x + x[torch.arange(len(x)) // 2]; F.batch_norm(x.mT.repeat(1, 1, 2), None, None, training=True).mT[:, : x.shape[1]]
+x + x[torch.arange(len(x)) // 2]
+F.batch_norm(x.mT.repeat(1, 1, 2), None, None, training=True).mT[:, : x.shape[1]]
 """
 ENDS = """
 x; x[:, 0]; x[:, -1]; x.flatten(0, 1); x.mT; x.transpose(0, 1).flatten(0, 1) + 1; x.shape[1]; len(x)

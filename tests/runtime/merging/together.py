@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 

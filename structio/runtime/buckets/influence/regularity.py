@@ -23,7 +23,7 @@ from structio.runtime.buckets.influence.marks import MASKED
 
 #: These may give a dimension a new size, and still treat its positions alike.
 _RESIZING = frozenset(
-    """cat constant_pad_nd embedding expand gather index index_select masked_fill
+    """cat constant_pad_nd embedding expand gather index index_select masked_fill pad
     scaled_dot_product_attention slice stack""".split()
 )
 
