@@ -2,16 +2,21 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 
+from structio.errors import Error
 from structio.runtime.call_hooks import Hooks
 from structio.runtime.pipeline import Pipeline
 from structio.torch_private.dynamo import is_looking_up_attribute
 from structio.wrapper.compiled_model import CompiledModel, P, R
 from structio.wrapper.views import StoredPart, item_view
+
+_ASSIGNING = torch.nn.Module.__setattr__.__code__
 
 
 class CompiledModule(CompiledModel[P, R], torch.nn.Module):
@@ -30,6 +35,10 @@ class CompiledModule(CompiledModel[P, R], torch.nn.Module):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Give the model's class, by which libraries choose how to call and save a model."""
+        # A module that is assigned something first asks whether that is a `Parameter`.
+        asker = sys._getframe().f_back
+        if asker and (caller := asker.f_back) and caller.f_code is _ASSIGNING:
+            _refuse_as_method(self, caller)
         as_model = hasattr(self, "_pipeline") and not is_looking_up_attribute()
         return self.model.__class__ if as_model else type(self)
 
@@ -41,6 +50,16 @@ class CompiledModule(CompiledModel[P, R], torch.nn.Module):
 
     def __bool__(self) -> bool:
         return bool(self.model)
+
+
+def _refuse_as_method(wrapper: object, assignment: FrameType) -> None:
+    """Refuse `model.forward = wrapper`, since a submodule never takes the place of a method."""
+    owner, name, value = map(assignment.f_locals.get, ("self", "name", "value"))
+    if value is wrapper and callable(getattr(type(owner), str(name), None)):
+        raise Error(
+            f"Cannot assign this to {type(owner).__name__}.{name}: it is a module, so torch would "
+            f"keep it as a submodule and go on calling the old {name}. Assign its .forward."
+        )
 
 
 def _forwarding(name: str) -> Callable[..., Any]:

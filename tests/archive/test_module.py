@@ -60,6 +60,26 @@ def test_a_change_that_the_programs_cannot_follow_is_refused(change, message):
     assert_matches_eager(ours, theirs, randn(2, 4))
 
 
+@pytest.mark.parametrize("source", ["loaded", "another", "itself"])
+def test_a_wrapper_is_refused_in_place_of_a_method_and_its_forward_is_taken(source):
+    model, x = network(), randn(2, 4)
+    other = model if source == "itself" else network()
+    wrapper = loaded_from(other, x) if source == "loaded" else inferenceModel(other)
+    expected, names = other(x), [name for name, _ in model.named_modules()]
+    for _ in range(2):  # The second refusal leaves the assigned `forward` in place.
+        before = dict(vars(model))
+        with pytest.raises(
+            structio.Error, match=r"to Sequential\.forward: .* Assign its \.forward"
+        ):
+            model.forward = wrapper
+        assert vars(model) == before and [name for name, _ in model.named_modules()] == names
+        model.forward = wrapper.forward
+    assert_same(model(x), expected)
+    assert wrapper.isCompiled()
+    with pytest.raises(structio.Error, match=r"the old extra_repr"):
+        inferenceModel(model).extra_repr = wrapper
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_parent_is_wrapped_saved_and_exported(dynamic):
     ours, theirs = parents(network(), randn(2, 4), dynamic=dynamic)
