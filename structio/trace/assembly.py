@@ -30,6 +30,9 @@ def assemble(attempt: Attempt, outcome: Outcome) -> Trace:
     _refuse_hidden_values(attempt, outcome)
     _refuse_opaque_tensors(attempt)
     mode.check_unfollowed()
+    for pair in attempt.recorder.layout_use.told_apart():
+        if pair.depends_on_sizes:
+            raise leaks.NeedsNumbers(pair.origin)
     leaves = _leaves(attempt, outcome.result)
     keep_unused(memory, attempt.outputs.steps)
 

@@ -151,14 +151,46 @@ def test_a_caller_that_compares_other_objects_cannot_tell():
     assert_takes(loaded_from(model), model, "transposed")
 
 
-def test_a_change_to_the_shape_of_what_may_be_the_same_tensor_is_refused():
-    def model(x):
-        y = x + 1
-        y.contiguous().t_()
-        return y * 2
+def sets_and_deletes(y):
+    z = y.contiguous()
+    z.scale = 2
+    scale = getattr(y, "scale", 3)
+    del z.scale
+    return scale
 
-    with pytest.raises(TraceError, match="the strides of x differ"):
-        assert_takes(loaded_from(model, "transposed"), model, "contiguous")
+
+#: Each gives a number by which `y.contiguous()` is `y` or another object.
+SAME_OBJECT = {
+    "set on it": lambda y: setattr(y.contiguous(), "scale", 2) or getattr(y, "scale", 3),
+    "read from it": lambda y: setattr(y, "_scale", 2) or getattr(y.contiguous(), "_scale", 3),
+    "deleted": sets_and_deletes,
+    "a key": lambda y: {y: 2}.get(y.contiguous(), 3),
+    "a caller's is": lambda y: 2 + ((lambda: y.contiguous())() is y),
+    "shape": lambda y: y.contiguous().unsqueeze_(0).dim() + y.dim(),
+    "data": lambda y: setattr(y.contiguous(), "data", y * 2) or 1,
+    "requires_grad": lambda y: y.contiguous().requires_grad_().dim() + y.requires_grad,
+}
+
+
+@pytest.mark.parametrize("tell", SAME_OBJECT.values(), ids=SAME_OBJECT)
+def test_a_model_that_tells_one_object_from_two_is_refused(tell):
+    def model(x):
+        return tell(y := x + 1) * y
+
+    for saved, given in (("contiguous", "transposed"), ("transposed", "contiguous")):
+        with pytest.raises(TraceError, match="the strides of x differ"):
+            assert_takes(loaded_from(model, saved), model, given)
+
+
+@pytest.mark.parametrize("lengths", [(1, 3, 1), (3, 1, 4)])
+@pytest.mark.parametrize("tell", SAME_OBJECT.values(), ids=SAME_OBJECT)
+def test_a_wrapper_follows_whether_a_size_makes_them_one_object(tell, lengths):
+    def model(x):
+        return tell(y := (x + 1).t()) * y
+
+    compiled = inferenceModel(model, Options(dynamic=True))
+    for length in lengths:
+        assert_matches_eager(compiled, model, randn(length, 4))
 
 
 def test_a_view_of_an_argument_is_right_or_refused():

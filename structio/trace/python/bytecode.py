@@ -51,6 +51,8 @@ class Usage:
     tolerates_absence: bool = False
     #: Whether it takes items out of containers, by `[...]`.
     subscripts: bool = False
+    #: Whether it deletes attributes.
+    deletes: bool = False
     in_library: bool = False
     #: Whether it is one of torch's public functions, whose globals people patch and switch.
     in_torch: bool = False
@@ -112,6 +114,7 @@ def usage_of(code: CodeType, module: str) -> Usage:
         tolerates_absence=not names.isdisjoint(REFLECTION | REFLECTIVE_NAMES)
         or not ops.isdisjoint(("POP_EXCEPT", "MATCH_CLASS")),
         subscripts=any(step.is_subscript for step in steps),
+        deletes="DELETE_ATTR" in ops or "delattr" in names,
     )
 
 

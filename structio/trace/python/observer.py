@@ -39,6 +39,7 @@ _REFUSED_CALLS = {
 }
 #: Only a function in C with one of these names can be one that prints.
 _PRINTING = frozenset({"print", "warn", "write", "writelines", "flush"})
+_HASHING = torch.Tensor.__hash__.__code__
 #: Stands for code that has not run yet.
 _NEW = Usage(frozenset())
 
@@ -56,6 +57,8 @@ class Observer:
         self.on_loaded: Callable[[torch.Tensor], object] = lambda tensor: None
         #: Told of each result of a function that has an `lru_cache`.
         self.on_cached: Callable[[object], None] = lambda result: None
+        #: Told of each tensor that is hashed, as a key is.
+        self.on_hashed: Callable[[torch.Tensor], None] = lambda tensor: None
         self._spelling = spelling.current.get()
         self._flow = Flow()
         self.texts = Texts(self._flow)
@@ -168,6 +171,8 @@ class Observer:
             usage = self._enter(frame)
         if self._flow.consumers:
             self._flow.python_call(frame)
+        if frame.f_code is _HASHING:
+            self.on_hashed(frame.f_locals["self"])
         resource = self._resources.get(id(frame.f_code))
         if resource is resources.SETTING:
             self._asked.python_call(frame)

@@ -204,6 +204,11 @@ def _contiguous(tape: Tape, step: Step) -> Step:
     return tape.add(aten.clone.default, (step,), spec, memory_format=torch.contiguous_format)
 
 
+def laid_out(tape: Tape, step: Step, order: Sequence[int]) -> Step:
+    """Copy a step's values so that `order` lists their dimensions in memory, outermost first."""
+    return permute(tape, _contiguous(tape, permute(tape, step, order)), inverse_order(order))
+
+
 def _positions_in_root(tape: Tape, value: TracedValue) -> Step:
     root = value.root.spec
     if root.dtype != value.spec.dtype:

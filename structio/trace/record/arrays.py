@@ -193,10 +193,13 @@ class TracedArray(numpy.ndarray[Any, Any]):
         return result
 
     def ravel(self, order: Any = "C") -> Any:
-        return self.reshape(-1, order=order)
+        if order in ("C", None):
+            return self.astype(self.dtype, "C", copy=False).reshape(-1)
+        _read(self)
+        return _plain(self).ravel(order)
 
     def flatten(self, order: Any = "C") -> Any:
-        return self.reshape(-1, order=order).copy()
+        return self.ravel(order).copy()
 
     def __getitem__(self, index: Any) -> Any:
         _measure(self)

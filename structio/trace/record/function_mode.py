@@ -24,7 +24,7 @@ from structio.trace.python.observer import Observer
 from structio.trace.python.patches import unpatched
 from structio.trace.record import aliasing, attention, history, indexing
 from structio.trace.record.addresses import RAW_MEMORY, TakenAddresses
-from structio.trace.record.layout_use import WATCHED_CALLS
+from structio.trace.record.layout_use import WATCHED_CALLS, spellings
 from structio.trace.record.memory import External
 from structio.trace.record.overlap import share_elements
 from structio.trace.record.recorder import Recorder
@@ -67,6 +67,7 @@ class FunctionMode(TorchFunctionMode):
         #: The function of torch's, written in Python, whose own calls are being followed.
         self._inside: object = None
         recorder.mode.function_mode = self
+        observer.on_hashed = recorder.layout_use.note_hash
         recorder.memory.symbols.on_text = lambda node: observer.texts.add(node, observer.origin())
 
     @property
@@ -257,16 +258,16 @@ def _to_bare_array(
 # Where a tensor lies in memory.
 
 
-def _strided(
-    mode: FunctionMode, func: Function, tensor: Tensor, *args: Any, **kwargs: Any
-) -> object:
+def _strided(mode: FunctionMode, func: Function, *args: Any, **kwargs: Any) -> object:
     """An offset counts from the start of the storage, which is safe if the model asked for it."""
-    offset = args[2] if len(args) > 2 else kwargs.get("storage_offset")
+    tensor = args[0] if args else kwargs.get("input", kwargs.get("self"))
+    numbers = [arg for arg in args if not isinstance(arg, Tensor)]
+    offset = numbers[2] if len(numbers) > 2 else kwargs.get("storage_offset")
     memory = mode.recorder.memory
     outside = memory.externals.get(mode.recorder.privately(memory.value_of, tensor).root)
     if offset is not None and outside is not None and outside not in mode.offsets:
         raise mode.recorder.refuse("uses a strided view that may reach outside its tensor")
-    return func(tensor, *args, **kwargs)
+    return func(*args, **kwargs)
 
 
 def _offset(mode: FunctionMode, func: Function, tensor: Tensor) -> object:
@@ -407,7 +408,7 @@ _HANDLED: dict[Function, tuple[object, ...]] = {
     _index: _INDEXING,
     _to_numpy: (Tensor.numpy,),
     _to_bare_array: (Tensor.__array__,),
-    _strided: (Tensor.as_strided, torch.as_strided),
+    _strided: spellings("as_strided as_strided_ as_strided_copy as_strided_scatter"),
     _offset: (Tensor.storage_offset,),
     _address: (Tensor.data_ptr,),
     _STORAGE: (Tensor.untyped_storage, Tensor.storage, Tensor.is_set_to),

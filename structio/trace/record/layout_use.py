@@ -1,18 +1,19 @@
 """Find out whether the strides of a call's arguments could change what the model computes.
 
 No operation of a program depends on strides. But Python can read them, and they decide whether
-`reshape` or `contiguous` shares memory with its operand, which a later write then shows.
+`reshape` or `contiguous` shares memory with its operand, which a later write then shows. They also
+decide whether `contiguous` returns the very object that it was given.
 """
 
 import itertools
-import weakref
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from structio.program import Origin
 from structio.program.operators import families
 from structio.state.libraries import is_library, models_frame, module_of, outer_frames
 from structio.state.places import Place
@@ -23,6 +24,14 @@ from structio.trace.record.aliasing import TracedValue
 from structio.trace.record.memory import TracedMemory
 from structio.trace.record.tape import Args, Kwargs, tensors_in
 
+
+def spellings(names: str) -> tuple[object, ...]:
+    """List the functions, methods and operators by which a model can call these operations."""
+    homes = torch, Tensor, torch.ops.aten
+    found = (getattr(home, name, None) for name in names.split() for home in homes)
+    return *filter(None, found), *families(names)
+
+
 #: These lay out their result in one way, however their operands are laid out.
 _RESETTING = families("addmm bmm embedding layer_norm linear mm")
 #: These give a view where the strides allow, and otherwise a copy.
@@ -31,15 +40,27 @@ _VIEW_OR_COPY = families("contiguous flatten ravel reshape reshape_as")
 _STRIDED = families("as_strided as_strided_ as_strided_copy as_strided_scatter resize_ resize_as_")
 _STRIDED |= families("_reshape_alias _reshape_alias_copy")
 #: The functions that tell Python of a tensor's layout, or that hand it to NumPy.
-_READERS = {Tensor.stride, Tensor.is_contiguous, Tensor.dim_order, Tensor.storage_offset}
-_READERS |= {Tensor.data_ptr, Tensor.numpy, Tensor.__array__}
-for _name in "is_contiguous storage_offset stride sym_storage_offset sym_stride".split():
-    _packet = getattr(torch.ops.aten, _name)
-    _READERS |= {_packet, *(getattr(_packet, overload) for overload in _packet.overloads())}
+_READERS = {Tensor.data_ptr, Tensor.dim_order, Tensor.numpy, Tensor.__array__}
+_READERS |= {*spellings("is_contiguous storage_offset stride sym_storage_offset sym_stride")}
 _VIEWS = {Tensor.view, Tensor.view_as, torch.view_as_complex}
+_tensor: Any = Tensor
+#: These change a tensor object, and not its memory.
+_CHANGES = {Tensor.requires_grad_, _tensor.requires_grad.__set__}
+_CHANGES |= {_tensor.data.__set__, _tensor.grad.__set__}
 #: `LayoutUse.note_call` has to be told of these functions, and of any with a `memory_format`.
-WATCHED_CALLS = frozenset({*_READERS, *_VIEWS, Tensor.contiguous})
+WATCHED_CALLS = frozenset({*_READERS, *_VIEWS, *_CHANGES, Tensor.contiguous})
 _RUNTIME_ERRORS = frozenset({"RuntimeError", "Exception", "BaseException"})
+
+
+class SameOrCopy(NamedTuple):
+    """A call that gives either the very tensor that it was given, or a copy."""
+
+    #: The `vars` of the operand and of the result, which stand for them without their memory.
+    attributes: list[dict[str, object]]
+    depends_on_arguments: bool
+    #: Whether the model got another object, though at some sizes it may be the same in eager.
+    depends_on_sizes: bool
+    origin: Origin
 
 
 class LayoutUse:
@@ -53,8 +74,11 @@ class LayoutUse:
         #: The operand and the result of each operation that may give a view or a copy, with how
         #: often their memory had been written by then.
         self._choices: list[tuple[TracedValue, TracedValue, int]] = []
-        #: The operands and results of calls that give either the very same tensor or a copy.
-        self._same_or_copy: list[weakref.ref[Tensor]] = []
+        self._pairs: list[SameOrCopy] = []
+        #: Those of which the model has since changed one object.
+        self._changed: list[SameOrCopy] = []
+        #: The `vars` of the tensors that were hashed, by their own identity.
+        self._hashed: dict[int, object] = {}
 
     def _follows_arguments(self, tensor: Tensor) -> bool:
         """Whether the layout of an argument may decide this tensor's."""
@@ -66,6 +90,8 @@ class LayoutUse:
 
     def note_operation(self, op: Operator, args: Args, kwargs: Kwargs, result: object) -> None:
         operands = tensors_in(args, kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            self._note_change(operands[0])
         if op in _RESETTING or not any(map(self._follows_arguments, operands)):
             made = filter(None, map(self._memory.known, tensors_in(result)))
             self._settled.update(value.root for value in made)
@@ -73,22 +99,41 @@ class LayoutUse:
             self._is_read = True
         elif op in _VIEW_OR_COPY:
             self._add_choice(operands[0], result)
-        elif torch.Tag.inplace_view in op.tags:
-            self._is_read |= any(each() is operands[0] for each in self._same_or_copy)
+
+    def note_hash(self, tensor: Tensor) -> None:
+        self._hashed[id(vars(tensor))] = vars(tensor)
+
+    def _note_change(self, tensor: Tensor) -> None:
+        self._changed += (p for p in self._pairs if id(vars(tensor)) in map(id, p.attributes))
 
     def note_call(self, func: object, args: Args, kwargs: Kwargs, result: object) -> None:
         """Note a call of the model's, which need not have run any operation."""
-        operands = tensors_in(args, kwargs)
-        if not operands or not self._follows_arguments(operands[0]):
+        if not (operands := tensors_in(args, kwargs)):
             return
-        if func in _READERS or not stack.READABLE:
-            self._is_read = True
+        operand, follows = operands[0], self._follows_arguments(operands[0])
+        if func in _READERS or (follows and not stack.READABLE):
+            self._is_read |= follows
+        elif func in _CHANGES:
+            self._note_change(operand)
         elif func in _VIEWS:  # The model may go another way if the strides allow no view.
-            self._is_read |= any(_RUNTIME_ERRORS & caught_by(f.f_code) for f in _models_frames())
+            catches = (_RUNTIME_ERRORS & caught_by(frame.f_code) for frame in _models_frames())
+            self._is_read |= follows and any(catches)
         elif func is not Tensor.clone:
-            self._is_read |= _may_test_identity(operands[0])
-            self._same_or_copy += map(weakref.ref, tensors_in(operands[0], result))
-            self._add_choice(operands[0], result)
+            value, attributes = self._memory.known(operand), map(vars, tensors_in(operand, result))
+            varies = func is Tensor.contiguous and value is not None and value.varies()
+            by_sizes = varies and result is not operand
+            self._pairs.append(
+                SameOrCopy([*attributes], follows, by_sizes, self._memory.tape.origin)
+            )
+            if follows:
+                self._is_read |= may_test_identity(operand)
+                self._add_choice(operand, result)
+
+    def told_apart(self) -> list[SameOrCopy]:
+        """List the calls after which the model could tell one object from two."""
+        hashed = self._hashed
+        marked = (p for p in self._pairs if any(d or id(d) in hashed for d in p.attributes))
+        return [*self._changed, *marked]
 
     def _add_choice(self, operand: Tensor, result: Any) -> None:
         source, made = self._memory.known(operand), self._memory.known(result)
@@ -111,13 +156,18 @@ class LayoutUse:
             held = {each for root in roots for each in returned.get(root, ())}
             if roots[1] in returned and (len(held) > 1 or roots[0] in memory.externals):
                 return True
+        if any(pair.depends_on_arguments for pair in self.told_apart()):
+            return True
         return self._is_read or any(map(self._follows_arguments, memory.exposed))
 
 
-def _may_test_identity(operand: Tensor) -> bool:
-    """Whether the function that calls torch, or a caller that holds `operand`, may use `is`."""
+def may_test_identity(operand: Tensor) -> bool:
+    """Whether the function that calls torch, or a caller that holds `operand`, may use `is`.
+
+    An attribute that is set and deleted again tells as much, and leaves no sign.
+    """
     return any(
-        usage_of(frame.f_code, module_of(frame)).compares_identity
+        ((usage := usage_of(frame.f_code, module_of(frame))).compares_identity or usage.deletes)
         and (depth == 0 or any(value is operand for value in frame.f_locals.values()))
         for depth, frame in enumerate(_models_frames())
     )

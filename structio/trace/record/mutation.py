@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from structio.errors import TraceError
+from structio.program.graph import draws
 from structio.torch_private.dispatch import aten, to_copy
 from structio.torch_private.operators import Operator, argument_named, parameters_of, schema_of
 from structio.trace.record.counterparts import out_of_place, written_parameters
@@ -29,6 +30,17 @@ def record(recorder: OperationSink, op: Operator, args: Args, kwargs: Kwargs) ->
     if op is aten.copy_.default:
         _store(recorder, args[0], args[1])
         return args[0]
+    if op.overloadpacket is aten.bernoulli_:
+        # It fills its operand in memory order, and its functional form fills a contiguous tensor.
+        order, shape = recorder.sizes.order_in_memory(args[0]), [*recorder.sizes.shape(args[0])]
+
+        def in_order(tensor: torch.Tensor) -> object:
+            expanded = recorder.call(aten.expand.default, tensor, shape)
+            return recorder.call(aten.permute.default, expanded, order)
+
+        ordered = args if order == sorted(order) else map_arguments(args, torch.Tensor, in_order)
+        _compute_and_store(recorder, op, ordered, kwargs)
+        return args[0]
     return _compute_and_store(recorder, op, args, kwargs)
 
 
@@ -51,6 +63,8 @@ def _compute_and_store(recorder: OperationSink, op: Operator, args: Args, kwargs
     names = parameters_of(functional)
     options = {key: value for key, value in kwargs.items() if key in names}
     takes_out = len(options) < len(kwargs)
+    if draws(op, args, kwargs) and (takes_out or op is aten.normal_.default):
+        _refuse_strided_draw(recorder, op, written[-1], takes_out)
     # The functional overload may lack a default that `op` has.
     positional = [a.name for a in schema_of(op).arguments if not a.kwarg_only]
     args = [argument_named(op, args, kwargs, name) for name in positional]
@@ -71,6 +85,21 @@ def _compute_and_store(recorder: OperationSink, op: Operator, args: Args, kwargs
     if len(returned) > 1:
         return tuple(returned)
     return returned[0] if returned else None
+
+
+def _refuse_strided_draw(
+    recorder: OperationSink, op: Operator, target: torch.Tensor, takes_out: bool
+) -> None:
+    """Refuse a target whose layout makes eager draw otherwise than the functional form would.
+
+    That of `normal_` fills a clone, which is filled in another way if it has become contiguous.
+    """
+    order = recorder.sizes.order_in_memory(target)
+    if not target.is_contiguous() and (takes_out or order == sorted(order)):
+        raise TraceError(
+            f"draws with {op.overloadpacket.__name__} into a tensor that is not contiguous. "
+            "Draw a new tensor, and copy_ that"
+        )
 
 
 def _returned(op: Operator, args: Args, kwargs: Kwargs, others: Sequence[object]) -> list[object]:

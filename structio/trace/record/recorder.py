@@ -19,6 +19,7 @@ from structio.errors import TraceError
 from structio.interrupts import raise_if_interrupted
 from structio.program import Origin, TensorSpec
 from structio.program.graph import draws
+from structio.program.layout import memory_order, span
 from structio.program.operators import families, is_view, overloads
 from structio.torch_private import dispatch
 from structio.torch_private.dispatch import DIRECT_READERS, aten
@@ -241,7 +242,8 @@ class Recorder:
         """Record an operation as one step. An `opaque` one's sizes may depend on values."""
         memory = self.memory
         given = tensors_in(args, kwargs)
-        steps, named = map_arguments((args, kwargs), torch.Tensor, memory.step_of)
+        step_of = self._with_eagers_layout if draws(op, args, kwargs) else memory.step_of
+        steps, named = map_arguments((args, kwargs), torch.Tensor, step_of)
         if memory.shadowed:
             current = map_arguments((args, kwargs), torch.Tensor, memory.current)
             sources = {*map(storage_id, tensors_in(current))}
@@ -280,9 +282,6 @@ class Recorder:
             return self._adopt(result, step, sources, self._check_shape)
         if not by_values and not self.sizes.vary(args, kwargs):
             return self._adopt(result, step, sources, lambda step, tensor: None)
-        if draws(op, args, kwargs):  # Which element gets which number depends on the layout.
-            for tensor in given:
-                self.sizes.check_contiguity(tensor)
         if isinstance(result, list):  # How many there are may depend on the sizes.
             self.sizes.fix((args, kwargs))
         if results:
@@ -291,6 +290,13 @@ class Recorder:
         result = self._adopt(result, step, sources, functools.partial(self._give_shape, shape))
         self.sizes.layouts.add_results(op, args, kwargs, result)
         return result
+
+    def _with_eagers_layout(self, tensor: torch.Tensor) -> Step:
+        """Return the step for an operand of a random operation, which draws in memory order."""
+        order, step = self.sizes.order_in_memory(tensor), self.memory.step_of(tensor)
+        if order == sorted(order) == memory_order(step.spec):
+            return step
+        return aliasing.laid_out(self.tape, step, order)
 
     def _adopt(
         self, result: Any, step: Step, sources: set[int], size: Callable[[Step, torch.Tensor], None]
@@ -462,6 +468,28 @@ def _split_at(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> o
     return recorder.record(overload, (args[0], cuts, *args[2:]), kwargs)
 
 
+# These address their operand's memory, which a program lays out as it likes.
+
+
+def _strided_copy(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> object:
+    view = recorder.record(aten.as_strided.default, args, kwargs)
+    return recorder.call(aten.clone.default, view, memory_format=torch.contiguous_format)
+
+
+def _strided_scatter(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> object:
+    recorder.tape.run(op, args, kwargs)  # For eager's errors.
+    base, values, *window = args
+    view = recorder.record(aten.as_strided.default, (base, *window), kwargs)
+    start, size, stride = view.storage_offset() - base.storage_offset(), view.shape, view.stride()
+    is_inside = 0 <= start <= base.numel() - span(size, stride)
+    if not is_inside or memory_order(TensorSpec.of(base)) is None:
+        raise TraceError("uses a strided view that may reach outside its tensor")
+    result = recorder.call(aten.clone.default, base)
+    part = recorder.call(aten.as_strided.default, result, [*size], [*stride], start)
+    recorder.call(aten.copy_.default, part, values)
+    return result
+
+
 def _batch_norm(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) -> object:
     """In training this updates its running statistics, though its schema does not say so."""
     named = named_arguments(op, args, kwargs)
@@ -483,6 +511,8 @@ _SPECIAL: dict[Operator, Callable[[Recorder, Operator, Args, Kwargs], object]] =
     aten.equal.default: _equal,
     aten.allclose.default: _close,
     aten.tensor_split.tensor_indices_or_sections: _split_at,
+    aten.as_strided_copy.default: _strided_copy,
+    aten.as_strided_scatter.default: _strided_scatter,
     **dict.fromkeys(_BATCH_NORMS, _batch_norm),
     # This may return its argument, though its schema does not say so.
     aten.dequantize.self: lambda r, op, args, _: r.call(aten.to.dtype, args[0], torch.float32),

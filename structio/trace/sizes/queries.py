@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from structio.program.sizes import Size, product
-from structio.state.libraries import models_frame, module_of
 from structio.torch_private.dispatch import aten
-from structio.trace.python.bytecode import usage_of
 from structio.trace.record import indexing
+from structio.trace.record.layout_use import may_test_identity
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import Scalar
 from structio.trace.sizes.numbers import stand_in
@@ -64,9 +63,8 @@ def _made_contiguous(
     result, sizes = func(tensor, *args, **kwargs), recorder.sizes
     if not sizes.memory.met(tensor):
         return result
-    frame, layout = models_frame(), args[0] if args else kwargs.get("memory_format")
-    if usage_of(frame.f_code, module_of(frame)).compares_identity:
-        # The model may test `result is tensor`.
+    layout = args[0] if args else kwargs.get("memory_format")
+    if recorder.without_hooks(may_test_identity, tensor):
         recorder.privately(sizes.check_contiguity, tensor, layout)
     elif result is tensor:
         result = recorder.privately(sizes.layouts.already_contiguous, tensor, layout)

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from structio.dims import Varying
+from structio.program import TensorSpec
+from structio.program.layout import memory_order
 from structio.program.operators import families
 from structio.program.sizes import READ_SIZE, Size
 from structio.torch_private.dispatch import aten
@@ -158,3 +160,11 @@ class SizeTracker:
 
     def check_contiguity(self, tensor: torch.Tensor, layout: object = None) -> None:
         self.layouts.check_contiguity(self.memory.value_of(tensor), layout)
+
+    def order_in_memory(self, tensor: torch.Tensor) -> list[int]:
+        """List the dimensions of `empty_like(tensor)`, outermost first, and check what decides."""
+        self.check_contiguity(tensor)
+        if (order := self.layouts.order_of_result(self.memory.value_of(tensor))) is None:
+            order = memory_order(TensorSpec.of(torch.empty_like(tensor, device="meta")))
+        assert order is not None
+        return order

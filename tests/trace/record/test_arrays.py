@@ -62,6 +62,17 @@ def test_copy_has_the_values_and_the_layout_that_numpy_gives(make):
     assert compiled.cache_info().traces == 1
 
 
+@pytest.mark.parametrize("order", [*"CFAK", None])
+@pytest.mark.parametrize("method", ["ravel", "flatten"])
+def test_an_array_is_flattened_in_any_order(method, order):
+    def body(a):
+        return torch.from_numpy(getattr(a.T, method)(order)) + 1
+
+    compiled = inferenceModel(body)
+    for a in np.random.randint(9, size=(2, 3, 4)):
+        assert_matches_eager(compiled, body, a)
+
+
 def test_astype_that_makes_no_copy_shares_memory():
     def body(a):
         return torch.from_numpy(a.astype(a.dtype, copy=False)).mul_(2) + torch.from_numpy(a)

@@ -263,3 +263,26 @@ def test_code_that_a_call_of_torch_leads_to_is_observed():
         for _ in range(2):
             assert_matches_eager(compiled, model, x)
             settings.update(position=2, gain=2)
+
+
+WINDOW = {"size": (2,), "stride": (2,), "storage_offset": 3}
+STRIDED = {
+    "keywords": lambda x: torch.as_strided(input=x, **WINDOW) + 1,
+    "in place": lambda x: x[:].as_strided_(*WINDOW.values()) + 1,
+    "operator": lambda x: torch.ops.aten.as_strided.default(x, *WINDOW.values()) + 1,
+    "copy": lambda x: torch.as_strided_copy(x, *WINDOW.values()),
+    "scatter": lambda x: x.as_strided_scatter(x[:2] * 9, *WINDOW.values()),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("view", STRIDED.values(), ids=STRIDED)
+def test_an_offset_counts_from_the_start_of_the_storage(wrap, view, dynamic):
+    def model(x):
+        return view((x + 1)[1:])
+
+    compiled = wrap(model, dynamic=dynamic)
+    for length in (8, 9) if dynamic else (8,):
+        assert_matches_eager(compiled, model, randn(length))
+    with pytest.raises(TraceError, match="may reach outside"):
+        wrap(view, dynamic=dynamic)(randn(8))
