@@ -65,4 +65,4 @@ def _search(engine: Engine, known: dict[Variant, CallTemplate], varying: bool) -
     for variant, template in known.items():
         search.add(variant.trace, template)
     search.explore()
-    return (Variant(conditions(path), path.trace) for path in search.paths[len(known) :])
+    return (Variant(conditions(path), path.trace) for path in search.added)

@@ -33,6 +33,10 @@ from structio.verify import rewinding
 
 #: How many paths a search may add.
 MAX_PATHS = 16
+#: After this many calls, only sizes that were declared by name are tried. A language model's step
+#: takes under 200, and a detector with a dozen free sizes would take over 10,000.
+MAX_CALLS = 1024
+_ADVICE = " To say which sizes have to vary, name them in Options(dynamic={...})."
 #: The largest size, and the most elements in one tensor, of a call that is made to find a path.
 _TO_TRACE = 2**14 + 1, 2**29
 #: The same for a call that is made only as a test.
@@ -59,7 +63,7 @@ class PathSearch:
         self._masks = masks_of(template)
         #: Those that were given come first.
         self.paths: list[TracedPath] = []
-        self._given = 0
+        self._given = self._calls = 0
         #: The axes that were given up, and None if the masks were.
         self._closed: set[Axis | None] = set()
         #: For sizes that fail the same checks, how often the model has raised. It is infinite once
@@ -69,22 +73,38 @@ class PathSearch:
     def add(self, trace: Trace, template: CallTemplate, call: Call | None = None) -> None:
         """Start from a path that is known. `call` is the traced one, if that has been kept."""
         probe = Probe.of(template)
-        call = call or self._call(probe)
-        self.paths.append(TracedPath(trace, call, probe, self._masks, frozenset()))
-        self._given += 1
+        if call := call or self._call(probe):
+            self.paths.append(TracedPath(trace, call, probe, self._masks, frozenset()))
+            self._given += 1
 
-    def _call(self, probe: Probe) -> Call:
-        return self._engine.bind(*probe.write(self._template))
+    @property
+    def added(self) -> list[TracedPath]:
+        return self.paths[self._given :]
+
+    def _call(self, probe: Probe) -> Call | None:
+        """Return None if the user's code that builds an argument raises, or changes its form."""
+        with _unless_refused():
+            call = self._engine.bind(*probe.write(self._template))
+            if call.flat.structure.node_paths == self._template.structure.node_paths:
+                return call
+        return None
 
     def explore(self) -> None:
         """Add the paths that the known ones lead to, and `report` any that a file will lack."""
         done: set[TracedPath] = set()
+        is_cut_short = False
         while path := next((each for each in self.paths if each not in done), None):
             done.add(path)
             self._vary_masks(path, path.probe, None)
             if path.tests_late or path.thresholds:
                 for axis in self.axes:
-                    self._vary(path, axis)
+                    if self._calls < MAX_CALLS or any(each.declared.name for each in axis):
+                        self._vary(path, axis)
+                    else:
+                        is_cut_short = True
+        if is_cut_short:
+            why = f"{self._engine.name} has too many sizes and paths to try them all together."
+            warnings.warn(f"The file may refuse some sizes: {why}{_ADVICE}", RuntimeWarning, 2)
 
     @cached_property
     def axes(self) -> list[Axis]:
@@ -96,8 +116,8 @@ class PathSearch:
         # That the model takes a size of 1 says little, since such a size broadcasts.
         least = 2 if size and axis.moved(shapes, size + 1) else 1
         for other in dict.fromkeys((size + 1, 2 * size, size - 1)):
-            if other >= least and (moved := axis.moved(shapes, other)):
-                call = self._call(Probe(moved))
+            moved = axis.moved(shapes, other) if other >= least else None
+            if moved and (call := self._call(Probe(moved))):
                 if (known := self._taking(call)) is None:
                     works = self._follow(first, Probe(moved), call, axis)
                 else:
@@ -178,7 +198,9 @@ class PathSearch:
         )
 
     def _visit(self, source: TracedPath, probe: Probe, axis: Axis | None) -> bool:
-        call = self._call(probe)
+        self._calls += 1
+        if (call := self._call(probe)) is None:
+            return False
         return bool(self._taking(call)) or self._follow(source, probe, call, axis)
 
     def _follow(self, source: TracedPath, probe: Probe, call: Call, axis: Axis | None) -> bool:
@@ -239,7 +261,7 @@ class PathSearch:
             if declared.name:
                 raise ArchiveError(f"Dimension {dim} of {path} was declared to vary, but {why}")
             which = f"some sizes in dimension {dim} of {path}"
-            advice = " To say which sizes have to vary, name them in Options(dynamic={...})."
+            advice = _ADVICE
         if axis not in self._closed:
             self._closed.add(axis)
             warnings.warn(f"The file will refuse {which}: {why}{advice}", RuntimeWarning, 2)
@@ -263,7 +285,7 @@ class PathSearch:
                 quick = (each for each in halved if each and _fits(_TO_TEST, path, axis, each))
                 found.append(next(quick, None))
             probes += (path.probe._replace(shapes=moved) for moved in found if moved)
-        return (call for call in map(self._call, probes) if path.failure(call) is None)
+        return (call for call in map(self._call, probes) if call and path.failure(call) is None)
 
 
 def _fits(limits: tuple[int, int], path: TracedPath, axis: Axis, shapes: Shapes) -> bool:

@@ -273,3 +273,122 @@ def test_a_wrapper_keeps_only_the_start_of_a_call(tmp_path):
     assert not caught
     call = randn(2, 2), torch.eye(2)
     assert_serves(structio.load(tmp_path / "m.structio"), compiled.model, [call])
+
+
+def test_a_search_stops_early_only_for_sizes_without_a_name(written, monkeypatch):
+    def model(x):
+        return x * (2 if len(x) > 2 else 3) * (5 if x.shape[1] > 8 else 7)
+
+    monkeypatch.setattr("structio.paths.search.MAX_CALLS", 1)
+    calls = [(randn(rows, columns),) for rows in (4, 2) for columns in (3, 9)]
+    sizes = {"x": [Dim("rows", min=1), Dim("columns", min=1)]}
+    assert_serves(written(model, randn(4, 3), dynamic=sizes), model, calls)
+    with pytest.warns(RuntimeWarning, match="may refuse some sizes: .* too many sizes and paths"):
+        assert_serves(written(model, randn(4, 3)), model, calls[:1])
+
+
+class Batch:
+    """Its constructor tests its arguments, and derives a field that a parser has to renew."""
+
+    def __init__(self, x, y, mask):
+        assert x.shape[0] == y.shape[0] and mask.any()
+        self.x, self.y, self.mask, self.total = x, y, mask, x + y
+
+
+class BatchParser(structio.ICustomArgParser):
+    def yieldTensors(self, batch):
+        yield from (batch.x, batch.y, batch.mask)
+
+    def reconstruct(self, batch, tensors):
+        return type(batch)(*tensors)
+
+
+@pytest.fixture
+def parser():
+    structio.registerCustomArgParser(Batch, BatchParser())
+    yield
+    structio.registerCustomArgParser(Batch, None)
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.usefixtures("parser")
+def test_paths_are_found_through_a_custom_parser(written, named):
+    def model(batch):
+        total = batch.total if batch.mask.all() else batch.total * batch.mask
+        return total.sum() if len(total) > 2 else total.max()
+
+    sizes = {"batch": [Dim("n", min=1, max=64)]} if named else True
+    run = written(model, Batch(randn(4), randn(4), ones(4)), dynamic=sizes)
+    masks = ones(1), ones(2), ones(9), tensor([0.0, 1]), tensor([1.0, 1, 0, 0, 1])
+    assert_serves(run, model, [(Batch(*map(randn, [len(mask)] * 2), mask),) for mask in masks])
+
+
+class SortedBatch(Batch):
+    def __init__(self, x, y, mask):
+        assert (x.diff() > 0).all()
+        super().__init__(x, y, mask)
+
+
+class BatchOfRows(Batch):
+    def __init__(self, x, y, mask):
+        self.rows = [x[row] + 1 for row in range(x.shape[0])]
+        super().__init__(x, y, mask)
+
+
+@pytest.mark.parametrize("cls", [SortedBatch, BatchOfRows])
+@pytest.mark.usefixtures("parser")
+def test_a_file_is_written_though_a_parser_builds_no_like_call(written, cls):
+    def model(batch, scale):
+        return batch.total * scale.sum() if len(scale) > 2 else batch.total
+
+    def call():
+        return cls(torch.rand(12).cumsum(0), randn(12), ones(12)), randn(3)
+
+    assert_serves(written(model, *call()), model, [call()])
+
+
+class Coder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.head = nn.Linear(3, 3), Fn(lambda m, x: SIZES["threshold"](x))
+
+    def encode(self, x, mask):
+        return SIZES["one"](self.layer(x if mask.all() else x * mask[:, None]))
+
+    def answer(self, x, mask):
+        return self.head(self.encode(x, mask))
+
+
+def test_each_compiled_method_and_submodule_gets_its_paths(tmp_path):
+    model = Coder()
+    compiled = structio.inferenceModel(model, structio.Options(dynamic=True, methods=["encode"]))
+    compiled.answer(randn(4, 3), ones(4))
+    compiled.save(tmp_path)
+    loaded = structio.load(tmp_path)
+    calls = [(randn(n, 3), mask) for n in (1, 5, 120) for mask in (ones(n), torch.eye(n)[0] - 1)]
+    calls = [(x, mask.abs()) for x, mask in calls]
+    assert_serves(loaded.encode, model.encode, calls)
+    assert_serves(loaded.head, model.head, [call[:1] for call in calls])
+
+
+def test_a_decorated_method_gets_its_paths(written):
+    class Decorated(Coder):
+        encode = structio.inferenceModel(Coder.encode, structio.Options(dynamic=True))
+
+    model = Decorated()
+    run = written(model.encode, randn(4, 3), ones(4))
+    calls = [(randn(n, 3), mask) for n in (1, 5) for mask in (ones(n), 1 - torch.eye(n)[0])]
+    assert_serves(run, lambda *call: Coder.encode(model, *call), calls)
+
+
+def test_each_part_of_a_split_model_gets_its_paths(tmp_path):
+    def body(m, x):
+        return m.expert(x) * float(str(x.sum().item()))
+
+    expert = Fn(lambda m, x: SIZES["three ways"](m.layer(x)), layer=nn.Linear(3, 3))
+    model = Fn(body, expert=expert)
+    compiled = structio.inferenceModel(model, structio.Options(dynamic=True))
+    assert_serves(compiled, model, [(randn(4, 3),) for _ in range(8)])
+    assert "submodules compiled" in compiled.explain(randn(4, 3))
+    compiled.save(tmp_path)
+    assert_serves(structio.load(tmp_path).expert, expert, [(randn(n, 3),) for n in (1, 5, 20)])
