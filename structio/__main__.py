@@ -21,9 +21,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ArchiveError as error:
         _write(printable(str(error)), sys.stderr)
         return 1
-    except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would flush the pipe again at exit.
+    except OSError as error:
+        # Python would flush the stream again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # A reader may have had enough, as `head` does.
+            _write(f"Cannot write the description: {error.strerror}.", sys.stderr)
+            return 1
     return 0
 
 

@@ -25,6 +25,7 @@ from structio.tree.structure import DATA
 #: The options that change what a caller passes or gets.
 _SHOWN_OPTIONS = ("precision", "device_iterations", "replication_factor", "random_seed")
 _DATA = [kind.name for kind in DATA]
+_YIELDED = " of its parser"
 _Entry = dict[str, Any]
 
 
@@ -35,6 +36,9 @@ def archive_lines(path: Path, file: BinaryIO) -> Iterator[str]:
     options = [(name, value) for name, value in options if value != getattr(defaults, name)]
     buckets = [("bucket", f"{dims} padded to {sizes}") for dims, sizes, _ in manifest["buckets"]]
     yield from table("Options", [*options, *buckets])
+    steps = manifest["options"]["device_iterations"] * manifest["options"]["replication_factor"]
+    if steps > 1:
+        yield from ("", f"A call is divided into {steps} steps. The shapes are those of one step.")
     for part, callee in [(None, manifest), *manifest.get("parts", {}).items()]:
         # Variants that take and return the same are the paths of one signature.
         signatures: dict[str, _Entry] = {}
@@ -83,9 +87,12 @@ class _StoredVariant:
         self._declared: dict[str, Varying] = {}
         self._size_names: dict[Size, str] = {}
         # The first node of a structure only holds the others.
-        self._arguments = dict([*_walk(data["arguments"]["nodes"])][1:])
+        self._arguments = dict([*_paths(data["arguments"]).items()][1:])
         sources = zip(data["inputs"], self._inputs, strict=True)
         self._placeholders = {s["argument"]: node for s, node in sources if "argument" in s}
+        for later, first in data["arguments"]["same"]:
+            if first in self._placeholders:
+                self._placeholders[later] = self._placeholders[first]
 
     def checks(self) -> list[dict[str, str | None]]:
         sources = dict(zip(self._nodes, self._data["weights"], strict=False))
@@ -104,15 +111,15 @@ class _StoredVariant:
         leaves = {index: leaf for index, *leaf in data["leaves"]}
         outputs = []
         # After the result come the values that the call stores in its arguments or the model.
-        for index, path in _walk(nodes):
+        for index, path in _paths(data["result"]).items():
             entry = self._entry(path, nodes[index]) if path.startswith("output") else None
             if entry and "shape" in entry:
                 leaf = leaves[same.get(index, index)]
                 entry["shape"] = self._result_shape(entry["shape"], inputs, *leaf)
             outputs.append(entry)
         return {
-            "inputs": [entry for entry in inputs.values() if entry],
-            "outputs": [entry for entry in outputs if entry],
+            "inputs": [*{entry["name"]: entry for entry in inputs.values() if entry}.values()],
+            "outputs": [*{entry["name"]: entry for entry in outputs if entry}.values()],
             "changes": [{"name": name, "value": ""} for name in dict.fromkeys(self._changed())],
             "sizes": {n: {"min": v.low, "max": v.high} for n, v in self._declared.items() if n},
             "updates": {},
@@ -198,18 +205,24 @@ def _named_graph(program: Any) -> fx.Graph:
     return graph
 
 
-def _walk(nodes: list[Any]) -> Iterator[tuple[int, str]]:
-    """Yield the index and the path of each node of a stored structure."""
-    pending = [""]
+def _paths(structure: _Entry) -> dict[int, str]:
+    """Name each node of a stored structure. What a parser yields is named as its field, if any."""
+    nodes, pending, found = structure["nodes"], [""], {}
     for index, (kind, *body) in enumerate(nodes):
-        yield index, (path := pending.pop())
+        found[index] = path = pending.pop()
         if kind in (*_DATA, "number", kinds.CONSTANT.name, kinds.REFERENCE.name):
             continue
         _, _, keys, size, names = body
-        require(typed(size, int) + len(pending) < len(nodes), "a structure is no tree")
+        require(0 <= typed(size, int) < len(nodes) - len(pending), "a structure is no tree")
         steps = range(size) if keys is None else keys["tuple"]
         paths = [f"{path}[{_constant(step)}]" if index else str(step) for step in steps]
+        if kind == kinds.PARSED.name:  # Its last item is the object itself, with its fields.
+            paths = [*(f"{path}[{step}]{_YIELDED}" for step in range(size - 1)), path]
         pending += reversed([*paths, *(f"{path}.{name}" for name in names)])
+    for later, first in structure["same"]:
+        if found[first].endswith(_YIELDED):
+            found[first] = found[later]
+    return found
 
 
 def _constant(data: Any) -> str:

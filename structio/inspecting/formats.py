@@ -55,8 +55,8 @@ def _lines(path: Path, file: BinaryIO) -> Iterator[str]:
         if re.match(signature, start, re.DOTALL):
             if (text := find(file)) is None:
                 raise ArchiveError(
-                    f"{path} has no description. It is cut short, or is {kind} that structio's "
-                    "export() did not write."
+                    f"{path} has no description. It is cut short, or structio's export() did not "
+                    "write it."
                 )
             description = json.loads(text)
             yield f"{path.name}: {kind} of {size:,} bytes"

@@ -129,6 +129,62 @@ def test_an_archives_signatures_paths_and_options(shown, tmp_path):
     assert text.count("output float32[x_0]") == 2
 
 
+def test_an_archive_with_batching_says_that_its_shapes_are_a_steps(shown, tmp_path):
+    compiled = structio.inferenceModel(nn.Linear(4, 2), structio.Options(device_iterations=2))
+    compiled.compileAndExport(tmp_path, ones(6, 4))
+    assert re.search(r"(?s)into 2 steps. .* of one step.*input float32\[3, 4\]", shown(tmp_path))
+
+
+class Reading:
+    def __init__(self, values, offset):
+        self.values, self.offset = values, offset
+
+
+class ReadingParser(structio.ICustomArgParser):
+    def yieldTensors(self, reading):
+        yield reading.values
+
+    def reconstruct(self, reading, tensors):
+        return Reading(next(tensors), reading.offset)
+
+
+def test_a_parsed_object_is_listed_by_its_fields(shown, tmp_path):
+    structio.registerCustomArgParser(Reading, ReadingParser())
+    try:
+        compiled = structio.inferenceModel(lambda r, x: -r.values, structio.Options(dynamic=True))
+        compiled.compileAndExport(tmp_path, Reading(x := ones(2), None), x)
+    finally:
+        structio.registerCustomArgParser(Reading, None)
+    fields = "r.values float32[r_values_0]\n r.offset = None\n x float32[r_values_0]"
+    assert f"Takes\n r {__name__}.Reading\n {fields}\n\n" in shown(tmp_path)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="There is no device that is full.")
+def test_a_full_disk_gets_one_line(refused, monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert "Cannot write the description" in refused(ARCHIVES / "version_1.structio")
+
+
+@pytest.mark.parametrize("count", [2**60, -5])
+def test_an_impossible_count_gets_one_line(count, refused, tmp_path):
+    def change(manifest):
+        manifest["variants"][0]["arguments"]["nodes"][0][4] = count
+
+    path = tmp_path / "model.structio"
+    path.write_bytes((ARCHIVES / "version_2.structio").read_bytes())
+    rewrite_manifest(path, change)
+    assert "a structure is no tree" in refused(path)
+
+
+def test_an_onnx_file_needs_not_its_external_data(shown, tmp_path):
+    path = tmp_path / "model.onnx"
+    structio.export(structio.inferenceModel(nn.Linear(64, 64)), ones(1, 64)).save(path)
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.data")
+    (tmp_path / "model.data").unlink()
+    assert "Weights: 4,160 values" in shown(path)
+
+
 @torch.library.custom_op("test_inspecting::twice", mutates_args=())
 def twice(x: torch.Tensor) -> torch.Tensor:
     return x * 2
