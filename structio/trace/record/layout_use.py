@@ -25,7 +25,7 @@ from structio.trace.record.memory import TracedMemory
 from structio.trace.record.tape import Args, Kwargs, tensors_in
 
 
-def spellings(names: str) -> tuple[object, ...]:
+def spellings(names: str) -> tuple[Any, ...]:
     """List the functions, methods and operators by which a model can call these operations."""
     homes = torch, Tensor, torch.ops.aten
     found = (getattr(home, name, None) for name in names.split() for home in homes)
