@@ -15,9 +15,9 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import batched
 import torch
 import transformers
+from batched.batch_processor import BatchProcessor
 from torch.nn.utils.rnn import pad_sequence
 
 import structio
@@ -88,20 +88,31 @@ def bare_session(model, longest):
     return lambda *inputs: torch.from_numpy(run(*inputs)[0])
 
 
-def with_batched(model, longest):
-    @batched.dynamically(batch_size=16)
+class Batched:
+    """The eager model behind the `batched` library, with its default timeout."""
+
+    def __init__(self, model, longest):
+        self.model = model
+        self.processor = BatchProcessor(self.answer, batch_size=16)
+
     @torch.no_grad()
-    def answer(requests):
+    def answer(self, requests):
         columns = zip(*requests, strict=True)
         inputs = [pad_sequence([x[0] for x in column], batch_first=True) for column in columns]
-        return list(model(*inputs).split(1))
+        return list(self.model(*inputs).split(1))
 
-    return lambda *inputs: answer([inputs])[0]
+    def __call__(self, *inputs):
+        return self.processor([inputs])[0]
+
+    def rest(self):
+        """End its thread, whose idle OpenMP workers would slow the other servers."""
+        self.processor.shutdown()
+        self.processor = BatchProcessor(self.answer, batch_size=16)
 
 
 SERVERS = {
     "Eager": lambda model, longest: model,
-    "Eager with batched": with_batched,
+    "Eager with batched": Batched,
     "Bare session": bare_session,
     "Host, not merged": wrapped(),
     "Host": wrapped(merge_calls=16),
@@ -127,6 +138,8 @@ def serve(server, requests, clients, count):
 
     with ThreadPoolExecutor(clients) as pool:
         futures = [pool.submit(client) for _ in range(clients)]
+    if isinstance(server, Batched):
+        server.rest()
     spans = [span for future in futures for span in future.result()]
     seconds = max(end for _, end in spans) - min(sent for sent, _ in spans)
     return count / seconds, [end - sent for sent, end in spans]
@@ -141,6 +154,7 @@ def compare(label, workload, names, counts, rounds):
         slack = 0.5 if "int8" in name else 1e-3
         with ThreadPoolExecutor(16) as pool:
             answers = list(pool.map(lambda request, s=server: s(*request), requests))
+        serve(server, requests, 1, 1)
         for request, answer in zip(requests[:32], answers, strict=False):
             torch.testing.assert_close(answer.detach(), model(*request), rtol=slack, atol=slack)
     rows = {name: [name] for name in names}

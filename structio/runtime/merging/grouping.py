@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from structio.runtime.merging.joining import Sizes
 
 #: A run by itself costs about as much as this many more positions in a batch do.
-RUN_COST = 24
+RUN_COST = 16
 
 
 def companions(sizes: Sequence[Sizes], rows: Sequence[int], limit: int) -> list[int]:

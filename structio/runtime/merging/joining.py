@@ -69,8 +69,8 @@ def _joined(parts: Sequence[Tensor], shape: tuple[int, ...], fill: int) -> Tenso
         return torch.cat(list(parts))
     whole, start = parts[0].new_full(shape, fill), 0
     for part in parts:
-        common = [*map(slice, map(min, part.shape[1:], shape[1:]))]
-        whole.narrow(0, start, part.shape[0])[(..., *common)] = part[(..., *common)]
+        common = tuple(map(slice, map(min, part.shape, shape)))
+        whole.narrow(0, start, part.shape[0])[common] = part[common]
         start += part.shape[0]
     return whole
 

@@ -5,7 +5,6 @@ and stays there until it is done. So a call that leaves, in whatever way, has on
 """
 
 import collections
-import contextlib
 import os
 import queue
 import threading
@@ -30,7 +29,7 @@ class Request:
             [torch.accelerator.current_stream(x.device) for x in inputs if not x.is_cpu],
             torch.is_inference_mode_enabled(),
         )
-        self.bell = queue.SimpleQueue[None]()
+        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.is_done = False
         self.outputs: Sequence[Tensor] | None = None
         #: What the calls at the front have found out about it.
@@ -71,7 +70,7 @@ class Line:
 
 
 def _leave(line: list[Request], request: Request) -> None:
-    with contextlib.suppress(ValueError):
+    if request in line:
         line.remove(request)
     for first in line[:1]:
         first.bell.put(None)
