@@ -222,6 +222,11 @@ MISTAKEN = {
     ),
     "nms": (suppress_equal_boxes, tensor([1, nan, 3, 2]), "NaN"),
     "unique": (lambda x: x.unique(), tensor([1, nan, 3, nan]), "NaN"),
+    "bucketize": (
+        lambda x: torch.bucketize(SLOPES, x.abs().clamp(max=9).cumsum(0) - x * (x > 50)),
+        tensor([1.0, 99, 3, 2]),
+        "boundaries out of order",
+    ),
     "logcumsumexp": (lambda x: x.logcumsumexp(0), tensor([-900.0, 1, 3, 2]), "first values over"),
 }
 
@@ -236,7 +241,7 @@ def test_a_file_names_values_that_it_cannot_take(tmp_path, name):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("name", ["a grid with NaN", "a huge grid", "logcumsumexp"])
+@pytest.mark.parametrize("name", ["a grid with NaN", "a huge grid", "bucketize", "logcumsumexp"])
 def test_the_executor_leaves_those_values_to_torch(name, dynamic):
     function, x, _ = MISTAKEN[name]
     compiled = structio.inferenceModel(function, structio.Options("onnxruntime", dynamic=dynamic))
@@ -257,6 +262,46 @@ def test_an_empty_tensor_reaches_no_kernel_that_would_end_the_process(tmp_path, 
         compiled = structio.inferenceModel(model, structio.Options("onnxruntime", dynamic=True))
         for given in (x, none):
             assert_close(compiled(given), model(given))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_quotient_of_one_is_rounded_before_it_is_multiplied(tmp_path, dynamic):
+    def model(x, y):
+        one = torch.ones(1, dtype=torch.int64)
+        quotients = [torch.div(n, y, rounding_mode="trunc") * x for n in (1, one)]
+        return *quotients, 1 % y, one // y * x, x * (1 // y.shape[0] * x.shape[0])
+
+    ones, x, y = tensor([1, 1, 1]), tensor([7, 8, 9]), tensor([2, -1, -3])
+    assert_close(as_file(tmp_path, model, ones, ones + 0, dynamic=dynamic)(x, y), model(x, y))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_binary_cross_entropy_takes_only_probabilities(tmp_path, dynamic):
+    def model(x, y):
+        ways = ("none", CLASS_WEIGHTS), ("mean", CLASS_WEIGHTS), ("sum", None)
+        return [F.binary_cross_entropy(x, y, weight, reduction=way) for way, weight in ways]
+
+    x, y = tensor([[0, 1, 1e-9, 0.3], [0, 1, 0.5, 0.9]]), tensor([[1, 0, 0, 0.2], [0, 1, 1, 0.5]])
+    run = as_file(tmp_path, model, *torch.rand(2, 2, 4), dynamic=dynamic)
+    assert_close(run(x, y), model(x, y))
+    for value in (nan, -0.1, 1.1):
+        bad = x.masked_fill(x == 0.5, value)
+        for call in ((bad, y), (x, bad)):
+            with pytest.raises(RuntimeError, match="between 0 and 1"):
+                model(*call)
+            with pytest.raises(Exception, match=r"does not take values outside \[0, 1\]"):
+                run(*call)
+
+
+@pytest.mark.parametrize("dim", [None, 0, -1])
+def test_unique_consecutive(tmp_path, dim):
+    def model(x):
+        return x.unique_consecutive(True, True, dim), (x > 0).unique_consecutive(dim=dim)
+
+    run = as_file(tmp_path, model, randn(3, 4).round())
+    repeated = tensor([[1, 1, 2, 2, 1], [1, 1, 2, 2, 1], [0, -0.0, nan, nan, 0]])
+    for x in (repeated, randn(1, 1), torch.ones(4, 2), *[randn(0, 2)] * (dim is None)):
+        assert_close(run(x), model(x))
 
 
 def test_take_along_dim_treats_an_index_out_of_range_as_eager_does(tmp_path):

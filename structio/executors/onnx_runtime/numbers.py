@@ -211,7 +211,8 @@ def _quotient(a: Numeric, b: Numeric) -> Numeric:
     divisor = _divisor(a, b)
     if isinstance(a, Number) and a.kind is type(b) is int and not a.size.scale % b:
         return _product(Size(1, a.size.symbols, a.size.scale // b))
-    if min(low(a), low(b)) < 0:
+    # An optimizer would turn `1 / b * c` into `c / b`.
+    if min(low(a), low(b)) < 0 or (type(a) is int and a == 1):
         return _apply("Div", a - a % b, divisor)
     return _apply("Div", a, divisor, least=0 if isinstance(b, Number) else low(a) // b)
 

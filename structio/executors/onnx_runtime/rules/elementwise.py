@@ -150,10 +150,17 @@ def _sign(call: OpCall, x: Value) -> Value:
     return (x > 0).to(call.dtype) - (x < 0).to(call.dtype)
 
 
+def _quotient(a: Value, b: Value) -> Value:
+    """Divide, so that no optimizer turns `1 / b * c` into `c / b` for integers."""
+    if a.dtype.is_floating_point or any(size != 1 for size in a.known_shape or ()):
+        return a / b
+    return op.Neg(op.Neg(a / b))
+
+
 @rule("fmod")
 def _fmod(call: OpCall, a: Value, b: Value) -> Value:
     # For integers the runtime's `Mod` goes through float64, which cannot hold every int64.
-    return op.Mod(a, b, fmod=1) if call.dtype.is_floating_point else a - a / b * b
+    return op.Mod(a, b, fmod=1) if call.dtype.is_floating_point else a - _quotient(a, b) * b
 
 
 def _overshoots(rest: Value, divisor: Value) -> Value:
@@ -185,7 +192,7 @@ def _div(call: OpCall, a: Value, b: Value, rounding: str | None = None) -> Value
     if rounding == "floor":
         return _floor_divide(call, a, b)
     if rounding is None or not call.dtype.is_floating_point:
-        return a / b
+        return _quotient(a, b)
     return _trunc((a / b).to(call.result).to(call.dtype))
 
 

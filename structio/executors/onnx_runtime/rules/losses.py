@@ -1,5 +1,6 @@
-"""Rules for the losses that pick a class. `add_guards` has already checked its range."""
+"""Rules for losses. Where one picks a class, `add_guards` has already checked its range."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from structio.executors.onnx_runtime.numbers import require_equal
 from structio.executors.onnx_runtime.rules.layers import log_softmax
 from structio.executors.onnx_runtime.rules.layout import expand, gathered
 from structio.executors.onnx_runtime.rules.reductions import Axes, total
-from structio.executors.onnx_runtime.rules.table import OpCall, rule
+from structio.executors.onnx_runtime.rules.table import RULES, OpCall, rule
 from structio.executors.onnx_runtime.values import Value, op
 
 _NONE, _MEAN = 0, 1
@@ -54,3 +55,17 @@ def _likelihood(
 @rule("cross_entropy_loss")
 def _cross_entropy(call: OpCall, x: Value, *rest: Any) -> Value:
     return _likelihood(call, log_softmax(call, x, min(1, x.rank - 1), None), *rest)
+
+
+@rule("binary_cross_entropy")
+def _binary(call: OpCall, x: Value, target: Value, weight: Value | None, reduction: int) -> Value:
+    require_equal(target.shape, x.shape)
+    call.refuse(~((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)), "values outside [0, 1]")
+    miss, hit = (op.Max(log, -100) for log in (RULES["log1p"](call, -x), op.Log(x)))
+    losses = (target - 1) * miss - target * hit
+    if weight is not None:
+        losses = losses * weight.to(call.dtype)
+        require_equal(losses.shape, x.shape)
+    if reduction == _NONE:
+        return losses
+    return total(losses, Axes.of(call, x)) / (math.prod(x.shape) if reduction == _MEAN else 1)

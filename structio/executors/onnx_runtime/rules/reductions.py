@@ -9,9 +9,23 @@ import torch
 from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.numbers import Numeric, is_fixed, require_at_least
-from structio.executors.onnx_runtime.rules.layout import diagonal, expand, sliced, transpose
+from structio.executors.onnx_runtime.rules.layout import (
+    diagonal,
+    expand,
+    gathered,
+    sliced,
+    transpose,
+)
 from structio.executors.onnx_runtime.rules.table import RULES, OpCall, rule
-from structio.executors.onnx_runtime.values import Value, any_true, empty, ints, op, scalar
+from structio.executors.onnx_runtime.values import (
+    Value,
+    any_true,
+    empty,
+    ints,
+    op,
+    positions,
+    scalar,
+)
 
 Dims = Sequence[int] | int | None
 #: The runtime adds in order, so that rounding errors pile up. A sum of more terms than this is
@@ -262,6 +276,24 @@ def _unique(call: OpCall, x: Value, ordered: bool, *wanted: bool) -> list[Value]
     return [values, *(extra if asked else empty([0], torch.int64) for extra, asked in extras)]
 
 
+@rule("unique_consecutive")
+def _runs(call: OpCall, x: Value, inverse: bool, counts: bool, dim: int | None) -> list[Value]:
+    rows, axis = (x.flatten(), 0) if dim is None else (x.nonempty(), dim % x.rank)
+    length = rows.shape[axis]
+    at = positions(length)
+    differs = ~op.Equal(rows, gathered(rows, axis, op.Max(at - 1, 0)))
+    others = Axes([each for each in range(rows.rank) if each != axis], keep=False)
+    is_first = others.reduce(op.ReduceMax, differs.to(torch.int32)).to(torch.bool) | (at < 1)
+    starts = op.Compress(at, is_first).with_shape([None])
+    ends = sliced(op.Concat(starts, [length], axis=0).with_shape([None]), 0, 1)
+    places = op.CumSum(is_first.to(torch.int64), ints(0)) - 1
+    extras = [places, op.Sub(ends, starts)]
+    if dim is None:
+        none = empty([0], torch.int64)
+        extras = [places.reshape(x.shape) if inverse else none, extras[1] if counts else none]
+    return [gathered(rows, axis, starts), *extras]
+
+
 @rule("histc")
 def _histogram(call: OpCall, x: Value, bins: Numeric, low: float, high: float) -> Value:
     if low >= high or call.result not in (torch.float32, torch.float64):
@@ -314,7 +346,9 @@ def _searchsorted(call: OpCall, edges: Value, x: Value, *options: Any) -> Value:
     if (numbers.low(pairs) if call.standalone else pairs) > 2**26:
         raise Unsupported("it would compare each value with each boundary, and they are too many")
     common = torch.promote_types(edges.dtype, x.dtype)
-    rows, points = edges.to(common).unsqueeze(-2), x.to(common).reshape([*(x.shape or [1]), 1])
+    edges = edges.to(common)
+    call.refuse(sliced(edges, -1, 1) < sliced(edges, -1, 0, -1), "boundaries out of order")
+    rows, points = edges.unsqueeze(-2), x.to(common).reshape([*(x.shape or [1]), 1])
     after = rows > points if right or side == "right" else rows >= points
     return op.ReduceSum((~after).to(torch.int32), [-1]).reshape(x.shape)
 
