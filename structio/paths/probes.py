@@ -37,12 +37,15 @@ class Probe(NamedTuple):
         return [self._replace(masks=frozenset({*rest, (node, name)})) for name in _PATTERNS]
 
     def write(self, template: CallTemplate) -> tuple[list[Any], dict[str, Any]]:
-        values = {
+        values: dict[int, Any] = {
             node: template.resized(node, shape) if node in template.shapes else shape[0]
             for node, shape in self.shapes.items()
         }
+        for node, spanned in template.spans.items():
+            length = self.shapes[spanned][0]
+            values[node].clamp_(max=length)[1:][-1:] = length
         for node, name in self.masks:
-            mask: Any = values[node]
+            mask = values[node]
             count = mask.numel()
             mask.copy_(_PATTERNS[name](torch.arange(count, device="cpu"), count).view(mask.shape))
         return template.write(values)

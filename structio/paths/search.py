@@ -22,6 +22,7 @@ from structio.paths.probes import Probe, Shapes, masks_of
 from structio.paths.traced import TracedPath
 from structio.program import origin_of
 from structio.program.checks import CHECK_THAT
+from structio.program.guards import made_up_call
 from structio.program.requirements import fixes_number
 from structio.runtime.engine import Engine
 from structio.runtime.variant import inputs_of, size_cause
@@ -147,6 +148,8 @@ class PathSearch:
             rest = (shapes[node] for node in self._template.shapes if node not in axis.nodes)
             if size == 0 and not any(shape and all(shape) for shape in rest):
                 continue
+            if size == 0 and any(each.trusted & axis.nodes for each in self.paths):
+                continue
             if self._try(path, axis, shapes):
                 full = shapes
             elif full and (counted := axis.counted_on(full, shapes, self._masks)):
@@ -229,7 +232,7 @@ class PathSearch:
         trace, refusal = None, None
         with _unless_refused():
             try:
-                trace = self._trace(call)
+                trace = made_up_call()(self._trace)(call)
             except Error as error:
                 refusal = error
         # A loaded model refuses the paths that it was not saved with.

@@ -16,6 +16,7 @@ from structio.program import CHECKS, Program, Shape, TensorSpec, origin_of, spec
 from structio.program.checks import CHECK_THAT, CHECK_VALUE
 from structio.program.dependence import costly, input_dependent
 from structio.program.graph import NodeFunction, ancestors, call_target, evaluate
+from structio.program.guards import made_up_call
 from structio.program.requirements import split_requirements
 from structio.runtime.variant import inputs_of, weights_of
 from structio.signature.binding import Call
@@ -49,6 +50,9 @@ class TracedPath:
         self.tests = [check for check in checks if check not in on_values or check in on_masks]
         #: The masks that the tests read.
         self.masks = {at for n in binary & ancestors(on_masks) if type(at := sources[n]) is int}
+        foreign = ancestors(node for node in program.operations if _is_foreign(node))
+        #: The arguments that reach an operation of another library, whose kernel may trust them.
+        self.trusted = {at for node, at in sources.items() if node in foreign}
         #: Whether it tests sizes that only a run can tell.
         self.tests_late = bool({*self.tests} - {*on_masks, *self.requirements.checks})
         #: By their nodes in the arguments, the shapes of its inputs.
@@ -113,7 +117,7 @@ def failed_check(
     values: dict[fx.Node, Any] = dict(zip(program.placeholders, tensors, strict=True))
     steps = sorted(ancestors(checks, values))
     try:
-        with rehearsal([torch.default_generator]):
+        with rehearsal([torch.default_generator]), made_up_call():
             evaluate(steps, values, call, keep=checks)
     except Exception as error:
         if is_interrupt(error):
@@ -124,6 +128,10 @@ def failed_check(
 
 def _without_values(value: Any) -> Any:
     return torch.empty_like(value, device="meta") if isinstance(value, Tensor) else value
+
+
+def _is_foreign(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", "aten") not in ("aten", "prims", "structio")
 
 
 def _is_branch(check: fx.Node, program: Program) -> bool:

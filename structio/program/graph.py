@@ -10,14 +10,9 @@ import torch
 from torch import fx
 
 from structio.locks import cached_property
-from structio.program.guards import GUARDS
+from structio.program.guards import require_safe
 from structio.program.sizes import Shape, Size, is_number, product, varies
-from structio.torch_private.operators import (
-    Operator,
-    argument_named,
-    named_arguments,
-    returns_nothing,
-)
+from structio.torch_private.operators import Operator, argument_named, returns_nothing
 
 
 class TensorSpec(NamedTuple):
@@ -86,8 +81,7 @@ NodeFunction = Callable[[fx.Node, Any, Any], Any]
 def call_target(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Compute a node as torch does, but raise where its kernel would crash."""
     target: Any = node.target
-    if (is_safe := GUARDS.get(target)) and not is_safe(named_arguments(target, args, kwargs)):
-        raise RuntimeError(f"The arguments of {target} do not fit one another.")
+    require_safe(target, args, kwargs)
     return target(*args, **kwargs)
 
 

@@ -497,6 +497,13 @@ def _batch_norm(recorder: Recorder, op: Operator, args: Args, kwargs: Kwargs) ->
         return NotImplemented
     if op not in (aten.batch_norm.default, aten.native_batch_norm.default):
         raise TraceError(f"calls {op}, which has no functional form. Use batch_norm")
+    channels, symbols = recorder.sizes.shape(args[0])[1], recorder.memory.symbols
+    for name in ("running_mean", "running_var", "weight", "bias"):
+        # `batch_norm` makes this test, and the operation that takes its place does not.
+        sizes = [channels] if named[name] is None else recorder.sizes.shape(named[name])
+        count = functools.reduce(functools.partial(symbols.apply, operator.mul), sizes, 1)
+        if not symbols.holds(operator.eq, count, channels):
+            raise RuntimeError(f"{name} should contain {args[0].shape[1]} elements")
     results = recorder.record(dispatch.batch_norm_updating, args[:8], {})
     return results[0] if op is aten.batch_norm.default else results
 

@@ -11,6 +11,7 @@ from torch import fx
 from structio.ops.hints import PRINT
 from structio.program import CHECKS, Origin, Program, TensorSpec
 from structio.program.graph import draws
+from structio.program.guards import is_made_up, require_safe
 from structio.program.operators import call_may_raise
 from structio.program.sizes import NUMBER_TARGETS, Size
 from structio.torch_private.operators import Operator, returns_nothing
@@ -130,6 +131,8 @@ class Tape:
         """Call a function with the traced call's value for each symbol. Nothing is recorded."""
         if self.numbers:
             args, kwargs = examples((args, kwargs))
+        if is_made_up():
+            require_safe(function, args, kwargs)
         return function(*args, **kwargs)
 
     def retract(self, start: int) -> None:
