@@ -31,9 +31,22 @@ def aligned(paths: Sequence[TracedPath], namespace: str) -> list[tuple[Trace, In
         numbers = [index for index, nodes in columns if _is_varying_number(nodes)]
         traces = [_returning(trace, numbers) for trace in traces]
     found = [(t, interface_of(t, p.call, namespace)) for t, p in zip(traces, paths, strict=True)]
-    if any(_outline(*each) != _outline(*found[0]) for each in found[1:]):
-        raise ArchiveError("There the model returns or changes something of another kind.")
+    for path, (trace, interface) in zip(paths[1:], found[1:], strict=True):
+        _require_same_sharing(paths[0].call.flat.structure, path.call.flat.structure, "arguments")
+        if _outline(trace, interface) != _outline(*found[0]):
+            if trace.result.node_paths == traces[0].result.node_paths:
+                _require_same_sharing(traces[0].result, trace.result, "result")
+            raise ArchiveError("There the model returns or changes something of another kind.")
     return found
+
+
+def _require_same_sharing(first: Structure, other: Structure, what: str) -> None:
+    if differing := first.same.items() ^ other.same.items():
+        later, earlier = (first.node_paths[index] for index in min(differing))
+        raise ArchiveError(
+            f"In the {what}, {earlier} and {later} are the same object on only one of the paths. "
+            "Make one of them a copy."
+        )
 
 
 def _is_varying_number(nodes: Sequence[Node]) -> bool:

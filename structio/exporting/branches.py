@@ -112,6 +112,11 @@ class ExportedPaths:
                 f"The model tests the address of {call.flat.structure.node_paths[given[0]]}, which "
                 "an exported file cannot do. Pass the outcome as an argument."
             )
+        if own := [node for node, owner in found.traits.identities.items() if owner is not None]:
+            raise ArchiveError(
+                f"The model can tell that {call.flat.structure.node_paths[own[0]]} is a tensor "
+                "that it knows, which an exported file cannot do. Pass its clone()."
+            )
         return found
 
     def inputs(self, call: Call) -> list[Tensor]:

@@ -180,6 +180,25 @@ def test_one_export_holds_no_paths_whose_results_it_cannot_tell_apart(model):
         structio.export(compiled, randn(4), {"short": "a", "long": "b"})
 
 
+def test_export_names_a_tensor_that_only_one_path_returns_twice():
+    def model(x):
+        y = x * 2
+        return y, y if len(x) > 2 else -y
+
+    compiled = structio.inferenceModel(model, structio.Options(dynamic={"x": [Dim("n", min=1)]}))
+    with pytest.raises(ArchiveError, match=r"output\[0\] and output\[1\] are the same object"):
+        structio.export(compiled, randn(4))
+
+
+def test_export_refuses_an_argument_that_the_model_knows():
+    known = randn(4)
+    compiled = structio.inferenceModel(lambda x: x * 2 if x is known else x + known)
+    with pytest.raises(ArchiveError, match=r"x is a tensor that it knows.*clone"):
+        structio.export(compiled, known)
+    exported, x = structio.export(compiled, known.clone()), randn(4)
+    assert_same(exported.program.module()(x)[0], x + known)
+
+
 def test_sizes_that_the_model_refuses_are_no_gap(written):
     def model(x):
         assert len(x) <= 5000 and x.shape[1] == 3
@@ -321,6 +340,23 @@ def test_paths_are_found_through_a_custom_parser(written, named):
     run = written(model, Batch(randn(4), randn(4), ones(4)), dynamic=sizes)
     masks = ones(1), ones(2), ones(9), tensor([0.0, 1]), tensor([1.0, 1, 0, 0, 1])
     assert_serves(run, model, [(Batch(*map(randn, [len(mask)] * 2), mask),) for mask in masks])
+
+
+class CopyingBatch(Batch):
+    def __init__(self, x, y, mask):
+        super().__init__(x, y.clone(), mask)
+
+
+@pytest.mark.usefixtures("parser")
+def test_export_names_arguments_that_only_one_path_shares():
+    def model(batch):
+        return batch.x + batch.y if len(batch.x) > 2 else batch.x - batch.y
+
+    batch = CopyingBatch(randn(4), randn(4), ones(4))
+    batch.y = batch.x
+    compiled = structio.inferenceModel(model, structio.Options(dynamic={"batch": [Dim("n")]}))
+    with pytest.raises(ArchiveError, match=r"arguments, batch\.x and batch\.y are the same object"):
+        structio.export(compiled, batch)
 
 
 class SortedBatch(Batch):
