@@ -95,7 +95,9 @@ def _norm(result: Result, dim: int) -> Sources | None:
 
 
 def _pad(result: Result, dim: int) -> Sources | None:
-    return _before_last(len(result.node.args[1]) // 2, result, dim)  # type: ignore[arg-type]
+    start = 2 * (result.rank - 1 - dim)
+    amounts = result.named.get("pad") or result.named["padding"]
+    return {0: dim} if all(amount == 0 for amount in amounts[start : start + 2]) else None
 
 
 def _embedding(result: Result, dim: int) -> Sources | None:
@@ -111,6 +113,28 @@ def _along(result: Result, dim: int, positions: Sequence[int] = (0,)) -> Sources
         dim = kept[dim] if kept else 0
     tensors = (i for i, x in enumerate(result.node.args) if i in positions and is_tensor(x))
     return None if dim in dims else dict.fromkeys(tensors, dim)
+
+
+def _along_both(result: Result, dim: int) -> Sources | None:
+    """For an operation along one dimension of two operands, which broadcast in the others."""
+    rank, shape = max(len(result.given(i)) for i in (0, 1)), list(result.shape)
+    along = result.dims(rank) if "dim" in result.named else [rank - 1]
+    if len(along) != 1:
+        return None
+    if result.rank < rank:
+        shape.insert(along[0], 1)
+        dim += dim >= along[0]
+    return None if dim in along else _broadcast(result._replace(shape=tuple(shape)), dim, (0, 1))
+
+
+def _unfold(result: Result, dim: int) -> Sources | None:
+    along = result.named["dimension"] % max(result.rank - 1, 1)
+    return None if dim == along else _before_last(0, result, dim)
+
+
+def _cell(result: Result, dim: int) -> Sources | None:
+    state = [0, 0] if isinstance(result.named["hx"], list | tuple) else 0
+    return None if dim else {0: 0, 1: state}
 
 
 def _stays(result: Result, dim: int) -> bool:
@@ -173,6 +197,14 @@ def _index(result: Result, dim: int) -> Sources | None:
     return {0: [d for d in range(len(before)) if d not in dims][dim - count * (dim >= start)]}
 
 
+def _index_put(result: Result, dim: int) -> Sources | None:
+    """Only for `x[mask] = number`."""
+    mask, *others = result.named["indices"]
+    if others or spec_of(mask).dtype is not torch.bool or result.given(2):
+        return None
+    return {0: dim, 1: [dim if dim < len(result.shape_of(mask)) else None]}
+
+
 def _matmul(result: Result, dim: int) -> Sources | None:
     """Matrix products. In `addmm` and the like, the first argument is added."""
     left = int("add" in name_of(result.node))
@@ -186,15 +218,23 @@ def _matmul(result: Result, dim: int) -> Sources | None:
 
 
 def _einsum(result: Result, dim: int) -> Sources | None:
-    given, _, letters = result.named["equation"].replace(" ", "").partition("->")
-    if "." in given or len(letters) != result.rank:
+    given, arrow, wanted = result.named["equation"].replace(" ", "").partition("->")
+    if not arrow:
         return None
-    terms, letter = given.split(","), letters[dim]
-    if any(term.count(letter) > 1 for term in terms):
-        return None
-    shapes = map(result.shape_of, result.named["tensors"])
-    backs = (term.find(letter) - len(term) for term in terms)
-    return {1: [*map(_spanning, shapes, backs)]}
+    letter, dims = _letters(wanted, result.rank)[dim], []
+    for term, operand in zip(given.split(","), result.named["tensors"], strict=True):
+        shape = result.shape_of(operand)
+        found = [d for d, each in enumerate(_letters(term, len(shape))) if each == letter]
+        if len(found) > 1:
+            return None
+        dims.append(found[0] if found and shape[found[0]] != 1 else None)
+    return {1: dims}
+
+
+def _letters(term: str, rank: int) -> list[str | int]:
+    """Name each dimension. Those of an ellipsis are counted from its end."""
+    before, _, after = term.partition("...")
+    return [*before, *range(len(before) + len(after) - rank, 0), *after]
 
 
 def _attention(result: Result, dim: int) -> Sources | None:
@@ -236,20 +276,25 @@ _NAMES: dict[_Rule, str] = {
     _pad: """constant_pad_nd pad reflection_pad1d reflection_pad2d replication_pad1d
         replication_pad2d""",
     _embedding: "embedding",
-    functools.partial(_before_last, 0): "one_hot",
-    functools.partial(_before_last, 1): """adaptive_avg_pool1d adaptive_max_pool1d avg_pool1d
-        max_pool1d upsample_linear1d upsample_nearest1d""",
-    functools.partial(_before_last, 2): """adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d
-        max_pool2d max_pool2d_with_indices tril triu upsample_bicubic2d upsample_bilinear2d
+    functools.partial(_before_last, 0): "bucketize one_hot view_as_complex view_as_real",
+    functools.partial(_before_last, 1): """_upsample_nearest_exact1d adaptive_avg_pool1d
+        adaptive_max_pool1d avg_pool1d max_pool1d upsample_linear1d upsample_nearest1d""",
+    functools.partial(_before_last, 2): """_upsample_bicubic2d_aa _upsample_bilinear2d_aa
+        _upsample_nearest_exact2d adaptive_avg_pool2d adaptive_max_pool2d avg_pool2d max_pool2d
+        max_pool2d_with_indices tril triu upsample_bicubic2d upsample_bilinear2d
         upsample_nearest2d""",
     functools.partial(_before_last, 3): """adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d im2col
         max_pool3d pixel_shuffle pixel_unshuffle""",
-    _along: """_log_softmax _safe_softmax _softmax all amax amin any argmax argmin argsort chunk
-        count_nonzero cummax cummin cumprod cumsum flip glu kthvalue linalg_vector_norm log_softmax
-        logcumsumexp logsumexp max mean median min nanmean nansum narrow norm prod repeat_interleave
-        roll select slice softmax sort split split_with_sizes squeeze std std_mean sum topk unbind
-        var var_mean""",
+    _along: """_log_softmax _safe_softmax _softmax all amax amin aminmax any argmax argmin argsort
+        chunk count_nonzero cummax cummin cumprod cumsum flip glu kthvalue linalg_vector_norm
+        log_softmax logcumsumexp logsumexp max mean median min nanmean nansum narrow norm prod
+        repeat_interleave roll select slice softmax sort split split_with_sizes squeeze std std_mean
+        sum topk unbind var var_mean""",
+    _along_both: "cosine_similarity pairwise_distance take_along_dim",
+    _unfold: "unfold",
+    _cell: "gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell",
     functools.partial(_along, positions=(0, 1)): "slice_scatter",
+    functools.partial(_along, positions=(0, 3, 4)): "diff",
     functools.partial(_along, positions=(0, 2, 3)): "gather scatter scatter_add",
     _select_scatter: "select_scatter",
     _unsqueeze: "unsqueeze",
@@ -258,6 +303,7 @@ _NAMES: dict[_Rule, str] = {
     _reshape: "reshape",
     _index_select: "index_select",
     _index: "index",
+    _index_put: "index_put",
     _matmul: "addmm baddbmm bmm matmul mm mv",
     _einsum: "einsum",
     _attention: "scaled_dot_product_attention",

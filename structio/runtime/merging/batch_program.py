@@ -17,6 +17,7 @@ from structio.runtime.builder import VariantBuilder
 from structio.runtime.executables import PerShapeExecutable
 from structio.runtime.merging.admission import number_outputs
 from structio.runtime.merging.joining import Form
+from structio.runtime.merging.nans import with_hidden_nans
 from structio.runtime.merging.padding import PaddingProofs
 from structio.runtime.merging.row_check import Unmergeable
 from structio.runtime.variant import Variant, weights_of
@@ -46,6 +47,7 @@ class BatchProgram:
             program.graph.erase_node(check)
         remove_dead_code(program)
         parts = {*range(len(program.outputs))} - number_outputs(program)
+        program = with_hidden_nans(program)
         return_magnitudes(program)
         self._specs = list(map(spec_of, program.inputs))
         self._program, self._unmet = program, split_requirements(program).unmet

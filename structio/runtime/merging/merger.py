@@ -71,6 +71,12 @@ class Merger:
         """Finish the first of these requests, with as many others as suit it."""
         first = waiting[0]
         if len(waiting) > 1:
+            # Calls may each have a number of their own, and a ticket for a new one costs a run.
+            shared = self.planner.form(first.variant, first.inputs).shared
+            waiting = [
+                r for r in waiting if self.planner.form(r.variant, r.inputs).shared == shared
+            ]
+        if len(waiting) > 1:
             self.planner.follow_weights(request.variant for request in waiting)
             for request in waiting:
                 request.ticket = self._ticket(request)
@@ -170,8 +176,8 @@ def _answers(batch: Batch) -> list[list[Tensor] | None]:
     outputs = tickets[0].plan.program.run(form.join(calls, proof.fills if proof else None))
     if proof and not proof.hid_padding(form, calls, outputs):
         raise Unmergeable("a mask did not hide the padding")
-    # Padding that is multiplied by zero is harmless unless it is not finite, and then leaves a NaN.
-    parts = tickets[0].outline.parts if proof else {}
+    # A NaN may come from the padding, or from a kernel that the call alone would not have used.
+    parts = tickets[0].outline.parts
     suspect = [i for i in parts if outputs[i].is_floating_point() and outputs[i].sum().isnan()]
     answers: list[list[Tensor] | None] = []
     start = 0

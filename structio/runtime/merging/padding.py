@@ -1,8 +1,8 @@
 """Show that padding a call to the sizes of a batch leaves its outputs as they are.
 
-`influence/` follows the padding of one row from small sizes to large ones. If the program treats
-all positions alike, that holds for each call between the two. Such a call and the same call with
-some padding then have one fully padded form, so they give the same too.
+`influence/` follows the padding of one row to large sizes, from small ones and from nearly the
+largest. If the program treats all positions alike, that holds for each call between the two. Such a
+call and the same call with some padding then have one fully padded form, so they give the same too.
 """
 
 import collections
@@ -26,6 +26,7 @@ from structio.runtime.buckets.influence.tables import starts, tables_of
 from structio.runtime.buckets.influence.walk import MarkedRun
 from structio.runtime.merging.admission import remember
 from structio.runtime.merging.joining import Fills, Form, Sizes
+from structio.runtime.merging.nans import hidden_nans
 from structio.runtime.merging.row_check import Unmergeable
 from structio.verify.compare import epsilon, largest_error
 from structio.verify.first_run import rounds_to_int8
@@ -117,7 +118,9 @@ class Proof:
 
     @torch.no_grad()
     def hid_padding(self, form: Form, calls: Sequence[Inputs], outputs: Inputs) -> bool:
-        """Whether the scores in a batch that has run stayed far from the fills of their masks."""
+        """Whether a batch that has run lost no NaN, and its scores stayed far from their fills."""
+        if any(outputs[i].isnan() for i in hidden_nans(self.program)):
+            return False
         if not self.maskings:
             return True
         bound = largest_score(self.program, outputs)
@@ -171,18 +174,22 @@ class PaddingProofs:
         lowest = tuple(min(n, _SMALLEST) if i in padded else n for i, n in enumerate(low))
         highest = tuple(_rounded_up(n) if i in padded else n for i, n in enumerate(high))
         users = tables_of(self._program, [self._program.outputs[i] for i in self._outputs])
+        # What one call brings must not be held against all the later ones.
+        row = [x.nan_to_num(1, 1, 1) if x.is_floating_point() else x for x in inputs]
         for large in dict.fromkeys((highest, high)):
             form, reasons = forms[0]._replace(sizes=large), {}
             for small, fills in itertools.product(dict.fromkeys((lowest, low)), self._fills(form)):
                 proof = Proof(self._program, self._weights, axes, small, form, fills, users)
                 with unless_it_fails():
                     try:
-                        self._follow(proof, form._replace(sizes=small).first_row(inputs))
+                        self._complete(proof, row)
                         return proof
                     except Unmergeable as error:
                         reasons[len(fills)] = str(error)
             if reasons:
                 raise Unmergeable(reasons[min(reasons)])
+        own = [x[:1] if i in forms[0].joined else x for i, x in enumerate(row)]
+        self._program.interpret([*self._weights, *own], call_unchecked)  # A bad call raises here.
         raise SizeRefused("the model fails on other sizes there")
 
     def _fills(self, form: Form) -> Iterator[Fills]:
@@ -193,32 +200,56 @@ class PaddingProofs:
             yield dict.fromkeys(masks, 1)
 
     @torch.no_grad()
-    def _follow(self, proof: Proof, row: Inputs) -> None:
-        """Complete a proof by following the padding of one row of its lowest sizes, or raise."""
+    def _complete(self, proof: Proof, inputs: Inputs) -> None:
+        """Follow the padding from the lowest sizes, and with each axis nearly full, or raise."""
+        low, high = proof.low, proof.high.sizes
+        ends = (
+            tuple(high[i] - 1 if i in axis else size for i, size in enumerate(low))
+            for axis in proof.axes
+        )
+        assumed: set[Assumption | Masking] = set()
+        row = proof.high._replace(sizes=low).first_row(inputs, proof.fills)
+        for sizes in dict.fromkeys((low, *ends)):
+            form = proof.high._replace(sizes=sizes)
+            assumed |= self._follow(proof, form, [*map(_repeated, row, form.shapes(row, 1))])
+        proof.maskings = [each for each in assumed if isinstance(each, Masking)]
+        proof.assumptions = [each for each in assumed if isinstance(each, Assumption)]
+
+    def _follow(self, proof: Proof, form: Form, row: Inputs) -> set[Assumption | Masking]:
+        """Follow the padding of one row of some form. Return what each call must be tested for."""
         program, tensors = self._program, [*self._weights, *row]
         expected = program.interpret(tensors, call_unchecked)
-        run = proof.marked_run(proof.high, [row], proof.low)
-        pairs = [(proof.low[first], proof.high.sizes[first]) for first, *_ in proof.axes]
+        run = proof.marked_run(proof.high, [row], form.sizes)
+        pairs = [(form.sizes[first], proof.high.sizes[first]) for first, *_ in proof.axes]
         outputs = run.outputs(Extents(program, tensors, pairs))
-        proof.tables = proof.tables_at(proof.high, row)
+        proof.tables = proof.tables or proof.tables_at(proof.high, row)
         # Rounding to int8 magnifies the differences between kernels for two sizes.
         least = 0.25 if rounds_to_int8(program) else 1e-3
         for i in self._outputs:
             kept, node = tuple(map(slice, expected[i].shape)), program.outputs[i]
             if outputs[i].dirty[kept].any():
                 raise Unmergeable(f"it can reach a result through {origin_of(run.culprit(node))}")
-            proof.require_tables(proof.high._replace(sizes=proof.low), row)
+            proof.require_tables(form, row)
             error = largest_error(outputs[i].value[kept], expected[i])
             if error > max(least, 32 * epsilon(expected[i])):
                 raise Unmergeable(f"it changes the result of {origin_of(node)}")
+        for i in hidden_nans(program):
+            if outputs[i].value.isnan():
+                raise Unmergeable(f"it leaves a NaN at {origin_of(program.outputs[i])}")
         if not run.regular:
-            raise Unmergeable("the model works on blocks or strides of positions")
+            raise Unmergeable("the model does not treat all positions alike")
         assumed = run.assumptions()
-        proof.maskings = [each for each in assumed if isinstance(each, Masking)]
-        proof.assumptions = [each for each in assumed if isinstance(each, Assumption)]
-        slow = (node for node, test in proof.assumptions if not test or node in costly(program))
+        tests = (each for each in assumed if isinstance(each, Assumption))
+        slow = (node for node, test in tests if not test or node in costly(program))
         if unknown := next(itertools.chain(slow, run.notes.decided_by_padding), None):
             raise Unmergeable(f"only some values keep it from {origin_of(unknown)}")
+        return assumed
+
+
+def _repeated(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Lengthen a tensor with its own values, so that a mask hides no more of it than before."""
+    times = [-(-new // max(old, 1)) for old, new in zip(x.shape, shape, strict=True)]
+    return x.repeat(times)[tuple(map(slice, shape))]
 
 
 def _rounded_up(size: int) -> int:

@@ -1,6 +1,7 @@
 """Find for each variant a program that can run its calls in a batch, or the reason why none can."""
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from structio.runtime.merging.row_check import Unmergeable
 from structio.runtime.subject import Subject
 from structio.runtime.variant import Variant, weights_of
 from structio.state.weights import WeightStore, WeightWatch
-from structio.trace.result import Trace
+from structio.trace.result import Outside, Trace
 from structio.verify import rehearsal
 
 Inputs = Sequence[Tensor]
@@ -85,6 +86,8 @@ class Planner:
         A call that the variant does not take, or that fails, shows nothing about other calls. So
         if there is no plan yet, it gets None or its own error, and nothing is remembered.
         """
+        if not all(inputs[i].numel() for i in form.joined):
+            raise Unmergeable("it has an empty tensor")
         if (found := self._plans.get((variant, form.joined))) is None:
             with self._engine.lock:
                 try:
@@ -141,13 +144,13 @@ class Planner:
         """Yield traces of the path that a batch takes: those of other variants, then a new one."""
         inputs, traced = variant.trace.inputs, None
         for other in list(self._variants):
-            is_alike = other.trace.inputs == inputs and other.state_change() is None
-            if other is not variant and is_alike and _takes(other.trace, example):
-                yield other.trace
+            is_usable = other is not variant and other.state_change() is None
+            if is_usable and (trace := _taking(inputs, other.trace)) and _takes(trace, example):
+                yield trace
         with unless_it_fails():
             traced = self._trace(variant, example)
-        if traced and traced.inputs == inputs:
-            yield traced
+        if traced and (trace := _taking(inputs, traced)):
+            yield trace
 
     def _trace(self, variant: Variant, example: Inputs) -> Trace | None:
         subject, template = self._engine.subject, variant.template
@@ -189,6 +192,20 @@ def _example(program: Program, form: Form, inputs: Inputs) -> list[Tensor]:
         if mask.numel() and ((mask == 0).all() or (mask == 1).all()):
             mask[(-1,) * mask.dim()] = mask[(0,) * mask.dim()] == 0
     return batch
+
+
+def _taking(inputs: Sequence[Outside], trace: Trace) -> Trace | None:
+    """Return a trace with its inputs in this order, if it has the same ones and writes to none."""
+    if len(inputs) != len(trace.inputs) or trace.program.writes:
+        return None
+    if not all(source in trace.inputs for source in inputs):
+        return None
+    program = trace.program.copy()
+    nodes = program.inputs
+    after = nodes[-1].next
+    for source in inputs:
+        after.prepend(nodes[trace.inputs.index(source)])
+    return dataclasses.replace(trace, program=program.copy(), inputs=inputs)
 
 
 def _takes(trace: Trace, inputs: Inputs) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, fx
 
+from structio.interrupts import unless_it_fails
 from structio.program import Program, Shape, Size, is_number, origin_of
 from structio.program.dependence import costly, input_dependent, name_of, selects
 from structio.program.graph import ancestors, call_target, evaluate, is_random
@@ -190,7 +191,9 @@ def _rows_in(
     elif name in _SIZED:
         rows = _repeated(source, sizes, shape, name == "repeat")
     else:
-        rows = next(_by_rule(node, args, kwargs, shape, number), None)
+        rows = None
+        with unless_it_fails():  # A rule may not expect this overload, or a computed dimension.
+            rows = next(_by_rule(node, args, kwargs, shape, number), None)
     if rows is None:
         raise Unmergeable(f"{_describe(node)} may mix rows")
     return rows

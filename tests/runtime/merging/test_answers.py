@@ -67,6 +67,17 @@ def test_calls_with_and_without_padding_of_their_own_share_a_batch():
     assert merged_count(compiled, model, calls[1::2]) == 2
 
 
+def test_paths_that_use_the_arguments_in_different_orders_are_merged():
+    def model(mask, x, y):
+        if mask.all():
+            return x.exp() - y.sin()
+        right = y.sin()
+        return (x.exp() - right) * mask
+
+    calls = [(torch.ones(1, n), torch.randn(1, n), torch.randn(1, n)) for n in (3, 5, 4)]
+    assert merged_count(merging(model), model, calls) == 3
+
+
 @pytest.mark.parametrize("name", ["mobilenet_v2", "vit"])
 def test_images_of_one_size_run_together(name):
     model, ((args, kwargs), *_) = MODELS[name](False)
@@ -389,7 +400,7 @@ def _classify(model, text):
     ],
 )
 def test_calls_through_a_library_are_merged(job, request_):
-    model, texts = JOBS[job](False).model.eval(), SENTENCES[:3]
+    model, texts = JOBS[job](False).model.eval(), ["The kettle is on.", "Tea?", "Rain is expected."]
     compiled = merging(model)
     expected = [request_(model, text) for text in texts]
     request_(compiled, texts[0])

@@ -2,11 +2,13 @@
 
 import functools
 import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
+from structio.runtime.buckets.influence.extents import Extents
 from structio.runtime.buckets.influence.marks import (
     DIRTY,
     FREE,
@@ -25,8 +27,13 @@ _DECIDING = {"mul": 0, "bitwise_and": 0, "logical_and": 0, "logical_or": 1, "bit
 #: For a comparison of positions with lengths, whether it includes the position at the length.
 _INCLUSIVE = {"lt": False, "ge": False, "le": True, "gt": True}
 _INDEX_PARAMETERS = ("index", "indices")
+#: The operations that read or write at the positions that a tensor names.
+INDEXING = frozenset(
+    """embedding gather index index_add index_copy index_fill index_put index_select scatter
+    scatter_add scatter_reduce take_along_dim""".split()
+)
 #: The operations whose rules may assume that an index or a length stops short of the padding.
-TAKING_POSITIONS = frozenset({"gather", "index", "index_select", *_INCLUSIVE})
+TAKING_POSITIONS = INDEXING.union(_INCLUSIVE)
 
 
 def _joined(operands: list[Marked]) -> Tensor:
@@ -161,12 +168,9 @@ def _spread_over_result(operation: Operation, indices: list[Marked]) -> Tensor:
     source: Marked = named["self"]
     if operation.name != "index":
         dim = named["dim"] % max(source.value.dim(), 1)
-        _assume_in_range(operation, source, dim, indices[0], operation.source("index"))
         after = source.value.dim() - dim - 1
         return codes if operation.name == "gather" else codes.reshape(-1, *[1] * max(after, 0))
     dims = [dim for dim, index in enumerate(named["indices"]) if index is not None]
-    for dim, index in zip(dims, indices, strict=True):
-        _assume_in_range(operation, source, dim, index, operation.source("indices")[dim])
     # torch decides where the indexed dimensions go, so have it look the marks up in a table.
     shape = [-1 if dim == dims[0] else 1 for dim in range(source.value.dim())]
     places = torch.arange(codes.numel(), device=codes.device).view(codes.shape)
@@ -176,15 +180,40 @@ def _spread_over_result(operation: Operation, indices: list[Marked]) -> Tensor:
     return spread
 
 
-def _assume_in_range(
-    operation: Operation, source: Marked, dim: int, index: Marked, node: fx.Node
-) -> None:
+def scattered_to_by_padding(operation: Operation) -> Tensor:
+    """Mark where padded indices send a value that has no marks of its own to take along."""
+    named = operation.named
+    index, source = named["index"], as_marked(named.get("src"))
+    hits = torch.zeros_like(named["self"].value, dtype=torch.long)
+    if source.marks is None:
+        hits.scatter_add_(named["dim"], index.value, index.dirty.long())
+    return (hits > 0).to(torch.uint8) * DIRTY
+
+
+def range_assumptions(operation: Operation, extents: Extents | None) -> Iterator[Assumption]:
     """A negative index counts from the padded end, and one that is too large finds padding."""
-    if index.free.any() and source.is_padded(dim):
-        is_broken = functools.partial(_is_out_of_range, source.value.shape[dim])
-        operation.notes.assumptions.append(Assumption(node, is_broken))
+    named, limits = operation.named, operation.notes.limits
+    parameter = "weight" if operation.name == "embedding" else "self"
+    source, name = named[parameter], "index" if "index" in named else "indices"
+    found = [(named.get("dim") or 0, named[name], operation.source(name))]
+    if isinstance(named[name], Sequence):
+        found = list(zip(range(len(named[name])), named[name], operation.source(name), strict=True))
+    for dim, index, node in found if source.value.dim() else ():
+        if index is None or index.value.dtype is torch.bool or not index.free.any():
+            continue
+        size = real = source.value.shape[dim]
+        if extents:  # They also know of a table that is cut to the length, which has no marks.
+            real = extents.pairs(operation.source(parameter))[dim][0]
+        elif source.is_padded(dim):
+            clean = (~source.dirty).sum(dim)
+            real = int(clean[clean > 0].min())
+        if real < size:
+            # A dimension that was cut or joined to another still has the padding of its bucket.
+            buckets = [b for b, own in limits.items() if b == size or b - own == size - real]
+            is_broken = functools.partial(_is_out_of_range, size, buckets)
+            yield Assumption(node, is_broken if buckets else None)
 
 
-def _is_out_of_range(size: int, index: Marked, limits: Limits) -> bool:
-    outside = (index.value < 0) | (index.value >= limits.get(size, size))
-    return bool((~index.dirty & outside).any())
+def _is_out_of_range(size: int, buckets: Sequence[int], index: Marked, limits: Limits) -> bool:
+    end = size - max(bucket - limits.get(bucket, bucket) for bucket in buckets)
+    return bool((~index.dirty & ((index.value < 0) | (index.value >= end))).any())

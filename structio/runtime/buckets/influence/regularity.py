@@ -19,7 +19,7 @@ from structio.program.graph import ancestors
 from structio.program.operators import CONVOLUTIONS, MATRIX_PRODUCTS, RESHAPING
 from structio.program.passes.editing import arguments_of, is_pointwise
 from structio.runtime.buckets.influence.extents import Extents, SizePair
-from structio.runtime.buckets.influence.marks import MASKED
+from structio.runtime.buckets.influence.marks import MASKED, Marked
 
 #: These may give a dimension a new size, and still treat its positions alike.
 _RESIZING = frozenset(
@@ -34,6 +34,21 @@ def is_regular(program: Program, node: fx.Node, value: Tensor, extents: Extents)
     if node in dependent:
         return _makes_no_blocks(node, extents)
     return dependent.isdisjoint(node.users) or _is_shift_invariant(value, extents.pairs(node))
+
+
+def stands_for_longer_calls(node: fx.Node, marked: Marked, padding: Tensor | None) -> bool:
+    """Whether a node has elements besides its `padding`, and the padding reaches none of those.
+
+    Otherwise a short call may only be too short to show the harm, as in `x[:, 3:].softmax(1)`. A
+    slice may still drop what was reached, as at the end of a causal convolution.
+    """
+    if padding is not None and padding.all() and marked.value.numel():
+        return False
+    if marked.marks is None or all(name_of(user) in ("output", "slice") for user in node.users):
+        return True
+    return not (
+        marked.dirty if padding is None else marked.dirty & ~padding.to(marked.marks.device)
+    ).any()
 
 
 def _makes_no_blocks(node: fx.Node, extents: Extents) -> bool:

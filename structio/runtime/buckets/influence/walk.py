@@ -41,7 +41,7 @@ from structio.runtime.buckets.influence.marks import (
     uniform,
     unwrap,
 )
-from structio.runtime.buckets.influence.regularity import is_regular
+from structio.runtime.buckets.influence.regularity import is_regular, stands_for_longer_calls
 from structio.torch_private.operators import Operator, named_arguments
 
 #: Returns the marks of an operation's results, or None to leave them to `mixing.by_trial`.
@@ -102,6 +102,7 @@ class MarkedRun:
         self.regular = False
         #: The share of each node's elements that padding reaches.
         self._shares: dict[fx.Node, float] = {}
+        self._extents: Extents | None = None
 
     def values(self, nodes: Collection[fx.Node]) -> dict[fx.Node, Marked]:
         """Compute only these nodes, and what they need."""
@@ -115,13 +116,14 @@ class MarkedRun:
         def call(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             result = self._call(node, args, kwargs)
             if extents and isinstance(result, Marked):
-                result = self._within(extents, node, result)
+                result = self._within(extents, node, result, node in needed)
             self._shares[node] = max(map(_dirty_share, marked_in(result)), default=0.0)
             return result
 
-        self.regular = extents is not None
+        self.regular, self._extents = extents is not None, extents
         values: dict[fx.Node, Marked] = {}
         outputs = self._program.outputs
+        needed = ancestors(outputs)
         ends = [
             node for node in self._program.operations if node.target in CHECKS or may_raise(node)
         ]
@@ -132,7 +134,7 @@ class MarkedRun:
             for node in outputs
         ]
 
-    def _within(self, extents: Extents, node: fx.Node, marked: Marked) -> Marked:
+    def _within(self, extents: Extents, node: fx.Node, marked: Marked, is_needed: bool) -> Marked:
         """Mark as dirty the elements that the unpadded call does not have."""
         extents.note(node, marked.value)
         if node.op == "placeholder" or not isinstance(marked.value, Tensor):
@@ -140,8 +142,11 @@ class MarkedRun:
         try:
             padding = extents.follow(node, _is_order_free(node))
         except PositionsLost:
+            self.regular &= not is_needed
             return _all_dirty(marked)
         self.regular = self.regular and is_regular(self._program, node, marked.value, extents)
+        if is_needed and self.regular:
+            self.regular = stands_for_longer_calls(node, marked, padding)
         if padding is None or marked.marks is None or not marked.value.numel():
             return marked
         return Marked(marked.value, marked.marks | padding.to(marked.marks) * DIRTY)
@@ -199,6 +204,10 @@ class MarkedRun:
         if found is None:
             found = mixing.by_trial(operation)
         marks = found if isinstance(found, list | tuple) else [found] * len(results)
+        if op.namespace == "aten" and operation.name in elements.INDEXING:
+            self.notes.assumptions += elements.range_assumptions(operation, self._extents)
+            if operation.name.startswith("scatter"):
+                marks = [marks[0] | elements.scattered_to_by_padding(operation)]
         if shared and _rule(op) is not elements.pointwise:
             return [each | shared for each in marks]
         return marks
