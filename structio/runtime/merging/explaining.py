@@ -18,6 +18,8 @@ from structio.signature.binding import Call
 
 #: With `executor="auto"`, the executors race on a batch of this many rows.
 _RACED_ROWS = 8
+#: A call of up to this length is compared with a longer one, since a shorter may be a special case.
+_SHORT = 16
 
 
 def rehearse(planner: Planner, variants: Sequence[Variant], call: Call, races: bool) -> str:
@@ -63,7 +65,8 @@ def _padding(
     program: BatchProgram, form: Form, inputs: Sequence[Tensor], axis: list[int], name: str
 ) -> str | None:
     """Say whether calls may differ along an axis, unless the model takes only one size there."""
-    for step in (1, -1):
+    # One more than a power of two would double the sizes that the proof has to cover.
+    for step in (-1, 1) if form.sizes[axis[0]] > _SHORT else (1, -1):
         sizes = tuple(size + step * (i in axis) for i, size in enumerate(form.sizes))
         if program.objection(other := form._replace(sizes=sizes), inputs, 2):
             continue

@@ -4,9 +4,10 @@ Padding that is multiplied by zero is harmless unless it is not finite, and then
 operations pass that on to a result. A comparison or an `argmax` would turn it into a wrong answer.
 """
 
+import torch
 from torch import fx
 
-from structio.program import Program, TensorSpec, origin_of
+from structio.program import Program, TensorSpec, origin_of, spec_of
 from structio.program.dependence import cached_by_program, input_dependent, name_of
 from structio.program.passes.editing import Editor, aten
 
@@ -19,15 +20,17 @@ _MARK = "shows_nan"
 
 
 def with_hidden_nans(program: Program) -> Program:
-    """Add an output for the sum of each tensor whose NaN the next operation could hide.
+    """For each tensor whose NaN the next operation could hide, return whether it has one.
 
-    Return a copy, of which no analysis has been remembered.
+    The result is a copy, of which no analysis has been remembered.
     """
     outputs, dependent = program.outputs, input_dependent(program)
     for node in program.operations:
         users = (user for user in node.users if user in dependent and _hides_nan(user))
         if node in dependent and _is_float(node) and (user := next(users, None)):
-            outputs.append(Editor(node.next).call(aten.sum.default, node, shape=()))
+            edit, spec = Editor(node.next), spec_of(node)._replace(dtype=torch.bool)
+            found = edit.call(aten.isnan.default, node, like=spec.dense(spec.shape))
+            outputs.append(edit.call(aten.any.default, found, shape=()))
             outputs[-1].meta.update({"origin": origin_of(user), _MARK: True})
     program.graph.output_node().args = (outputs,)
     return program.copy()

@@ -37,6 +37,8 @@ Inputs = Sequence[Tensor]
 
 #: A proof is first tried from this size on, and up to a power of two that is at least this one.
 _SMALLEST, _LEAST_LARGEST = 2, 32
+#: Large sizes are first tried at this fraction, if that is at least this size.
+_SCALE, _LEAST_SCALED = 8, 16
 _MAX_PROOFS = 32
 #: A finite fill that has failed to hide the padding so often in a row is given up.
 _MAX_FAILURES = 3
@@ -119,7 +121,7 @@ class Proof:
     @torch.no_grad()
     def hid_padding(self, form: Form, calls: Sequence[Inputs], outputs: Inputs) -> bool:
         """Whether a batch that has run lost no NaN, and its scores stayed far from their fills."""
-        if any(outputs[i].isnan() for i in hidden_nans(self.program)):
+        if any(outputs[i] for i in hidden_nans(self.program)):
             return False
         if not self.maskings:
             return True
@@ -141,7 +143,7 @@ class PaddingProofs:
     def find(self, forms: Sequence[Form], inputs: Inputs, is_real: bool = True) -> Proof:
         """Return a proof that spans these forms, or raise. `inputs` are those of the smallest.
 
-        A refusal is remembered only with `is_real`, which says that the model takes such calls.
+        `is_real` says that the model takes calls of all these forms.
         """
         for proof in self._proofs:
             if all(map(proof.spans, forms)):
@@ -154,13 +156,14 @@ class PaddingProofs:
             if min(column) < max(column):
                 columns[column].append(position)
         axes = frozenset(map(tuple, columns.values()))
-        key = axes, forms[0].shared
+        # A single position is often a special case, which says nothing of longer calls.
+        key = axes, forms[0].shared, any(1 in column for column in columns)
         if key in self._refused or len(self._proofs) >= _MAX_PROOFS:
             raise Unmergeable(self._refused.get(key, "calls have differed in too many ways"))
         try:
             self._proofs.insert(0, self._prove(axes, forms, inputs))
         except Unmergeable as error:
-            if is_real:
+            if is_real or not isinstance(error, SizeRefused):
                 remember(self._refused, key, str(error))
             raise
         return self._proofs[0]
@@ -173,24 +176,36 @@ class PaddingProofs:
         low, high = tuple(map(min, columns)), tuple(map(max, columns))
         lowest = tuple(min(n, _SMALLEST) if i in padded else n for i, n in enumerate(low))
         highest = tuple(_rounded_up(n) if i in padded else n for i, n in enumerate(high))
-        users = tables_of(self._program, [self._program.outputs[i] for i in self._outputs])
         # What one call brings must not be held against all the later ones.
         row = [x.nan_to_num(1, 1, 1) if x.is_floating_point() else x for x in inputs]
+        row = [x[:1] if i in forms[0].joined else x for i, x in enumerate(row)]
+        if min(high[i] for i in padded) >= _SCALE * _LEAST_SCALED:
+            # Most models of images and sound are refused, which a small input shows much sooner.
+            large = tuple(n // _SCALE if i in padded else n for i, n in enumerate(high))
+            small = tuple(n - (i in padded) for i, n in enumerate(large))
+            inside = [_within(x, _LEAST_SCALED // 2) for x in row]
+            self._attempt(axes, [small], forms[0]._replace(sizes=large), inside)
         for large in dict.fromkeys((highest, high)):
-            form, reasons = forms[0]._replace(sizes=large), {}
-            for small, fills in itertools.product(dict.fromkeys((lowest, low)), self._fills(form)):
-                proof = Proof(self._program, self._weights, axes, small, form, fills, users)
-                with unless_it_fails():
-                    try:
-                        self._complete(proof, row)
-                        return proof
-                    except Unmergeable as error:
-                        reasons[len(fills)] = str(error)
-            if reasons:
-                raise Unmergeable(reasons[min(reasons)])
-        own = [x[:1] if i in forms[0].joined else x for i, x in enumerate(row)]
-        self._program.interpret([*self._weights, *own], call_unchecked)  # A bad call raises here.
+            if proof := self._attempt(axes, [lowest, low], forms[0]._replace(sizes=large), row):
+                return proof
+        self._program.interpret([*self._weights, *row], call_unchecked)  # A bad call raises here.
         raise SizeRefused("the model fails on other sizes there")
+
+    def _attempt(self, axes: Axes, lows: Sequence[Sizes], high: Form, row: Inputs) -> Proof | None:
+        """Return a proof from one of `lows`, or raise. If the model fails there, return None."""
+        users = tables_of(self._program, [self._program.outputs[i] for i in self._outputs])
+        reasons = {}
+        for low, fills in itertools.product(dict.fromkeys(lows), self._fills(high)):
+            proof = Proof(self._program, self._weights, axes, low, high, fills, users)
+            with unless_it_fails():
+                try:
+                    self._complete(proof, row)
+                    return proof
+                except Unmergeable as error:
+                    reasons[len(fills)] = str(error)
+        if reasons:
+            raise Unmergeable(reasons[min(reasons)])
+        return None
 
     def _fills(self, form: Form) -> Iterator[Fills]:
         """A mask of bools hides with False in most models, and with True in torch's own layers."""
@@ -234,7 +249,7 @@ class PaddingProofs:
             if error > max(least, 32 * epsilon(expected[i])):
                 raise Unmergeable(f"it changes the result of {origin_of(node)}")
         for i in hidden_nans(program):
-            if outputs[i].value.isnan():
+            if outputs[i].value:
                 raise Unmergeable(f"it leaves a NaN at {origin_of(program.outputs[i])}")
         if not run.regular:
             raise Unmergeable("the model does not treat all positions alike")
@@ -244,6 +259,11 @@ class PaddingProofs:
         if unknown := next(itertools.chain(slow, run.notes.decided_by_padding), None):
             raise Unmergeable(f"only some values keep it from {origin_of(unknown)}")
         return assumed
+
+
+def _within(x: Tensor, size: int) -> Tensor:
+    """Make integers fit a size, since they may be lengths or positions."""
+    return x.clamp(max=size) if x.dim() and x.dtype in (torch.int32, torch.int64) else x
 
 
 def _repeated(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+import structio
+from structio.runtime.merging.padding import Proof
 from tests.runtime.merging.together import merged_count, merging
 
 TABLE, KERNEL = torch.randn(70, 4), torch.randn(4, 4, 3)
@@ -83,14 +85,15 @@ def test_padded_indices_do_not_write(model):
         assert merged_count(compiled, model, [(torch.tensor([ids]),) for ids in rows]) == 0
 
 
+@pytest.mark.parametrize("executor", ["host", "onnxruntime"])
 @pytest.mark.parametrize(
     "end", [lambda y: y > 0, lambda y: y.argmax(-1), lambda y: y.nan_to_num(), lambda y: y.max(-1)]
 )
-def test_a_nan_from_the_padding_is_not_turned_into_an_answer(end):
+def test_a_nan_from_the_padding_is_not_turned_into_an_answer(end, executor):
     def model(x, m, shift):
         return end((m / (x + shift)).sum(1))
 
-    compiled = merging(model)
+    compiled = merging(model, executor=executor)
     for last, count in ((3.0, 3), (0.0, 0)):
         given = zip(masked(3, 5, 4), (1.0, 2.0, last), strict=True)
         calls = [(x.abs() + 1, m, torch.full((1, 1, 1), shift)) for (x, m), shift in given]
@@ -120,3 +123,57 @@ def test_a_bad_call_does_not_stop_later_ones_from_being_padded():
         bad[1][position][0, 0] = poison
         assert merged_count(compiled, model, bad) == 0
         assert merged_count(compiled, model, calls(5, 3)) == 2
+
+
+def test_a_call_of_one_token_does_not_stop_later_ones_from_being_padded():
+    def model(x, m):
+        return (x * m)[:, 1:].sum(1)
+
+    compiled = merging(model)
+    compiled(*masked(3)[0])
+    merged_count(compiled, model, masked(1, 4))
+    assert merged_count(compiled, model, masked(3, 4)) == 2
+
+
+def test_large_images_are_refused_once_and_on_a_small_input(monkeypatch):
+    model, calls = (
+        torch.nn.Conv2d(1, 1, 3, padding=1),
+        [(torch.randn(1, 1, n, n),) for n in (400, 300)],
+    )
+    model = torch.nn.Sequential(model, torch.nn.ReLU(), model)
+    sizes, marked_run = [], Proof.marked_run
+
+    def note_and_run(proof, form, *args):
+        sizes.append(form.sizes)
+        return marked_run(proof, form, *args)
+
+    monkeypatch.setattr(Proof, "marked_run", note_and_run)
+    compiled = merging(model)
+    compiled.compile(*calls[0])
+    assert "cannot be padded" in compiled.explain(*calls[0])
+    assert merged_count(compiled, model, calls) == 0
+    assert [each for each in sizes if each[0] == 1] == [(1, 50, 50)]
+
+
+def test_long_calls_that_give_their_lengths_are_padded():
+    def model(x, lengths):
+        return (x * (torch.arange(x.shape[1]) < lengths[:, None])[..., None]).sum(1)
+
+    calls = [(torch.randn(1, n, 4), torch.tensor([n])) for n in (200, 203, 201)]
+    assert merged_count(merging(model), model, calls) == 3
+
+
+@pytest.mark.parametrize(
+    ("model", "good", "bad"),
+    [
+        (lambda x, at: functional.pad(x.softmax(0), (3, 0))[: len(x)] + at, (2, 0), (6, 0)),
+        (lambda x, at: x[1:][at], (4, 1), (4, 3)),
+    ],
+)
+def test_buckets_refuse_what_their_first_call_did_not_show(model, good, bad):
+    options = structio.Options(buckets=[structio.Bucket({"x": 0}, [8])])
+    compiled = structio.inferenceModel(model, options)
+    good, bad = ((torch.randn(length), torch.tensor([at])) for length, at in (good, bad))
+    torch.testing.assert_close(compiled(*good), model(*good))
+    with pytest.raises(structio.SignatureError, match="changes the model's answer"):
+        compiled(*bad)

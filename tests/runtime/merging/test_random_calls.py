@@ -39,7 +39,9 @@ x / x.norm(dim=-1)[..., None]
 x + F.avg_pool1d(x.mT, 2, ceil_mode=True).mT.repeat_interleave(2, 1)[:, : x.shape[1]]
 x + x[torch.arange(len(x)), n - 3][:, None]; x + x[:, x.shape[1] // 2, None]
 (x @ x.mT + (1 - m[:, None]) * -3.0).softmax(-1) @ x; x.sort(1)[0]
-x + (m == 0).sum(1)[:, None, None]
+x + (m == 0).sum(1)[:, None, None]; torch.cat([x[:, :3], x[:, 3:6].softmax(1)], 1)
+F.pad(x.softmax(1), (0, 0, 2, 0))[:, : x.shape[1]]; (x @ x.mT).softmax(-1).tril(-2) @ x
+x + torch.cat([x, x], 1)[torch.arange(len(x)), n][:, None]; x + table[: x.shape[1]][n - 2][:, None]
 """
 SEES_ROWS = """
 x - x.mean(0); x.flip(0); x.roll(1, 0); x * len(x); x + x[:1]; x.softmax(0); x.cumsum(0)
