@@ -73,10 +73,11 @@ class Merger:
         if len(waiting) > 1:
             # Calls may each have a number of their own, and a ticket for a new one costs a run.
             shared = self.planner.form(first.variant, first.inputs).shared
-            waiting = [
-                r for r in waiting if self.planner.form(r.variant, r.inputs).shared == shared
-            ]
-        if len(waiting) > 1:
+            forms = (self.planner.form(r.variant, r.inputs) for r in waiting)
+            waiting = [r for r, form in zip(waiting, forms, strict=True) if form.shared == shared]
+            if len(waiting) == 1:
+                first.finish(None)
+                return
             self.planner.follow_weights(request.variant for request in waiting)
             for request in waiting:
                 request.ticket = self._ticket(request)
