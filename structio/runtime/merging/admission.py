@@ -14,7 +14,7 @@ from structio.program.graph import ancestors, call_target, evaluate
 from structio.program.operators import PRODUCTS
 from structio.program.passes.editing import aten, is_pure, may_raise, operand_of
 from structio.program.sizes import READ_SIZE
-from structio.runtime.merging.joining import Form, Part
+from structio.runtime.merging.joining import CallForm, OutputPart
 from structio.runtime.merging.row_check import RowCheck, Unmergeable
 
 #: How many results are remembered, of those that depend on a call's sizes.
@@ -27,7 +27,7 @@ class Outline(NamedTuple):
     """What a program that keeps rows apart gives for calls of one form."""
 
     #: Where each output lies in a batch's, except for the numbers.
-    parts: dict[int, Part]
+    parts: dict[int, OutputPart]
     #: The sizes that the conditions read.
     sizes: dict[fx.Node, int | Size]
 
@@ -56,10 +56,10 @@ class Admission:
             if any(node.target in PRODUCTS for node in ancestors([end], self._reads)):
                 raise Unmergeable(f"Python reads a computed value at {origin_of(end)}")
         self._tested = tested_inputs(program, ends)
-        self._outlines: dict[Form, Outline | str] = {}
+        self._outlines: dict[CallForm, Outline | str] = {}
         self._verdicts: dict[object, Numbers | None] = {}
 
-    def outline(self, form: Form, inputs: Sequence[Tensor]) -> Outline:
+    def outline(self, form: CallForm, inputs: Sequence[Tensor]) -> Outline:
         """Raise `Unmergeable` if rows mix in this form. `inputs` may have other sizes."""
         if form not in self._outlines:
             try:
@@ -71,21 +71,23 @@ class Admission:
         return found
 
     @torch.no_grad()
-    def _outline(self, form: Form, inputs: Sequence[Tensor]) -> Outline:
+    def _outline(self, form: CallForm, inputs: Sequence[Tensor]) -> Outline:
         values = self._rows.run([*self._weights, *form.first_row(inputs)], form.joined)
         parts = {}
         for position, node in self._results.items():
             rows = values[node].rows
             if rows and (rows.repeats > 1 or rows.numbered):
                 raise Unmergeable(f"the result of {origin_of(node)} depends on the order of rows")
-            parts[position] = Part(rows.dim if rows else None, tuple(values[node].value.shape))
+            parts[position] = OutputPart(
+                rows.dim if rows else None, tuple(values[node].value.shape)
+            )
         dims: Any = [read.args[1] for read in self._reads]
         shapes = (values[operand_of(read)].shape for read in self._reads)
         return Outline(
             parts, dict(zip(self._reads, map(operator.getitem, shapes, dims), strict=True))
         )
 
-    def admit(self, form: Form, inputs: Sequence[Tensor]) -> Numbers | None:
+    def admit(self, form: CallForm, inputs: Sequence[Tensor]) -> Numbers | None:
         """Return a call's numbers, or None if it does not meet the conditions."""
         fills = [_only_value(inputs[i]) for i in self._tested if inputs[i].dim()]
         if None in fills:
@@ -96,7 +98,7 @@ class Admission:
         return self._verdicts[key]
 
     @torch.no_grad()
-    def _evaluate(self, form: Form, inputs: Sequence[Tensor]) -> Numbers | None:
+    def _evaluate(self, form: CallForm, inputs: Sequence[Tensor]) -> Numbers | None:
         values: dict[fx.Node, Any] = dict(
             zip(self._placeholders, (*self._weights, *inputs), strict=True)
         )

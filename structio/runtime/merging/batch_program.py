@@ -16,7 +16,7 @@ from structio.runtime.buckets.influence.fills import return_magnitudes
 from structio.runtime.builder import VariantBuilder
 from structio.runtime.executables import PerShapeExecutable
 from structio.runtime.merging.admission import number_outputs
-from structio.runtime.merging.joining import Form
+from structio.runtime.merging.joining import CallForm
 from structio.runtime.merging.nans import with_hidden_nans
 from structio.runtime.merging.padding import PaddingProofs
 from structio.runtime.merging.row_check import Unmergeable
@@ -78,7 +78,7 @@ class BatchProgram:
         if self._variant.race:
             self._variant.race.decide_now(self._laid_out(batch))
 
-    def objection(self, form: Form, inputs: Sequence[Tensor], rows: int) -> str | None:
+    def objection(self, form: CallForm, inputs: Sequence[Tensor], rows: int) -> str | None:
         """Say why it does not take a batch of calls with such `inputs`, if its sizes tell."""
         shapes = form.shapes(inputs, rows)
         by_node = {

@@ -9,7 +9,7 @@ from torch import Tensor
 from structio.interrupts import unless_it_fails
 from structio.program import spec_of, varies
 from structio.runtime.merging.batch_program import BatchProgram
-from structio.runtime.merging.joining import Form
+from structio.runtime.merging.joining import CallForm
 from structio.runtime.merging.padding import SizeRefused
 from structio.runtime.merging.planning import Planner
 from structio.runtime.merging.row_check import Unmergeable
@@ -45,7 +45,7 @@ def rehearse(planner: Planner, variants: Sequence[Variant], call: Call, races: b
     return "It would not be merged with other calls, because it fails or takes a new path."
 
 
-def _axes(variant: Variant, form: Form) -> Iterator[tuple[list[int], str]]:
+def _axes(variant: Variant, form: CallForm) -> Iterator[tuple[list[int], str]]:
     """Yield the positions of the sizes that may vary and are equal, with a name for them."""
     paths, trace = variant.conditions.structure.node_paths, variant.trace
     dims = [
@@ -62,7 +62,7 @@ def _axes(variant: Variant, form: Form) -> Iterator[tuple[list[int], str]]:
 
 
 def _padding(
-    program: BatchProgram, form: Form, inputs: Sequence[Tensor], axis: list[int], name: str
+    program: BatchProgram, form: CallForm, inputs: Sequence[Tensor], axis: list[int], name: str
 ) -> str | None:
     """Say whether calls may differ along an axis, unless the model takes only one size there."""
     # One more than a power of two would double the sizes that the proof has to cover.

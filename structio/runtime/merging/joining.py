@@ -20,7 +20,7 @@ Fills = Mapping[int, int]
 _SMALL = 256
 
 
-class Form(NamedTuple):
+class CallForm(NamedTuple):
     """All that the sizes in a call's program depend on, apart from its number of rows."""
 
     #: The positions of the inputs that have rows. Every other input is *shared* by a batch.
@@ -30,7 +30,7 @@ class Form(NamedTuple):
     shared: tuple[object, ...]
 
     @classmethod
-    def of(cls, inputs: Sequence[Tensor], joinable: Sequence[int]) -> "Form":
+    def of(cls, inputs: Sequence[Tensor], joinable: Sequence[int]) -> "CallForm":
         """The first of the `joinable` inputs says how many rows the call has."""
         rows = [inputs[i].shape[0] for i in joinable]
         joined = tuple(
@@ -82,7 +82,7 @@ def joinable_inputs(variant: Variant) -> list[int]:
     return sorted(found, key=lambda i: (-len(shapes[i]), found[i]))
 
 
-def shared_values(inputs: Sequence[Tensor], form: Form) -> list[object]:
+def shared_values(inputs: Sequence[Tensor], form: CallForm) -> list[object]:
     """Describe the values of the shared tensors, well enough to compare two calls that wait."""
     others = (x for i, x in enumerate(inputs) if i not in form.joined and x.dim())
     return [repr(x.tolist()) if x.numel() <= _SMALL else _location(x) for x in others]
@@ -92,7 +92,7 @@ def _location(x: Tensor) -> tuple[object, ...]:
     return id(x.untyped_storage()), x.storage_offset(), x.stride(), x.is_conj(), x.is_neg()
 
 
-class Part(NamedTuple):
+class OutputPart(NamedTuple):
     """Where one call's output lies in that of a batch."""
 
     #: The dimension that has the rows, or None if all calls get the same.

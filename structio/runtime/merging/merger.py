@@ -16,9 +16,9 @@ from torch import Tensor
 from structio.interrupts import unless_it_fails
 from structio.runtime.merging.admission import Numbers, Outline
 from structio.runtime.merging.grouping import companions
-from structio.runtime.merging.joining import Form, shared_values
+from structio.runtime.merging.joining import CallForm, shared_values
 from structio.runtime.merging.padding import Proof
-from structio.runtime.merging.planning import Plan, Planner, Workshop
+from structio.runtime.merging.planning import BatchPlan, Planner, Workshop
 from structio.runtime.merging.row_check import Unmergeable
 from structio.runtime.merging.waiting import Line, Request
 from structio.runtime.variant import Variant
@@ -27,8 +27,8 @@ from structio.runtime.variant import Variant
 class Ticket(NamedTuple):
     """What has been shown of a call that may run in a batch."""
 
-    plan: Plan
-    form: Form
+    plan: BatchPlan
+    form: CallForm
     rows: int
     outline: Outline
     numbers: Numbers
@@ -38,7 +38,7 @@ class Ticket(NamedTuple):
 
 class Batch(NamedTuple):
     requests: Sequence[Request]
-    form: Form
+    form: CallForm
     #: None if no call is padded.
     proof: Proof | None = None
 
@@ -144,7 +144,7 @@ class Merger:
 
 def _objection(batch: Batch) -> str | None:
     first, rows = batch.requests[0], sum(request.ticket.rows for request in batch.requests)
-    plan: Plan = first.ticket.plan
+    plan: BatchPlan = first.ticket.plan
     return plan.program.objection(batch.form, first.inputs, rows)
 
 

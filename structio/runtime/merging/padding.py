@@ -25,7 +25,7 @@ from structio.runtime.buckets.influence.marks import DIRTY, FREE, Assumption, Ma
 from structio.runtime.buckets.influence.tables import starts, tables_of
 from structio.runtime.buckets.influence.walk import MarkedRun
 from structio.runtime.merging.admission import remember
-from structio.runtime.merging.joining import Fills, Form, Sizes
+from structio.runtime.merging.joining import CallForm, Fills, Sizes
 from structio.runtime.merging.nans import hidden_nans
 from structio.runtime.merging.row_check import Unmergeable
 from structio.verify.compare import epsilon, largest_error
@@ -56,7 +56,7 @@ class Proof:
     weights: Sequence[Tensor]
     axes: Axes
     low: Sizes
-    high: Form
+    high: CallForm
     fills: Fills
     #: What `tables_of` finds, with its users, and its values at the highest sizes.
     users: dict[fx.Node, fx.Node]
@@ -68,7 +68,7 @@ class Proof:
     #: For some sizes, a node whose table is not the start of the highest one, or None.
     _differing: dict[Sizes, fx.Node | None] = dataclasses.field(default_factory=dict)
 
-    def spans(self, form: Form) -> bool:
+    def spans(self, form: CallForm) -> bool:
         sizes = form.sizes
         if form._replace(sizes=self.high.sizes) != self.high:
             return False
@@ -76,14 +76,14 @@ class Proof:
         return inside and all(len({sizes[i] for i in axis}) == 1 for axis in self.axes)
 
     @torch.no_grad()
-    def tables_at(self, form: Form, inputs: Inputs) -> dict[fx.Node, Any]:
+    def tables_at(self, form: CallForm, inputs: Inputs) -> dict[fx.Node, Any]:
         tensors = *self.weights, *form.first_row(inputs, self.fills)
         values = dict(zip(self.program.placeholders, tensors, strict=True))
         evaluate(sorted(ancestors(self.users, values)), values, keep=self.users)
         # A view that outlived this would count as another holder of a weight, which is not packed.
         return {n: x.clone() if isinstance(x := values[n], Tensor) else x for n in self.users}
 
-    def differing(self, form: Form, inputs: Inputs) -> fx.Node | None:
+    def differing(self, form: CallForm, inputs: Inputs) -> fx.Node | None:
         """Return a node that computes with a size, so that padding this form would change it."""
         if form.sizes not in self._differing:
             tables = self.tables_at(form, inputs).items()
@@ -91,11 +91,11 @@ class Proof:
             remember(self._differing, form.sizes, next(found, None))
         return self._differing[form.sizes]
 
-    def require_tables(self, form: Form, inputs: Inputs) -> None:
+    def require_tables(self, form: CallForm, inputs: Inputs) -> None:
         if user := self.differing(form, inputs):
             raise Unmergeable(f"the size is used at {origin_of(user)}")
 
-    def marked_run(self, form: Form, calls: Sequence[Inputs], own: Sizes = ()) -> MarkedRun:
+    def marked_run(self, form: CallForm, calls: Sequence[Inputs], own: Sizes = ()) -> MarkedRun:
         """Prepare to run calls as a batch of some form. `own` has the sizes of a single call."""
         marks = [[torch.full_like(x, FREE, dtype=torch.uint8) for x in call] for call in calls]
         codes = form.join(marks, dict.fromkeys(form.joined, DIRTY))
@@ -108,7 +108,7 @@ class Proof:
         return MarkedRun(self.program, given.__getitem__, Notes(limits, exact=False))
 
     @torch.no_grad()
-    def holds_for(self, form: Form, inputs: Inputs) -> bool:
+    def holds_for(self, form: CallForm, inputs: Inputs) -> bool:
         """Whether a call within the sizes may be padded. An index past its own end may not."""
         if self.differing(form, inputs):
             return False
@@ -119,7 +119,7 @@ class Proof:
         return not any(test and test(values[n], run.notes.limits) for n, test in self.assumptions)
 
     @torch.no_grad()
-    def hid_padding(self, form: Form, calls: Sequence[Inputs], outputs: Inputs) -> bool:
+    def hid_padding(self, form: CallForm, calls: Sequence[Inputs], outputs: Inputs) -> bool:
         """Whether a batch that has run lost no NaN, and its scores stayed far from their fills."""
         if any(outputs[i] for i in hidden_nans(self.program)):
             return False
@@ -140,7 +140,7 @@ class PaddingProofs:
         self._proofs: list[Proof] = []
         self._refused: dict[object, str] = {}
 
-    def find(self, forms: Sequence[Form], inputs: Inputs, is_real: bool = True) -> Proof:
+    def find(self, forms: Sequence[CallForm], inputs: Inputs, is_real: bool = True) -> Proof:
         """Return a proof that spans these forms, or raise. `inputs` are those of the smallest.
 
         `is_real` says that the model takes calls of all these forms.
@@ -169,7 +169,7 @@ class PaddingProofs:
         return self._proofs[0]
 
     @interruptible
-    def _prove(self, axes: Axes, forms: Sequence[Form], inputs: Inputs) -> Proof:
+    def _prove(self, axes: Axes, forms: Sequence[CallForm], inputs: Inputs) -> Proof:
         """Try a wide range of sizes first, which later calls are likely to lie in."""
         padded = {position for axis in axes for position in axis}
         columns = list(zip(*(form.sizes for form in forms), strict=True))
@@ -191,7 +191,9 @@ class PaddingProofs:
         self._program.interpret([*self._weights, *row], call_unchecked)  # A bad call raises here.
         raise SizeRefused("the model fails on other sizes there")
 
-    def _attempt(self, axes: Axes, lows: Sequence[Sizes], high: Form, row: Inputs) -> Proof | None:
+    def _attempt(
+        self, axes: Axes, lows: Sequence[Sizes], high: CallForm, row: Inputs
+    ) -> Proof | None:
         """Return a proof from one of `lows`, or raise. If the model fails there, return None."""
         users = tables_of(self._program, [self._program.outputs[i] for i in self._outputs])
         reasons = {}
@@ -207,7 +209,7 @@ class PaddingProofs:
             raise Unmergeable(reasons[min(reasons)])
         return None
 
-    def _fills(self, form: Form) -> Iterator[Fills]:
+    def _fills(self, form: CallForm) -> Iterator[Fills]:
         """A mask of bools hides with False in most models, and with True in torch's own layers."""
         yield {}
         specs = map(spec_of, self._program.inputs)
@@ -230,7 +232,7 @@ class PaddingProofs:
         proof.maskings = [each for each in assumed if isinstance(each, Masking)]
         proof.assumptions = [each for each in assumed if isinstance(each, Assumption)]
 
-    def _follow(self, proof: Proof, form: Form, row: Inputs) -> set[Assumption | Masking]:
+    def _follow(self, proof: Proof, form: CallForm, row: Inputs) -> set[Assumption | Masking]:
         """Follow the padding of one row of some form. Return what each call must be tested for."""
         program, tensors = self._program, [*self._weights, *row]
         expected = program.interpret(tensors, call_unchecked)

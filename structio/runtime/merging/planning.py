@@ -18,7 +18,7 @@ from structio.runtime.builder import VariantBuilder
 from structio.runtime.entry import Counts
 from structio.runtime.merging.admission import Admission, tested_inputs
 from structio.runtime.merging.batch_program import BatchProgram, require_any_sizes
-from structio.runtime.merging.joining import Form, joinable_inputs
+from structio.runtime.merging.joining import CallForm, joinable_inputs
 from structio.runtime.merging.row_check import Unmergeable
 from structio.runtime.subject import Subject
 from structio.runtime.variant import Variant, weights_of
@@ -39,7 +39,7 @@ class Workshop(NamedTuple):
     lock: threading.RLock
 
 
-class Plan(NamedTuple):
+class BatchPlan(NamedTuple):
     """How the calls of one variant run in a batch."""
 
     program: BatchProgram
@@ -59,14 +59,14 @@ class Planner:
     def reset(self) -> None:
         self._joinable: dict[Variant, list[int]] = {}
         #: By a variant and the inputs that have rows, a plan or the reason why there is none.
-        self._plans: dict[tuple[Variant, tuple[int, ...]], Plan | str] = {}
+        self._plans: dict[tuple[Variant, tuple[int, ...]], BatchPlan | str] = {}
 
-    def form(self, variant: Variant, inputs: Inputs) -> Form:
+    def form(self, variant: Variant, inputs: Inputs) -> CallForm:
         if (joinable := self._joinable.get(variant)) is None:
             joinable = self._joinable[variant] = joinable_inputs(variant)
-        return Form.of(inputs, joinable)
+        return CallForm.of(inputs, joinable)
 
-    def has_refused(self, variant: Variant, form: Form) -> bool:
+    def has_refused(self, variant: Variant, form: CallForm) -> bool:
         return type(self._plans.get((variant, form.joined))) is str
 
     def follow_weights(self, variants: Iterable[Variant]) -> None:
@@ -75,12 +75,12 @@ class Planner:
         for (variant, _), plan in list(self._plans.items()):
             if variant not in self._variants:  # The cache has dropped it.
                 return self.reset()
-            if variant in wanted and isinstance(plan, Plan):
+            if variant in wanted and isinstance(plan, BatchPlan):
                 is_current = plan.watch.holds_for(weights_of(variant.trace))
                 if not (is_current and plan.program.is_current()):
                     return self.reset()
 
-    def plan(self, variant: Variant, form: Form, inputs: Inputs) -> Plan | None:
+    def plan(self, variant: Variant, form: CallForm, inputs: Inputs) -> BatchPlan | None:
         """Return the plan for a call, or raise `Unmergeable`.
 
         A call that the variant does not take, or that fails, shows nothing about other calls. So
@@ -101,7 +101,7 @@ class Planner:
         return found
 
     @interruptible
-    def _new_plan(self, variant: Variant, form: Form, inputs: Inputs) -> Plan | None:
+    def _new_plan(self, variant: Variant, form: CallForm, inputs: Inputs) -> BatchPlan | None:
         _refuse_effects(variant)
         require_any_sizes(variant)
         if not form.joined:
@@ -120,7 +120,7 @@ class Planner:
                     continue
                 if admission.admit(form, inputs) is not None:
                     program.compile(example, self._engine.builder, self._engine.store)
-                    return Plan(program, admission, watch)
+                    return BatchPlan(program, admission, watch)
             except Exception as error:
                 if is_interrupt(error):
                     raise
@@ -128,9 +128,11 @@ class Planner:
                 reason = str(error) if is_ours else f"a batch fails with {error!r}"
         raise Unmergeable(reason)
 
-    def _programs(self, variant: Variant, form: Form, example: Inputs) -> Iterator[BatchProgram]:
+    def _programs(
+        self, variant: Variant, form: CallForm, example: Inputs
+    ) -> Iterator[BatchProgram]:
         """Yield the programs that there are, and then new ones. The variant's own comes last."""
-        plans = (plan for plan in self._plans.values() if isinstance(plan, Plan))
+        plans = (plan for plan in self._plans.values() if isinstance(plan, BatchPlan))
         for program in dict.fromkeys(plan.program for plan in plans):
             takes_inputs = (program.inputs, program.joined) == (variant.trace.inputs, form.joined)
             if takes_inputs and program.is_current():
@@ -181,7 +183,7 @@ def _checks(program: Program) -> list[fx.Node]:
     return [node for node in program.operations if node.target in CHECKS]
 
 
-def _example(program: Program, form: Form, inputs: Inputs) -> list[Tensor]:
+def _example(program: Program, form: CallForm, inputs: Inputs) -> list[Tensor]:
     """Return a batch of two rows, in which each mask that the model tests hides something.
 
     Models skip a mask that hides nothing, and the path on which they do not serves either kind.

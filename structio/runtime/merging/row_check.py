@@ -48,7 +48,7 @@ class Rows(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True)
-class Value:
+class RowValue:
     """What a node gives for one row."""
 
     value: Any
@@ -79,7 +79,7 @@ class RowCheck:
         #: Their values decide no size, so each layer may reuse the results of the first.
         self._reusable = self._dependent & costly(program)
 
-    def run(self, tensors: Sequence[Tensor], joined: Collection[int]) -> dict[fx.Node, Value]:
+    def run(self, tensors: Sequence[Tensor], joined: Collection[int]) -> dict[fx.Node, RowValue]:
         """Run on the weights and on inputs of one row. Only the shapes of the results are right."""
         results: dict[object, Any] = {}
 
@@ -94,7 +94,7 @@ class RowCheck:
                 results[key] = _computed(node, args, kwargs)
             return results[key]
 
-        values = dict(zip(self._program.placeholders, map(Value, tensors), strict=True))
+        values = dict(zip(self._program.placeholders, map(RowValue, tensors), strict=True))
         for position in joined:
             values[self._program.inputs[position]].rows = Rows(0)
         evaluate(self._steps, values, call, keep=self._ends)
@@ -121,32 +121,34 @@ def _items(arguments: Any, kind: type[_T]) -> list[_T]:
     return [each for each in found if isinstance(each, kind)]
 
 
-def _values(arguments: object) -> list[Value]:
-    return _items(arguments, Value)
+def _values(arguments: object) -> list[RowValue]:
+    return _items(arguments, RowValue)
 
 
 def _plain(argument: Any) -> Any:
-    return fx.node.map_aggregate(argument, lambda x: x.value if isinstance(x, Value) else x)
+    return fx.node.map_aggregate(argument, lambda x: x.value if isinstance(x, RowValue) else x)
 
 
-def _as_value(argument: object) -> Value:
-    return argument if isinstance(argument, Value) else Value(argument)
+def _as_value(argument: object) -> RowValue:
+    return argument if isinstance(argument, RowValue) else RowValue(argument)
 
 
-def _computed(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Value | list[Value]:
+def _computed(
+    node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> RowValue | list[RowValue]:
     result = call_target(node, *_plain((args, kwargs)))
     operands = _values((args, kwargs))
     if is_number(node):
-        return Value(result, power=_power(node, [*map(_as_value, args)]))
+        return RowValue(result, power=_power(node, [*map(_as_value, args)]))
     several = isinstance(result, list | tuple)
-    results = list(map(Value, result if several else [result]))
+    results = list(map(RowValue, result if several else [result]))
     if any(x.rows or x.power != 0 for x in operands):
         for number, each in enumerate(results):
             each.rows = _rows_in(node, args, kwargs, each.value.shape, number)
     return results if several else results[0]
 
 
-def _power(node: fx.Node, operands: Sequence[Value]) -> int | None:
+def _power(node: fx.Node, operands: Sequence[RowValue]) -> int | None:
     """Return the power of the number of rows that a computed number is a multiple of."""
     if node.target is READ_SIZE:
         x, dim = operands
@@ -183,7 +185,7 @@ def _rows_in(
     moves = node.target in DISJOINT_VIEWS or name in ("expand", "index")
     if powers not in ([], [1]) or any(x.power != 0 for x in _values(named)) or (numbered > moves):
         raise Unmergeable(f"{_describe(node)} uses the number of rows, or a row's position")
-    source = Value(torch.empty(())) if name in _FACTORIES else _as_value(named.get("self"))
+    source = RowValue(torch.empty(())) if name in _FACTORIES else _as_value(named.get("self"))
     if name in _FACTORIES and not powers:
         return None
     if name == "reshape":
@@ -203,7 +205,7 @@ def _counts_from_zero(named: Mapping[str, Any]) -> bool:
     return bool((named.get("start", 0), named.get("step", 1)) == (0, 1))
 
 
-def _reshaped(x: Value, sizes: Sequence[Value], shape: Sequence[int]) -> Rows | None:
+def _reshaped(x: RowValue, sizes: Sequence[RowValue], shape: Sequence[int]) -> Rows | None:
     dims = [d for d, size in enumerate(sizes) if size.power]
     dims = dims or [d for d, size in enumerate(sizes) if size.value == -1]
     if x.rows is None or not dims or not x.value.numel():
@@ -213,7 +215,9 @@ def _reshaped(x: Value, sizes: Sequence[Value], shape: Sequence[int]) -> Rows | 
     return None if left or shape[dims[0]] % repeats else Rows(dims[0], repeats, x.rows.numbered)
 
 
-def _repeated(x: Value, sizes: Sequence[Value], shape: Sequence[int], tiles: bool) -> Rows | None:
+def _repeated(
+    x: RowValue, sizes: Sequence[RowValue], shape: Sequence[int], tiles: bool
+) -> Rows | None:
     """`expand` and `repeat` keep the rows that there are, or make them as copies."""
     added = len(shape) - x.value.dim()
     dims = [d for d, size in enumerate(sizes) if size.power]
@@ -244,7 +248,7 @@ def _by_rule(
     if numbered and name_of(node) == "index":
         return
     for dim in (dim for dim, found in enumerate(shape) if found == size != 0):
-        tried = Value(torch.empty(shape, device="meta"), Rows(dim)).shape
+        tried = RowValue(torch.empty(shape, device="meta"), Rows(dim)).shape
         sources = sources_of(Result(node, tried, lambda x: given[x].shape, number), dim)
         if sources is not None and all(_lies(x, sources.get(i)) for i, x in enumerate(args)):
             yield Rows(dim, repeats, numbered)
@@ -258,12 +262,15 @@ def _lies(argument: object, dim: Any) -> bool:
     return bool((rows.dim if rows else None) == dim)
 
 
-def _selecting_within_rows(x: Value, indices: Sequence[Value | None]) -> list[Any]:
+def _selecting_within_rows(x: RowValue, indices: Sequence[RowValue | None]) -> list[Any]:
     """In `x[arange(rows), i]` each row reads only itself, as if `x` were a table for all."""
     index = indices[x.rows.dim] if x.rows and x.rows.dim < len(indices) else None
     if not (x.rows and index and index.rows and index.rows.numbered and not x.rows.numbered):
         return [x, indices]
     if x.value.shape[x.rows.dim] != 1:
         return [x, indices]
-    plain = Value(index.value, index.rows._replace(numbered=False))
-    return [Value(x.value), [plain if d == x.rows.dim else each for d, each in enumerate(indices)]]
+    plain = RowValue(index.value, index.rows._replace(numbered=False))
+    return [
+        RowValue(x.value),
+        [plain if d == x.rows.dim else each for d, each in enumerate(indices)],
+    ]
