@@ -16,9 +16,9 @@ from torch import Tensor
 from structio.interrupts import unless_it_fails
 from structio.runtime.merging.admission import Numbers, Outline
 from structio.runtime.merging.grouping import companions
-from structio.runtime.merging.joining import Form, shared_values
+from structio.runtime.merging.joining import CallForm, shared_values
 from structio.runtime.merging.padding import Proof
-from structio.runtime.merging.planning import Plan, Planner, Workshop
+from structio.runtime.merging.planning import BatchPlan, Planner, Workshop
 from structio.runtime.merging.row_check import Unmergeable
 from structio.runtime.merging.waiting import Line, Request
 from structio.runtime.variant import Variant
@@ -27,8 +27,8 @@ from structio.runtime.variant import Variant
 class Ticket(NamedTuple):
     """What has been shown of a call that may run in a batch."""
 
-    plan: Plan
-    form: Form
+    plan: BatchPlan
+    form: CallForm
     rows: int
     outline: Outline
     numbers: Numbers
@@ -38,7 +38,7 @@ class Ticket(NamedTuple):
 
 class Batch(NamedTuple):
     requests: Sequence[Request]
-    form: Form
+    form: CallForm
     #: None if no call is padded.
     proof: Proof | None = None
 
@@ -71,6 +71,13 @@ class Merger:
         """Finish the first of these requests, with as many others as suit it."""
         first = waiting[0]
         if len(waiting) > 1:
+            # Calls may each have a number of their own, and a ticket for a new one costs a run.
+            shared = self.planner.form(first.variant, first.inputs).shared
+            forms = (self.planner.form(r.variant, r.inputs) for r in waiting)
+            waiting = [r for r, form in zip(waiting, forms, strict=True) if form.shared == shared]
+            if len(waiting) == 1:
+                first.finish(None)
+                return
             self.planner.follow_weights(request.variant for request in waiting)
             for request in waiting:
                 request.ticket = self._ticket(request)
@@ -137,7 +144,7 @@ class Merger:
 
 def _objection(batch: Batch) -> str | None:
     first, rows = batch.requests[0], sum(request.ticket.rows for request in batch.requests)
-    plan: Plan = first.ticket.plan
+    plan: BatchPlan = first.ticket.plan
     return plan.program.objection(batch.form, first.inputs, rows)
 
 
@@ -170,8 +177,8 @@ def _answers(batch: Batch) -> list[list[Tensor] | None]:
     outputs = tickets[0].plan.program.run(form.join(calls, proof.fills if proof else None))
     if proof and not proof.hid_padding(form, calls, outputs):
         raise Unmergeable("a mask did not hide the padding")
-    # Padding that is multiplied by zero is harmless unless it is not finite, and then leaves a NaN.
-    parts = tickets[0].outline.parts if proof else {}
+    # A NaN may come from the padding, or from a kernel that the call alone would not have used.
+    parts = tickets[0].outline.parts
     suspect = [i for i in parts if outputs[i].is_floating_point() and outputs[i].sum().isnan()]
     answers: list[list[Tensor] | None] = []
     start = 0

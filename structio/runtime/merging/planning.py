@@ -1,6 +1,7 @@
 """Find for each variant a program that can run its calls in a batch, or the reason why none can."""
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,12 +18,12 @@ from structio.runtime.builder import VariantBuilder
 from structio.runtime.entry import Counts
 from structio.runtime.merging.admission import Admission, tested_inputs
 from structio.runtime.merging.batch_program import BatchProgram, require_any_sizes
-from structio.runtime.merging.joining import Form, joinable_inputs
+from structio.runtime.merging.joining import CallForm, joinable_inputs
 from structio.runtime.merging.row_check import Unmergeable
 from structio.runtime.subject import Subject
 from structio.runtime.variant import Variant, weights_of
 from structio.state.weights import WeightStore, WeightWatch
-from structio.trace.result import Trace
+from structio.trace.result import Outside, Trace
 from structio.verify import rehearsal
 
 Inputs = Sequence[Tensor]
@@ -38,7 +39,7 @@ class Workshop(NamedTuple):
     lock: threading.RLock
 
 
-class Plan(NamedTuple):
+class BatchPlan(NamedTuple):
     """How the calls of one variant run in a batch."""
 
     program: BatchProgram
@@ -58,14 +59,14 @@ class Planner:
     def reset(self) -> None:
         self._joinable: dict[Variant, list[int]] = {}
         #: By a variant and the inputs that have rows, a plan or the reason why there is none.
-        self._plans: dict[tuple[Variant, tuple[int, ...]], Plan | str] = {}
+        self._plans: dict[tuple[Variant, tuple[int, ...]], BatchPlan | str] = {}
 
-    def form(self, variant: Variant, inputs: Inputs) -> Form:
+    def form(self, variant: Variant, inputs: Inputs) -> CallForm:
         if (joinable := self._joinable.get(variant)) is None:
             joinable = self._joinable[variant] = joinable_inputs(variant)
-        return Form.of(inputs, joinable)
+        return CallForm.of(inputs, joinable)
 
-    def has_refused(self, variant: Variant, form: Form) -> bool:
+    def has_refused(self, variant: Variant, form: CallForm) -> bool:
         return type(self._plans.get((variant, form.joined))) is str
 
     def follow_weights(self, variants: Iterable[Variant]) -> None:
@@ -74,17 +75,19 @@ class Planner:
         for (variant, _), plan in list(self._plans.items()):
             if variant not in self._variants:  # The cache has dropped it.
                 return self.reset()
-            if variant in wanted and isinstance(plan, Plan):
+            if variant in wanted and isinstance(plan, BatchPlan):
                 is_current = plan.watch.holds_for(weights_of(variant.trace))
                 if not (is_current and plan.program.is_current()):
                     return self.reset()
 
-    def plan(self, variant: Variant, form: Form, inputs: Inputs) -> Plan | None:
+    def plan(self, variant: Variant, form: CallForm, inputs: Inputs) -> BatchPlan | None:
         """Return the plan for a call, or raise `Unmergeable`.
 
         A call that the variant does not take, or that fails, shows nothing about other calls. So
         if there is no plan yet, it gets None or its own error, and nothing is remembered.
         """
+        if not all(inputs[i].numel() for i in form.joined):
+            raise Unmergeable("it has an empty tensor")
         if (found := self._plans.get((variant, form.joined))) is None:
             with self._engine.lock:
                 try:
@@ -98,7 +101,7 @@ class Planner:
         return found
 
     @interruptible
-    def _new_plan(self, variant: Variant, form: Form, inputs: Inputs) -> Plan | None:
+    def _new_plan(self, variant: Variant, form: CallForm, inputs: Inputs) -> BatchPlan | None:
         _refuse_effects(variant)
         require_any_sizes(variant)
         if not form.joined:
@@ -117,7 +120,7 @@ class Planner:
                     continue
                 if admission.admit(form, inputs) is not None:
                     program.compile(example, self._engine.builder, self._engine.store)
-                    return Plan(program, admission, watch)
+                    return BatchPlan(program, admission, watch)
             except Exception as error:
                 if is_interrupt(error):
                     raise
@@ -125,9 +128,11 @@ class Planner:
                 reason = str(error) if is_ours else f"a batch fails with {error!r}"
         raise Unmergeable(reason)
 
-    def _programs(self, variant: Variant, form: Form, example: Inputs) -> Iterator[BatchProgram]:
+    def _programs(
+        self, variant: Variant, form: CallForm, example: Inputs
+    ) -> Iterator[BatchProgram]:
         """Yield the programs that there are, and then new ones. The variant's own comes last."""
-        plans = (plan for plan in self._plans.values() if isinstance(plan, Plan))
+        plans = (plan for plan in self._plans.values() if isinstance(plan, BatchPlan))
         for program in dict.fromkeys(plan.program for plan in plans):
             takes_inputs = (program.inputs, program.joined) == (variant.trace.inputs, form.joined)
             if takes_inputs and program.is_current():
@@ -141,13 +146,13 @@ class Planner:
         """Yield traces of the path that a batch takes: those of other variants, then a new one."""
         inputs, traced = variant.trace.inputs, None
         for other in list(self._variants):
-            is_alike = other.trace.inputs == inputs and other.state_change() is None
-            if other is not variant and is_alike and _takes(other.trace, example):
-                yield other.trace
+            is_usable = other is not variant and other.state_change() is None
+            if is_usable and (trace := _taking(inputs, other.trace)) and _takes(trace, example):
+                yield trace
         with unless_it_fails():
             traced = self._trace(variant, example)
-        if traced and traced.inputs == inputs:
-            yield traced
+        if traced and (trace := _taking(inputs, traced)):
+            yield trace
 
     def _trace(self, variant: Variant, example: Inputs) -> Trace | None:
         subject, template = self._engine.subject, variant.template
@@ -178,7 +183,7 @@ def _checks(program: Program) -> list[fx.Node]:
     return [node for node in program.operations if node.target in CHECKS]
 
 
-def _example(program: Program, form: Form, inputs: Inputs) -> list[Tensor]:
+def _example(program: Program, form: CallForm, inputs: Inputs) -> list[Tensor]:
     """Return a batch of two rows, in which each mask that the model tests hides something.
 
     Models skip a mask that hides nothing, and the path on which they do not serves either kind.
@@ -189,6 +194,20 @@ def _example(program: Program, form: Form, inputs: Inputs) -> list[Tensor]:
         if mask.numel() and ((mask == 0).all() or (mask == 1).all()):
             mask[(-1,) * mask.dim()] = mask[(0,) * mask.dim()] == 0
     return batch
+
+
+def _taking(inputs: Sequence[Outside], trace: Trace) -> Trace | None:
+    """Return a trace with its inputs in this order, if it has the same ones and writes to none."""
+    if len(inputs) != len(trace.inputs) or trace.program.writes:
+        return None
+    if not all(source in trace.inputs for source in inputs):
+        return None
+    program = trace.program.copy()
+    nodes = program.inputs
+    after = nodes[-1].next
+    for source in inputs:
+        after.prepend(nodes[trace.inputs.index(source)])
+    return dataclasses.replace(trace, program=program.copy(), inputs=inputs)
 
 
 def _takes(trace: Trace, inputs: Inputs) -> bool:
