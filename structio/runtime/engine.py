@@ -114,8 +114,9 @@ class Engine:
         if in_jit_trace():  # TorchScript would miss what an executor does outside torch.
             return self.subject.call(*args, **kwargs)
         failed: tuple[Rejected, ...] = ()
+        cache = self.cache  # `destroy()` may replace it during the run.
         # An entry notices a dispatch mode by itself, but not a function mode.
-        entries = () if function_mode_count() and foreign_mode() is not None else self.cache.fast
+        entries = () if function_mode_count() and foreign_mode() is not None else cache.fast
         for entry in entries:
             try:
                 result = entry(args, kwargs, dry_run)
@@ -124,7 +125,7 @@ class Engine:
                 continue
             if result is not MISS:
                 if entry is not entries[0]:
-                    self.cache.promote(entry)
+                    cache.promote(entry)
                 return result
         if tracing.active:  # Another model is being traced, and its program includes this one.
             if self.subject.stored:
@@ -274,6 +275,8 @@ class Engine:
         family, call = found.family, found.call
         if (merger := self._merger(found)) is None or family.run_split:
             return []
+        if self.options.random_seed is not None:
+            return ["It would not be merged with other calls, because they share a random_seed."]
         from structio.runtime.merging.explaining import rehearse
 
         fitting = [v for v in family.variants if v.objection(call, found.conditions) is None]

@@ -315,8 +315,11 @@ _NAMES: dict[_Rule, str] = {
 _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
 
 
+def rule_for(node: fx.Node) -> _Rule | None:
+    return _pointwise if is_pointwise(node) else _RULES.get(name_of(node))
+
+
 def sources_of(result: Result, dim: int) -> Sources | None:
     """Return where the rows along one dimension come from, or None if they are not independent."""
-    node = result.node
-    rule = _pointwise if is_pointwise(node) else _RULES.get(name_of(node))
-    return rule(result, dim) if rule and is_pure(node) else None
+    rule = rule_for(result.node)
+    return rule(result, dim) if rule and is_pure(result.node) else None

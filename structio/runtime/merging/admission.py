@@ -11,6 +11,7 @@ from structio.program import CHECKS, CheckFailed, Program, Size, origin_of
 from structio.program.dependence import costly, input_dependent
 from structio.program.general_path import Weighted
 from structio.program.graph import ancestors, call_target, evaluate
+from structio.program.guards import made_up_call
 from structio.program.operators import PRODUCTS
 from structio.program.passes.editing import aten, is_pure, may_raise, operand_of
 from structio.program.sizes import READ_SIZE
@@ -71,6 +72,7 @@ class Admission:
         return found
 
     @torch.no_grad()
+    @made_up_call()
     def _outline(self, form: CallForm, inputs: Sequence[Tensor]) -> Outline:
         values = self._rows.run([*self._weights, *form.first_row(inputs)], form.joined)
         parts = {}

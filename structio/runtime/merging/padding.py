@@ -19,6 +19,7 @@ from structio.interrupts import interruptible, unless_it_fails
 from structio.program import Program, origin_of, spec_of
 from structio.program.dependence import costly
 from structio.program.graph import ancestors, evaluate
+from structio.program.guards import made_up_call
 from structio.runtime.buckets.influence.extents import Extents, call_unchecked
 from structio.runtime.buckets.influence.fills import Masking, largest_score
 from structio.runtime.buckets.influence.marks import DIRTY, FREE, Assumption, Marked, Notes
@@ -217,6 +218,7 @@ class PaddingProofs:
             yield dict.fromkeys(masks, 1)
 
     @torch.no_grad()
+    @made_up_call()
     def _complete(self, proof: Proof, inputs: Inputs) -> None:
         """Follow the padding from the lowest sizes, and with each axis nearly full, or raise."""
         low, high = proof.low, proof.high.sizes

@@ -20,7 +20,7 @@ from structio.program.dependence import costly, input_dependent, name_of, select
 from structio.program.graph import ancestors, call_target, evaluate, is_random
 from structio.program.operators import DISJOINT_VIEWS
 from structio.program.passes.editing import is_pure, shape_of
-from structio.program.passes.row_rules import Result, sources_of
+from structio.program.passes.row_rules import Result, rule_for, sources_of
 from structio.program.sizes import READ_SIZE
 from structio.torch_private.operators import named_arguments
 
@@ -136,8 +136,11 @@ def _as_value(argument: object) -> RowValue:
 def _computed(
     node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> RowValue | list[RowValue]:
-    result = call_target(node, *_plain((args, kwargs)))
     operands = _values((args, kwargs))
+    is_known = is_number(node) or name_of(node) in _SIZED or rule_for(node)
+    if not is_known and any(x.rows for x in operands):  # It may not even run on a single row.
+        raise Unmergeable(f"{_describe(node)} may mix rows")
+    result = call_target(node, *_plain((args, kwargs)))
     if is_number(node):
         return RowValue(result, power=_power(node, [*map(_as_value, args)]))
     several = isinstance(result, list | tuple)

@@ -222,6 +222,9 @@ def _counting(m, x):
 
 UNMERGED = {
     "mean at .* may mix rows": lambda m, x: x - x.mean(0),
+    "_?embedding_bag.* at .* may mix rows": lambda m, x: functional.embedding_bag(
+        (x[:, 0, 0] > 0).long(), torch.eye(2), torch.arange(len(x)), mode="max"
+    ),
     "mul at .* uses the number of rows": lambda m, x: x * len(x),
     "add at .* a row's position": lambda m, x: x + torch.arange(len(x))[:, None, None],
     "the number of rows is tested at": lambda m, x: x if len(x) == 1 else -x,
@@ -279,6 +282,11 @@ def test_calls_are_not_merged_where_each_size_would_be_compiled(options):
     compiled = merging(model, **options)
     assert merged_count(compiled, model, calls, 0.1) == 0
     assert "would be compiled by itself" in compiled.explain(*calls[0])
+
+
+def test_calls_that_share_a_random_seed_say_that_they_are_not_merged():
+    compiled = _called(merging(nn.ReLU(), random_seed=0), torch.ones(1, 2))
+    assert compiled.explain(torch.ones(1, 2)).endswith("because they share a random_seed.")
 
 
 def test_the_option_needs_sizes_that_vary():

@@ -133,6 +133,13 @@ def test_calls_that_wait_are_answered_after_the_wrapper_lets_go(served, action):
     assert merged_count(compiled, model, calls) == 4
 
 
+def test_a_call_that_ends_after_destroy_leaves_nothing_in_the_new_cache(served):
+    _, compiled, calls = served
+    compiled(calls[0]["input_ids"])  # The entry of the call below is no longer the latest.
+    together(compiled, [calling(compiled, calls[0])], compiled.destroy)
+    assert compiled._pipeline.engine.cache.fast == ()
+
+
 def test_destroy_frees_the_program_for_batches_at_once(served):
     _, compiled, _ = served
     (family,) = compiled._pipeline.engine.cache.families
