@@ -4,6 +4,7 @@ Each thread that has run a parallel kernel keeps a *team* of workers until it ex
 thread can end them sooner.
 """
 
+import contextvars
 import ctypes
 import functools
 import operator
@@ -16,6 +17,8 @@ from typing import Any
 
 from structio.locks import thread_frames
 
+#: Set where callers take turns already, so that a long run holds up nobody who would not wait.
+taking_turns = contextvars.ContextVar("taking_turns", default=False)
 #: `omp_pause_soft`, which keeps OpenMP's settings.
 _PAUSE = 1
 #: The main thread may start a team again at any time, so it is asked to end it this often.

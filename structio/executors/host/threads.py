@@ -133,7 +133,8 @@ def on_any_thread(run: Run, hand_over: bool = True) -> Run:
         if threading.get_native_id() == _runners.main or torch.get_num_threads() == 1:
             return run(*inputs)
         openmp.end_main_threads_team()
-        suits = hand_over and _SHORTEST_SECONDS < seconds < _LONGEST_SECONDS
+        is_short = seconds < _LONGEST_SECONDS or openmp.taking_turns.get()
+        suits = hand_over and is_short and seconds > _SHORTEST_SECONDS
         if suits and not _runners.is_only_caller():
             return _runners.run(functools.partial(timed, inputs))
         return timed(inputs)

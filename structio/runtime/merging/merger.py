@@ -8,11 +8,13 @@ batch gives that entry the outputs that its variant would have given, which rest
 3. If the call is padded, the padding reaches none of its outputs (`padding.py`).
 """
 
+import contextvars
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from structio import openmp
 from structio.interrupts import unless_it_fails
 from structio.runtime.merging.admission import Numbers, Outline
 from structio.runtime.merging.grouping import companions
@@ -69,29 +71,33 @@ class Merger:
 
     def _lead(self, waiting: Sequence[Request]) -> None:
         """Finish the first of these requests, with as many others as suit it."""
+        if len(waiting) == 1:
+            _run_alone(waiting[0])
+        else:
+            contextvars.copy_context().run(self._lead_several, waiting)
+
+    def _lead_several(self, waiting: Sequence[Request]) -> None:
+        # Each batch has another caller at its front, but kernels are fastest on one thread.
+        openmp.taking_turns.set(True)
         first = waiting[0]
-        if len(waiting) > 1:
-            # Calls may each have a number of their own, and a ticket for a new one costs a run.
-            shared = self.planner.form(first.variant, first.inputs).shared
-            forms = (self.planner.form(r.variant, r.inputs) for r in waiting)
-            waiting = [r for r, form in zip(waiting, forms, strict=True) if form.shared == shared]
-            if len(waiting) == 1:
-                first.finish(None)
-                return
-            self.planner.follow_weights(request.variant for request in waiting)
-            for request in waiting:
-                request.ticket = self._ticket(request)
-                if request.ticket is None:
-                    request.finish(None)
-            if first.is_done:
-                return
-            batch = self._batch(
-                [r for r in waiting if r.ticket and r.ticket.key == first.ticket.key]
-            )
-            if len(batch.requests) > 1:
-                self._run_or_halve(batch)
-                return
-        first.finish(first.variant.run(*first.inputs))
+        # Calls may each have a number of their own, and a ticket for a new one costs a run.
+        shared = [self.planner.form(r.variant, r.inputs).shared for r in waiting]
+        waiting = [r for r, each in zip(waiting, shared, strict=True) if each == shared[0]]
+        if len(waiting) == 1:
+            first.finish(None)
+            return
+        self.planner.follow_weights(request.variant for request in waiting)
+        for request in waiting:
+            request.ticket = self._ticket(request)
+            if request.ticket is None:
+                request.finish(None)
+        if first.is_done:
+            return
+        batch = self._batch([r for r in waiting if r.ticket and r.ticket.key == first.ticket.key])
+        if len(batch.requests) > 1:
+            self._run_or_halve(batch)
+        else:
+            _run_alone(first)
 
     def _ticket(self, request: Request) -> Ticket | None:
         """Return None for a call that has to run by itself, where a bad one gets its own error."""
@@ -140,6 +146,10 @@ class Merger:
             return
         for part in (requests[half:], requests[:half]):
             self._run_or_halve(batch._replace(requests=part))
+
+
+def _run_alone(request: Request) -> None:
+    request.finish(request.variant.run(*request.inputs))
 
 
 def _objection(batch: Batch) -> str | None:

@@ -20,6 +20,7 @@ import structio
 from structio import openmp
 from structio.executors.host import threads
 from tests.executors.host.helpers import needs_onednn
+from tests.runtime.merging.together import merged_count, merging
 
 pytestmark = [
     needs_onednn,
@@ -81,6 +82,15 @@ def test_each_of_many_callers_gets_its_own_result_or_error(mode, monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(client, range(66)))
     assert places == {"structio runner"}
+
+
+def test_a_batch_of_merged_calls_goes_to_a_runner_however_long_it_takes(monkeypatch):
+    monkeypatch.setattr(threads, "_LONGEST_SECONDS", 0)
+    places, finish = [], threads._finish
+    monkeypatch.setattr(threads, "_finish", lambda *job: (places.append(where()), finish(*job)))
+    model, calls = nn.Linear(400, 400), [(torch.randn(2, 400),) for _ in range(3)]
+    assert merged_count(merging(model), model, calls) == 3
+    assert places == ["structio runner"]
 
 
 def test_other_threads_use_a_runner_which_exits_and_keeps_nothing():
