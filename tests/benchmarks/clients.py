@@ -154,7 +154,7 @@ def compare(label, workload, names, counts, rounds):
         slack = 0.5 if "int8" in name else 1e-3
         with ThreadPoolExecutor(16) as pool:
             answers = list(pool.map(lambda request, s=server: s(*request), requests))
-        serve(server, requests, 1, 1)
+        serve(server, requests, 1, len(requests) // 4)
         for request, answer in zip(requests[:32], answers, strict=False):
             torch.testing.assert_close(answer.detach(), model(*request), rtol=slack, atol=slack)
     rows = {name: [name] for name in names}
