@@ -266,5 +266,5 @@ def test_memory_stays_flat_over_ten_minutes():
     model, sizes = MODELS["minilm"](True)[0].eval(), []
     counts = serve_for(600, model, 30522, lambda: sizes.append(psutil.Process().memory_info().rss))
     print("Good, bad and merged calls:", counts, "MiB:", [size >> 20 for size in sizes])
-    # Kernels keep something for each shape of batch, until they have seen them all.
+    # The allocator and MKL keep memory for each thread, which takes some minutes to level off.
     assert statistics.median(sizes[15:]) < statistics.median(sizes[10:15]) + (20 << 20)
