@@ -43,6 +43,16 @@ def _attention(named: dict[str, Any]) -> bool:
     return bool(key.shape[-2] == value.shape[-2])
 
 
+def _flash_attention(named: dict[str, Any]) -> bool:
+    """Called directly, the kernel broadcasts nothing but the mask, and divides by its sizes."""
+    query, key, value, mask = (named[name] for name in ("query", "key", "value", "attn_mask"))
+    scores = *query.shape[:-1], key.shape[-2]
+    sides = zip(reversed(() if mask is None else mask.shape), reversed(scores), strict=False)
+    fits = key.shape[:-1] == value.shape[:-1] and all(n in (1, full) for n, full in sides)
+    filled = query.numel() and key.numel()
+    return bool(fits and filled and len(query) == len(key) and not query.shape[1] % key.shape[1])
+
+
 def _offsets(named: dict[str, Any]) -> bool:
     if named["offsets"] is None or named["offsets"].is_meta:
         return True
@@ -65,9 +75,12 @@ def _regions(named: dict[str, Any]) -> bool:
 
 
 #: Each guard, by the parameters that an operation of any library must have for it to apply.
+#: The first that matches is used.
 _GUARDS: dict[str, _Guard] = {
     "hx params num_layers bidirectional": _recurrent,
     "input running_mean running_var": _statistics,
+    "query key value enable_gqa": _attention,
+    "query key value attn_mask is_causal": _flash_attention,
     "query key value is_causal": _attention,
     "indices offsets include_last_offset": _offsets,
     "data offsets axis": _segments,

@@ -15,6 +15,7 @@ from tests.helpers import assert_same
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 TABLE, LSTM = randn(10, 3), nn.LSTM(4, 3)
+FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
 def bags(mode, closed=False):
@@ -59,6 +60,10 @@ CASES = IN_ONNX | {
     "instance_norm": (
         lambda x, mean, var: F.instance_norm(x, mean, var),
         lambda n: (randn(3, 4, n + 2), zeros(4), ones(4)),
+    ),
+    "flash attention": (
+        lambda q, k, v, mask: FLASH(q, k, v, attn_mask=mask)[0],
+        lambda n: (randn(2, 4, 4, 8), randn(2, 2, n, 8), randn(2, 2, n, 8), randn(4, n)),
     ),
     "lstm": (recurrent, lambda n: (randn(5, n, 4), randn(1, n, 3), randn(1, n, 3))),
     "segment_reduce": (
