@@ -27,6 +27,12 @@ _UNSEEN = {
     **dict.fromkeys(("prim::fork", "prim::rpc_async", "prim::rpc_sync"), _TASKS),
     **dict.fromkeys(("aten::grad", "aten::backward", "prim::grad"), _GRADIENTS),
 }
+#: These take tensors, and learn nothing of their sizes or values.
+_PASSING = frozenset(
+    """aten::dim prim::dtype prim::device prim::GetAttr prim::If prim::Loop prim::unchecked_cast
+    prim::ListConstruct prim::TupleConstruct prim::TupleUnpack prim::TupleIndex""".split()
+)
+_PLAIN_TYPES = {f"{name}Type" for name in "Int Float Bool String None DeviceObj".split()}
 _TEXTS = ("aten::str", "aten::format", "aten::percentFormat")
 
 
@@ -51,10 +57,24 @@ def graphs_of(value: Any, names: Container[str]) -> list[Any]:
     cls = type(value)
     if issubclass(cls, SCRIPT_MODULE):
         methods = (name for name in value._c._method_names() if name == "forward" or name in names)
-        return [value._c._get_method(name).inlined_graph for name in methods]
+        return [_inlined(value._c._get_method(name)) for name in methods]
     if issubclass(cls, _UNITS):
-        return [f.inlined_graph for f in value.get_functions() if f.name in names]
-    return [value.inlined_graph] if issubclass(cls, _FUNCTIONS) else []
+        return [_inlined(f) for f in value.get_functions() if f.name in names]
+    return [_inlined(value)] if issubclass(cls, _FUNCTIONS) else []
+
+
+def _inlined(function: Any) -> Any:
+    """Copy a graph with all that it calls. With the optimizer off, torch inlines one level."""
+    graph = function.inlined_graph
+    while calls := _calls(graph):
+        _C._jit_pass_inline(graph)
+        if _calls(graph) == calls:  # A call through an interface stays.
+            break
+    return graph
+
+
+def _calls(graph: Any) -> list[str]:
+    return [str(node) for node in _nodes(graph) if node.kind().startswith("prim::Call")]
 
 
 def _nodes(block: Any) -> Iterator[Any]:
@@ -85,6 +105,31 @@ def unseen_work(graph: Any) -> str | None:
         elif inputs and inputs[0].node().kind() == "prim::GetAttr" and _edits_container(node):
             return "changes a list or dict of its module. Keep that state in a buffer"
     return None
+
+
+def reads_sizes(graph: Any) -> bool:
+    """Whether the interpreter may learn a size, and does not just hand tensors to operations."""
+    return not all(map(_hides_sizes, _nodes(graph)))
+
+
+def is_function_without_sizes(value: Any) -> bool:
+    return type(value) in _FUNCTIONS and not reads_sizes(_inlined(value))
+
+
+def _hides_sizes(node: Any) -> bool:
+    kind, given = node.kind(), [value.type() for value in node.inputs()]
+    if kind in ("aten::__is__", "aten::__isnot__"):
+        return any(each.kind() == "NoneType" for each in given)
+    if kind in _PASSING or (kind != "prim::PythonOp" and all(map(_is_plain, given))):
+        return True
+    name = node.schema().partition("(")[0]  # It is empty for the interpreter's own statements.
+    gives_tensors = all(value.type().kind() == "TensorType" for value in node.outputs())
+    return bool(name and gives_tensors and _C._dispatch_has_kernel(name))
+
+
+def _is_plain(type_: Any) -> bool:
+    inner = type_.containedTypes()
+    return all(map(_is_plain, inner)) if inner else type_.kind() in _PLAIN_TYPES
 
 
 def _only_shown(text: Any) -> bool:

@@ -13,7 +13,7 @@ from structio.ops.hints import tracing
 from structio.options import Options
 from structio.program import Origin
 from structio.state.places import Place
-from structio.torch_private import dispatch
+from structio.torch_private import dispatch, scripts
 from structio.trace.arguments import TracedArguments
 from structio.trace.conditions import autocast_state
 from structio.trace.python.caches import CachedDraws, CacheEntries, Fills
@@ -197,7 +197,7 @@ class Attempt:
         """Give up on varying sizes if some code may have used one unseen."""
         if self.monitor.displaced:
             raise leaks.NeedsNumbers(Origin(file="a call of sys.settrace"))
-        script = scripted.first_script(self.snapshot)
+        script = scripted.first_script(self.snapshot, scripts.reads_sizes)
         if origin := script or leaks.switches_modes_off(self.observer.users_code()):
             raise leaks.NeedsNumbers(origin)
 

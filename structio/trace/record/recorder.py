@@ -36,6 +36,7 @@ from structio.trace.record.counterparts import out_of_place, with_generator, wri
 from structio.trace.record.history import History
 from structio.trace.record.layout_use import LayoutUse
 from structio.trace.record.memory import TracedMemory
+from structio.trace.record.scripted import ScriptCalls
 from structio.trace.record.special import HANDLERS
 from structio.trace.record.tape import (
     Args,
@@ -92,6 +93,7 @@ class Recorder:
         self.sizes = SizeTracker(memory)
         #: How many of the calls that the function mode has seen are still running.
         self.visible_calls = 0
+        self._scripts = ScriptCalls()
         #: Whether the thread's trace function is ours, and not a debugger's.
         self.monitored = False
         #: How many calls of `aside` are under way.
@@ -114,7 +116,7 @@ class Recorder:
             return self._follow(op, args, kwargs)
         if self.tape.numbers:
             args, kwargs = map_arguments((args, kwargs), SYMBOLIC, number_in)
-            if not self.visible_calls and op not in _UNSIZED:
+            if not (self.visible_calls or op in _UNSIZED or self.aside(self._scripts.hides_sizes)):
                 # The function mode saw no call, so C++ has made it, and may have read any size.
                 self.aside(self.memory.symbols.fix_all)
         return self.aside(self._follow, op, args, kwargs)
