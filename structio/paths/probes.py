@@ -1,6 +1,6 @@
 """Calls that are like a given one, but for their sizes and masks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -36,11 +36,17 @@ class Probe(NamedTuple):
         rest = {state for state in self.masks if state[0] != node}
         return [self._replace(masks=frozenset({*rest, (node, name)})) for name in _PATTERNS]
 
-    def write(self, template: CallTemplate) -> tuple[list[Any], dict[str, Any]]:
-        values: dict[int, Any] = {
-            node: template.resized(node, shape) if node in template.shapes else shape[0]
-            for node, shape in self.shapes.items()
-        }
+    def write(
+        self, template: CallTemplate, hollow: Container[int] = ()
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The tensors at the `hollow` nodes repeat one zero, and so take no time to make."""
+
+        def made(node: int, shape: tuple[int, ...]) -> Any:
+            if node in hollow:
+                return template.samples[node].new_zeros(()).expand(shape)
+            return template.resized(node, shape) if node in template.shapes else shape[0]
+
+        values = {node: made(node, shape) for node, shape in self.shapes.items()}
         for node, spanned in template.spans.items():
             length = self.shapes[spanned][0]
             values[node].clamp_(max=length)[1:][-1:] = length

@@ -49,14 +49,15 @@ class CallTemplate:
         is_sorted = has_rows and x.dtype in _ORDERED and _is_sorted(x)
         counts = has_rows and x.dtype in _INDICES
         counts = counts and bool((x.diff() == 1).all() and (x[..., 0] == 0).all())
-        for dim, size in enumerate(shape):
-            steps = torch.arange(size, device=x.device)
-            x = x.index_select(dim, steps % x.shape[dim])
+        if counts:
+            return torch.arange(shape[-1], dtype=x.dtype, device=x.device).expand(*shape)
+        for dim in reversed(range(x.dim())):  # Outer dimensions then copy whole rows.
+            x = x.index_select(dim, torch.arange(shape[dim], device=x.device) % x.shape[dim])
         if x.is_floating_point() and x.numel() > self.samples[index].numel() and (x % 1 > 0).any():
             # Equal values would be ties, on which runtimes may differ.
             noise = torch.rand(shape, generator=torch.Generator().manual_seed(index), device="cpu")
             x = x * (1 - noise / 64).to(x)
-        return x.copy_(steps) if counts else x.sort().values if is_sorted else x
+        return x.sort().values if is_sorted else x
 
     def write(self, values: Mapping[int, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Write the call in new containers. `values` has all its tensors, and may have numbers."""

@@ -43,20 +43,20 @@ def emit(target: Any, args: Any, kwargs: Any, spec: Any, within: Sequence[Operat
             return rounded(emit(target, args, kwargs, spec._replace(dtype=torch.float32), within))
     specs = [spec] if single else spec
     known = [s and s._replace(shape=tuple(map(numbers.resolve, s.shape))) for s in specs]
-    reason = Unsupported("it has no translation")
+    reasons: list[Unsupported] = []
     for way in _ways(target, within, complex_numbers.involved(target, args, kwargs, specs)):
         try:
             made = way(target, args, kwargs, known)
             made = [made] if isinstance(made, Value) else made
             results = [_finish(value, each) for value, each in zip(made, known, strict=True)]
         except Unsupported as error:
-            reason = error if error.args else reason
+            reasons += [error] if error.args else []
             continue
         for value, each in zip(results, specs, strict=True):
             if value is not None:
                 numbers.learn(each.shape, value.shape)
         return results[0] if single else results
-    raise reason
+    raise reasons[0] if reasons else Unsupported("it has no translation")
 
 
 def _number(target: Any, args: Any, example: object) -> Numeric:

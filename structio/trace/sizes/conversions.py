@@ -1,4 +1,4 @@
-"""Let `len`, `int`, `float` and `math.sqrt` give a number that varies, and `type(n)` its class.
+"""Let `len`, `int`, `float` and their like give a number that varies, and `type(n)` its class.
 
 Python makes a plain number of whatever `__len__`, `__int__` and `__float__` return. So while a
 trace runs, the functions that make such calls have code that calls the functions here instead.
@@ -12,10 +12,10 @@ import dis
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from structio.locks import undone_in_a_child
 from structio.ops.hints import tracing
@@ -23,7 +23,7 @@ from structio.program import CHECKS, Program, origin_of
 from structio.signature.varying import LARGEST_INTEGER
 from structio.state.readers import Original, original_code
 from structio.trace.python import stack
-from structio.trace.python.stack import Chain, body_of
+from structio.trace.python.stack import Body, Chain, body_of
 from structio.trace.sizes.numbers import is_varying
 
 
@@ -62,13 +62,24 @@ def _sqrt(value: Any, /) -> Any:
     return value**0.5 if is_real else math.sqrt(value)
 
 
-#: By name, each function and what is called in its place.
+def _prod(value: Any, /) -> Any:
+    """Stand for `numpy.prod` where `int` or `float` takes its result, which hides NumPy's type."""
+    items = value if type(value) in (tuple, list, Size) else ()
+    if any(map(is_varying, items)) and all(item.__class__ is int for item in items):
+        product = math.prod(items)
+        if abs(product) < LARGEST_INTEGER:  # NumPy's would wrap around.
+            return product
+    return sys.modules["numpy"].prod(value)
+
+
+#: By name, each function and what is called in its place. NumPy may not be installed.
 _CONVERSIONS: dict[str, tuple[object, Callable[[Any], Any]]] = {
     "len": (len, _len),
     "int": (int, _int),
     "float": (float, _float),
     "type": (type, _type),
     "sqrt": (math.sqrt, _sqrt),
+    "prod": (None, _prod),
 }
 
 
@@ -108,19 +119,31 @@ def converting(program: Program, functions: Iterable[FunctionType]) -> list[Func
     return found if any(checked & lines[function] for function in found) else []
 
 
+def _conversion(body: Body, chain: Chain, function: FunctionType) -> object:
+    """Return what to call in place of a chain, or None if its name means something else here."""
+    name, *attribute = (step.value for step in body.steps[chain.first : chain.last + 1])
+    meant = function.__globals__.get(name, vars(builtins).get(name))
+    if attribute:
+        (name,) = attribute
+        meant = vars(meant).get(name) if type(meant) is ModuleType else None
+    original, conversion = _CONVERSIONS[name]
+    original = original or getattr(sys.modules.get("numpy"), name, None)
+    return conversion if original and meant is original else None
+
+
 def _rewritten(code: CodeType, function: FunctionType) -> CodeType:
     """Load each conversion as a constant, in as many bytes, so that no jump or line moves."""
     constants: list[object] = [
         _rewritten(c, function) if isinstance(c, CodeType) else c for c in code.co_consts
     ]
     raw, body = bytearray(code.co_code), body_of(code)
-    for (first, last), call in _sites(code):
+    sites = {call: (chain, _conversion(body, chain, function)) for chain, call in _sites(code)}
+    for call, ((first, last), conversion) in sites.items():
         loads = body.steps[first : last + 1]
-        meant = function.__globals__.get(loads[0].value, vars(builtins).get(loads[0].value))
-        if last > first:
-            meant = vars(math).get(loads[1].value) if meant is math else None
-        original, conversion = _CONVERSIONS[loads[-1].value]
-        if meant is not original or len(constants) > 255:
+        takers = {sites[at][1] if at in sites else None for at, _ in body.users(call)}
+        if conversion is _prod and not takers <= {_int, _float}:
+            continue
+        if conversion is None or len(constants) > 255:
             continue
         new = [("LOAD_CONST", len(constants))]
         constants.append(conversion)

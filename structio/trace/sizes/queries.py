@@ -11,8 +11,8 @@ from structio.torch_private.dispatch import aten
 from structio.trace.record import indexing
 from structio.trace.record.layout_use import may_test_identity
 from structio.trace.record.recorder import Recorder
-from structio.trace.record.tape import Scalar
-from structio.trace.sizes.numbers import stand_in
+from structio.trace.record.tape import Scalar, instances_in, map_arguments
+from structio.trace.sizes.numbers import SYMBOLIC, node_of, stand_in
 from structio.trace.sizes.pooling import POOLS
 from structio.trace.sizes.symbols import Function
 
@@ -94,6 +94,17 @@ def _list(recorder: Recorder, func: Function, tensor: Tensor) -> Any:
     return [_list(recorder, func, row) for row in tensor.unbind()]
 
 
+def _resize(recorder: Recorder, func: Function, *args: Any, **kwargs: Any) -> Any:
+    """Serve `interpolate`, whose kernels take only plain numbers as factors."""
+    factors = kwargs.get("scale_factor")
+    is_recomputed = kwargs.get("recompute_scale_factor") or kwargs.get("mode") == "area"
+    if is_recomputed or not instances_in(factors, SYMBOLIC):
+        return NotImplemented
+    kwargs["scale_factor"] = map_arguments(factors, SYMBOLIC, lambda n: node_of(n).fixed())
+    with recorder.watching():
+        return func(*args, **kwargs)
+
+
 _tensor: Any = Tensor
 SHAPE_QUERIES = frozenset({Tensor.size, _tensor.shape.__get__})
 #: Each takes the recorder, the function and its arguments. If it returns `NotImplemented`, the
@@ -108,6 +119,7 @@ QUERIES: dict[object, Function] = {
     Tensor.is_contiguous: _contiguity,
     Tensor.contiguous: _made_contiguous,
     Tensor.stride: _strides,
+    torch.nn.functional.interpolate: _resize,
     Tensor.item: _item,
     Tensor.tolist: _list,
     Tensor.__getitem__: indexing.subscript,

@@ -1,9 +1,10 @@
-"""`len`, `int`, `float` and `math.sqrt` of what varies."""
+"""`len`, `int`, `float`, `math.sqrt` and `numpy.prod` of what varies."""
 
 import math
 import types
 from math import sqrt
 
+import numpy as np
 import pytest
 import torch
 from torch import randn
@@ -22,12 +23,20 @@ FOLLOWED = {
     "padded": padded,
     "root": lambda x: (x / math.sqrt(x.size(0)), sqrt(len(x) / 2), math.sqrt(4), (x * x).sqrt()),
     "side": lambda x: x.repeat(len(x)).view(int(math.sqrt(len(x) * len(x))), -1) + 1,
+    "product": lambda x: (
+        x / float(np.prod(x.shape)),
+        int(np.prod([len(x), 2])),
+        int(np.prod([2])),
+    ),
     "exact type": lambda x: x * len(x) if type(len(x)) is int else -x,
     "nested": lambda x: [y * len(y) for y in (x, x[1:])],
     "values": lambda x: (x * int(x.sum() * 9), float(x[0]), int("7", 8), int(len(x) / -2)),
 }
 FIXED = {
     "text": lambda x: x * float(f"{len(x)}.5") * len(str(10 ** len(x))),
+    "product in NumPy's type": lambda x: x * (1 + isinstance(np.prod(x.shape), np.int64)),
+    "product that wraps": lambda x: x * (int(np.prod([len(x), 2**62 + 1])) % 7),
+    "product of floats": lambda x: x * float(np.prod([len(x), 0.1])),
     "range": lambda x: sum(x * i for i in range(len(x))),
 }
 

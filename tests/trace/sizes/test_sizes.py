@@ -225,6 +225,16 @@ def test_script_that_reads_a_size_has_it_fixed():
         assert_same(compiled(torch.ones(rows)), torch.full((rows,), float(rows)))
 
 
+def test_a_factor_of_interpolate_fixes_only_what_it_is_made_from():
+    def model(x):
+        return F.interpolate(x, scale_factor=9 / x.shape[2], mode="linear")
+
+    compiled = inferenceModel(model, Options(dynamic=True))
+    for shape in ((2, 3, 4), (5, 2, 4), (3, 3, 6), (4, 5, 6)):
+        assert_matches_eager(compiled, model, randn(shape))
+    assert compiled.cache_info().traces == 2
+
+
 def test_failed_call_writes_nothing():
     compiled = inferenceModel(lambda x, y: x.add_(1) @ y, Options(dynamic=True))
     compiled(randn(2, 3), randn(3, 4))

@@ -20,7 +20,6 @@ from structio.executors.onnx_runtime.rules.reductions import image_mean, mean
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.session import runtime_release
 from structio.executors.onnx_runtime.values import Value, op
-from structio.torch_private.operators import Operator
 
 #: The kernel adds in order, so that rounding errors pile up. A longer norm is taken in float64.
 _LONGEST_NORM, _LONGEST_RMS = 65536, 8192
@@ -267,19 +266,27 @@ def _lstm_cell(call: OpCall, x: Value, state: Sequence[Value], *weights: Value) 
     return [(op.Sigmoid(show) * op.Tanh(cell)).with_shape(hidden.shape), cell]
 
 
-def _recurrent(call: OpCall, target: Operator, x: Value, *rest: Any) -> list[Value]:
-    x = x.nonempty()
-    return library.translate_call(target, call.dtype, x, *rest)
+def _first_state(x: Value, state: Value, weights: Sequence[Value], *rest: Any) -> Value:
+    """Hold a recurrent layer's state to the shape that its input and its weights ask for."""
+    _, layers, _, _, both_ways, batch_first = rest
+    shape = [layers * (1 + both_ways), x.shape[not batch_first], weights[1].shape[1]]
+    require_equal(state.shape, shape)
+    return state.reshape(shape)
 
 
 @rule("lstm.input")
 def _lstm(call: OpCall, x: Value, state: Sequence[Value], *rest: Any) -> list[Value]:
-    if state[0].shape[-1] != state[1].shape[-1]:
+    gates, width = rest[0][1].shape
+    if gates != 4 * width:
         raise Unsupported("its LSTM has no projection")
-    return _recurrent(call, torch.ops.aten.lstm.input, x, state, *rest)
+    state = [_first_state(x, each, *rest) for each in state]
+    return library.translate_call(torch.ops.aten.lstm.input, call.dtype, x.nonempty(), state, *rest)
 
 
-rule("gru.input")(lambda call, *rest: _recurrent(call, torch.ops.aten.gru.input, *rest))
+@rule("gru.input")
+def _gru(call: OpCall, x: Value, state: Value, *rest: Any) -> list[Value]:
+    state = _first_state(x, state, *rest)
+    return library.translate_call(torch.ops.aten.gru.input, call.dtype, x.nonempty(), state, *rest)
 
 
 @rule("rnn_tanh.input")
@@ -287,6 +294,7 @@ def _rnn(call: OpCall, x: Value, state: Value, weights: Sequence[Value], *rest: 
     has_bias, layers, _, training, both_ways, batch_first = rest
     if training or call.dtype is not torch.float32 or not call.standalone:
         raise Unsupported
+    state = _first_state(x, state, weights, *rest)
     x = permuted(x, [1, 0, 2]) if batch_first else x
     (length, batch, _), width = x.shape, state.shape[2]
     x = x.nonempty()
