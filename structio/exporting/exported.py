@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,9 @@ class Exported:
         self.input_names, self.output_names = interface.input_names, interface.output_names
         #: For each output that is the next value of an input, the name of that input.
         self.updates = interface.updates
+        if not interface.positions and not self.updates:
+            text = "The call returns no tensor and changes none, so a file only makes its checks."
+            warnings.warn(text, RuntimeWarning, 3)
         traces = [path.trace for path in paths.search.paths]
         self._flatten = InputFlattener(engine, paths.call, traces, interface.sources)
         self._rebuild = ResultBuilder(paths.call.flat.structure, paths.trace)

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from structio.archive.state import OtherChange, Replacement, edits_of, replacements
@@ -32,7 +33,7 @@ from structio.tree import kinds
 
 class _Output(NamedTuple):
     path: str
-    #: None for the model's state, which the result is not built from.
+    #: None if the result is not built from it, as for the model's state.
     slot: Slot | None
     #: The path of the tensor that it is the next value of.
     replaces: str | None
@@ -232,8 +233,9 @@ class _InterfaceBuilder:
             if path not in replacing.values():
                 outputs.append(_Output(path, None, path))
                 nodes.append(node)
-        if not nodes:
-            raise ArchiveError("The call returns no tensor and changes none, so a file is no use.")
+        if not nodes:  # No format can do without an output.
+            outputs.append(_Output("finished", None, None))
+            nodes.append(self._weight(torch.tensor(True, device="cpu"), "always_true"))
         names = identifiers((output.name(inputs) for output in outputs), inputs.values())
         for source, name in zip(self.sources, inputs.values(), strict=True):
             self.outside[source].meta["name"] = name

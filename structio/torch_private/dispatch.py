@@ -66,6 +66,8 @@ DIRECT_READERS = frozenset(
     | {getattr(aten, name).data for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
     | {aten.ctc_loss.Tensor}
 )
+#: The function that `pad_packed_sequence` calls.
+PAD_PACKED = private(torch)._pad_packed_sequence
 #: Operations that give Python a fact about a tensor's metadata.
 METADATA_QUERIES = frozenset(
     {aten.is_same_size.default, aten.is_pinned.default, _aten._fused_sdp_choice.default}

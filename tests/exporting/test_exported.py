@@ -345,7 +345,6 @@ def _grow(self, x):
     [
         (Fn(_count, calls=0), {}, "changes model.calls in more than the values"),
         (Fn(_grow, seen=ones(1)), {}, "changes model.seen in more than the values"),
-        (lambda x: None, {}, "returns no tensor"),
         (torch.exp, {"device_iterations": 2}, "without deviceIterations"),
         (lambda x: sum(x), {"dynamic": {"x": [Dim("n")]}}, r"test_exported.py:\d+ fixes it"),
     ],
@@ -353,6 +352,35 @@ def _grow(self, x):
 def test_what_no_file_can_hold_is_refused(model, options, text):
     with pytest.raises(ArchiveError, match=text):
         export(model, ones(2), **options)
+
+
+def _validate(x):
+    assert (x > 0).all()
+    return {"valid": True}
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_call_that_returns_no_tensor_gives_a_file_that_only_checks(tmp_path, suffix):
+    with pytest.warns(RuntimeWarning, match="only makes its checks"):
+        nothing = Opened(tmp_path / f"a{suffix}", lambda x: None, ones(2))
+        valid = Opened(tmp_path / f"b{suffix}", _validate, ones(2) * 2)
+    assert nothing(randn(2)) is None
+    assert valid(ones(2) * 3) == {"valid": True}
+    with pytest.raises(Exception, match=r"another path|0x12"):
+        valid(-ones(2))
+
+
+@pytest.mark.parametrize("suffix", FORMATS[:2])
+def test_paths_that_return_no_tensor_keep_their_checks(tmp_path, suffix):
+    def model(x):
+        _validate(x.sum(0) if len(x) > 2 else x.cos())
+
+    with pytest.warns(RuntimeWarning, match="only makes its checks"):
+        run = Opened(tmp_path / f"m{suffix}", model, ones(3) * 7, dynamic=True)
+    assert run(ones(5) * 2) is None and run(-ones(2)) is None
+    for x in (-ones(5), ones(2) * 2):
+        with pytest.raises(Exception, match="another path"):
+            run(x)
 
 
 @pytest.mark.parametrize(

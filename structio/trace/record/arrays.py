@@ -1,7 +1,7 @@
 """NumPy arrays during a trace. Imported only once NumPy is in use.
 
 The model gets a `TracedArray` over a tensor's memory. Its views, copies and arithmetic are recorded
-as torch's. Any other read makes the program check the values, or is refused if they are floats.
+as torch's. Any other read makes the program check the values, or is refused for floats that vary.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ import torch
 
 from structio.errors import TraceError
 from structio.program.layout import inverse_order
+from structio.state.places import Place
 from structio.torch_private.dispatch import unobserved
 from structio.trace.python.snapshot import Snapshot
 from structio.trace.record.recorder import Recorder
@@ -84,7 +85,7 @@ class Arrays:
     def note_unseen_read(self, tensor: torch.Tensor) -> None:
         """Note that code which the trace cannot follow reads a tensor's values."""
         is_float = tensor.is_floating_point() or tensor.is_complex()
-        if is_float and not self.recorder.privately(self._is_constant_number, tensor):
+        if is_float and not self.recorder.privately(self._seldom_changes, tensor):
             raise self.recorder.refuse(
                 "computes on a tensor's values with NumPy or an extension, where a program cannot "
                 "follow. Use torch's operations, or move this step out of the model"
@@ -92,9 +93,12 @@ class Arrays:
         if self.recorder.privately(self.recorder.check_value, tensor) is not tensor:
             raise self.recorder.refuse(_WRITTEN)
 
-    def _is_constant_number(self, tensor: torch.Tensor) -> bool:
-        """Whether a tensor holds the same one value in every call, as `torch.tensor(0.0)` does."""
-        constant = self.recorder.tape.constants.get(self.recorder.memory.step_of(tensor))
+    def _seldom_changes(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor is a weight, or one constant number such as `torch.tensor(0.0)`."""
+        memory = self.recorder.memory
+        if outside := memory.externals.get(memory.value_of(tensor).root):
+            return isinstance(outside.source, Place)
+        constant = self.recorder.tape.constants.get(memory.step_of(tensor))
         return constant is not None and constant.numel() == 1 and torch.equal(constant, tensor)
 
     def on_extension(self, frame: types.FrameType, function: Any) -> None:

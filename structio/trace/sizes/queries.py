@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from structio.program.sizes import Size, product
-from structio.torch_private.dispatch import aten
+from structio.torch_private.dispatch import PAD_PACKED, aten
 from structio.trace.record import indexing
 from structio.trace.record.layout_use import may_test_identity
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import Scalar, instances_in, map_arguments
-from structio.trace.sizes.numbers import SYMBOLIC, node_of, stand_in
+from structio.trace.sizes.numbers import SYMBOLIC, is_varying, node_of, number_in, stand_in
 from structio.trace.sizes.pooling import POOLS
 from structio.trace.sizes.symbols import Function
 
@@ -105,6 +105,23 @@ def _resize(recorder: Recorder, func: Function, *args: Any, **kwargs: Any) -> An
         return func(*args, **kwargs)
 
 
+def _unpack(recorder: Recorder, func: Function, *args: Any, **kwargs: Any) -> Any:
+    """Serve `pad_packed_sequence`, whose kernel takes only a plain number as the length."""
+    if kwargs or not is_varying(args[-1]):
+        return NotImplemented
+    _, steps, batch_first, fill, length = args
+    with recorder.watching():
+        if length < (longest := steps.size(0)):
+            return NotImplemented
+        padded, lengths = func(*args[:-1], 0)  # With 0, it pads to the longest sequence.
+        if not is_varying(longest) or number_in(length) is not number_in(longest):
+            rows = padded.transpose(0, 1) if batch_first else padded
+            rest = rows.new_full([length - longest, *rows.shape[1:]], fill)
+            rows = torch.cat([rows, rest])
+            padded = rows.transpose(0, 1) if batch_first else rows
+    return padded, lengths
+
+
 _tensor: Any = Tensor
 SHAPE_QUERIES = frozenset({Tensor.size, _tensor.shape.__get__})
 #: Each takes the recorder, the function and its arguments. If it returns `NotImplemented`, the
@@ -120,6 +137,7 @@ QUERIES: dict[object, Function] = {
     Tensor.contiguous: _made_contiguous,
     Tensor.stride: _strides,
     torch.nn.functional.interpolate: _resize,
+    PAD_PACKED: _unpack,
     Tensor.item: _item,
     Tensor.tolist: _list,
     Tensor.__getitem__: indexing.subscript,

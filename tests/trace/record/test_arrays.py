@@ -127,6 +127,19 @@ def test_plain_array_over_the_same_memory_counts_as_read(plain):
         assert_matches_eager(compiled, body, x)
 
 
+def test_numpy_may_read_a_weight_and_a_change_of_it_is_followed():
+    gates = torch.nn.Parameter(torch.tensor([1.0, 0, 0.5, 0]))
+
+    def model(x):
+        return x[:, np.argwhere(gates.data.cpu().numpy())[:, 0]]
+
+    compiled = inferenceModel(model)
+    for closed in (1, 1, 2):
+        gates.data[closed] = 0
+        assert_matches_eager(compiled, model, torch.randn(2, 4))
+    assert compiled.cache_info().traces == 2
+
+
 def test_numpy_may_read_a_constant_number():
     def model(x):
         lowest = float(np.finfo(torch.tensor(0, dtype=x.dtype).numpy().dtype).min)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn, randn
 from torch.nn import functional as F
+from torch.nn.utils import rnn
 
 from structio import Options, inferenceModel
 from tests.helpers import Fn, assert_matches_eager, assert_same
@@ -233,6 +234,21 @@ def test_a_factor_of_interpolate_fixes_only_what_it_is_made_from():
     for shape in ((2, 3, 4), (5, 2, 4), (3, 3, 6), (4, 5, 6)):
         assert_matches_eager(compiled, model, randn(shape))
     assert compiled.cache_info().traces == 2
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("whole", [False, True])
+def test_packed_sequences_take_every_length(batch_first, whole):
+    layer = nn.LSTM(4, 3, bidirectional=True).eval()
+
+    def model(x, lengths):
+        packed, state = layer(rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return *rnn.pad_packed_sequence(packed, batch_first, -1.0, len(x) if whole else None), state
+
+    compiled = inferenceModel(model, Options(dynamic=True))
+    for steps, lengths in ((5, [3, 4, 2]), (7, [6, 6, 1, 7]), (4, [2, 2]), (9, [3, 5])):
+        assert_matches_eager(compiled, model, randn(steps, len(lengths), 4), torch.tensor(lengths))
+    assert compiled.cache_info().traces == 1
 
 
 def test_failed_call_writes_nothing():

@@ -105,8 +105,12 @@ def image_mean(x: Value) -> Value:
 @rule("mean")
 def mean(call: OpCall, x: Value, *rest: Any) -> Value:
     axes = Axes.of(call, x, *rest)
+    count = math.prod(axes.sizes(x))
+    is_image = x.rank == 4 and axes.dims == [2, 3] and call.dtype is torch.float32
+    if call.standalone and not is_image and numbers.low(count) < 1:
+        return op.Div(total(x, axes), count)  # The runtime's mean of nothing is 0, and not NaN.
     require_at_least(1, *axes.sizes(x))
-    if x.rank == 4 and axes.dims == [2, 3] and call.dtype is torch.float32:
+    if is_image:
         large = x.shape[2] * x.shape[3] > _LARGEST_IMAGE
         unsure = isinstance(large, numbers.Number) and not call.careful
         if unsure:
