@@ -61,7 +61,9 @@ class _StructureComparison:
         self, aspect: str, index: int, want: object, got: object, say: Callable[[Any], str]
     ) -> _Difference:
         path = self.expected.node_paths[index]
-        message = f"{aspect} mismatch for {path}: expected {say(want)} but got {say(got)}."
+        wanted, found = say(want), say(got)
+        found = "another object that prints alike" if found == wanted else found
+        message = f"{aspect} mismatch for {path}: expected {wanted} but got {found}."
         return index, Mismatch(path, want, got, message)
 
     def nodes(self, i: int, j: int) -> Iterator[_Difference]:

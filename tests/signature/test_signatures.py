@@ -37,6 +37,13 @@ class Classifier(nn.Module):
         return batch["ids"] * scale
 
 
+def test_error_tells_apart_objects_that_print_alike():
+    compiled = inferenceModel(lambda x, layer: layer(x))
+    compiled(randn(2), nn.ReLU())
+    with pytest.raises(SignatureError, match=r"ReLU\(\) but got another object that prints alike"):
+        compiled(randn(2), nn.ReLU())
+
+
 def test_error_lists_every_mismatch_by_path():
     compiled = inferenceModel(Classifier())
     compiled({"ids": randn(8, 4), "extra": {"mask": randn(1), "n": [1, 2]}, "t": randn(1)})
