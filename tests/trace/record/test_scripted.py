@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 
 import pytest
 import torch
@@ -14,6 +15,14 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*torch.jit.*"),
     pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"),
 ]
+
+
+@pytest.fixture(autouse=True)
+def unpatched_calls(monkeypatch):
+    """torch's test helpers, which other tests import, put a wrapper round each call of a script."""
+    if helpers := sys.modules.get("torch.testing._internal.common_utils"):
+        monkeypatch.setattr(torch._C.ScriptFunction, "__call__", helpers.func_call)
+        monkeypatch.setattr(torch._C.ScriptMethod, "__call__", helpers.meth_call)
 
 
 def scripted(*lines):
