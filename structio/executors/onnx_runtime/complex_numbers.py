@@ -84,6 +84,10 @@ def translate_call(
     if not specs[0].dtype.is_complex or name not in _LINEAR | _PRODUCTS | {"div"}:
         raise Unsupported
 
+    if name in ("add", "sub") and isinstance(args[1], Value):
+        other = Complex(*(_part(args[1], imaginary, first.dtype) for imaginary in (False, True)))
+        args = args[0], _mixed(other), *args[2:]
+
     def on_parts(*imaginary: bool) -> Any:
         """Apply the operation to these parts of its operands. The last goes for any others."""
         wanted = list(imaginary)
@@ -107,7 +111,8 @@ def translate_call(
         )
 
     if name in _LINEAR:
-        return list(map(Complex, on_parts(False), on_parts(True)))
+        results = list(map(Complex, on_parts(False), on_parts(True)))
+        return _mixed(*results) if name == "mean" else results
     factors = args[1] if name == "einsum" else args[:2]
     if len(factors) != 2 or (name == "div" and isinstance(factors[1], Complex | complex)):
         raise Unsupported
@@ -119,6 +124,11 @@ def translate_call(
     return Complex(ac - bd, ad + bc)
 
 
+def _mixed(z: Complex) -> Complex:
+    """Multiply by a complex 1. Eager's factors are complex, so a NaN in one part reaches both."""
+    return Complex(z.real - z.imag * 0, z.imag + z.real * 0)
+
+
 def _part(item: Any, imaginary: bool, dtype: torch.dtype) -> Any:
     if isinstance(item, Value):
         z = Complex.of(item if isinstance(item, Complex) else item.to(dtype))
@@ -128,12 +138,13 @@ def _part(item: Any, imaginary: bool, dtype: torch.dtype) -> Any:
     return item.imag if imaginary else item.real
 
 
-def _dft(z: Complex, dim: int, inverse: bool) -> Complex:
+def _dft(call: OpCall, z: Complex, dim: int, inverse: bool) -> Complex:
     """Transform along one dimension. The inverse divides by its length."""
     order = [*range(z.rank)]
     order[dim], order[-1] = order[-1], order[dim]
     rows = z.each(permuted, order).pairs()
     numbers.require_at_least(1, *z.shape)
+    call.refuse_unless_finite(rows)
     # With three dimensions, every opset has the same default axis. In float32, the kernel is far
     # less exact than eager's.
     flat = rows.reshape([math.prod(rows.shape[:-2]), z.shape[dim], 2]).to(torch.float64)
@@ -172,7 +183,7 @@ def _transform(
             sign = op.Where(index > mirror, call.scalar(-1), 1)
             z = z.each(gathered, dim, op.Min(index, mirror))
             z = Complex(z.real, z.imag * sign.reshape([size, *[1] * (z.rank - 1 - dim % z.rank)]))
-        z = _dft(z, dim, inverse)
+        z = _dft(call, z, dim, inverse)
         if halved and not inverse:
             z = z.each(sliced, dim, 0, size // 2 + 1)
     if power := int(inverse) - norm / 2:
@@ -223,7 +234,9 @@ def _polar(call: OpCall, radius: Value, angle: Value) -> Complex:
 def _exp(call: OpCall, z: Complex) -> Complex:
     """The radius may overflow where a part does not, so it is applied in two halves."""
     root = op.Exp(z.real / 2)
-    result = _polar(call, root, z.imag).each(op.Mul, root)
+    # A radius of exactly zero needs no angle.
+    angle = op.Where(op.Equal(z.real, -math.inf) & op.IsNaN(z.imag * 0), 0, z.imag)
+    result = _polar(call, root, angle).each(op.Mul, root)
     return Complex(result.real, op.Where(op.Equal(z.imag, 0), 0, result.imag))
 
 

@@ -6,6 +6,7 @@ needs the value, the operation has no translation.
 """
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +29,8 @@ from structio.torch_private.tensors import storage_id
 _FIXED_SIZES_ONLY = re.compile("upsample|linspace|logspace")
 #: These are not elementwise, but first broadcast their operands.
 _BROADCASTING = frozenset("cosine_similarity pairwise_distance dist linalg_vecdot".split())
+#: The kernels of these losses skip a margin that is NaN, which their decompositions would keep.
+_SKIPPING_NAN = frozenset({"multi_margin_loss", "multilabel_margin_loss_forward"})
 
 
 def decompose(
@@ -36,6 +39,8 @@ def decompose(
     """`emit(step, args, kwargs, spec)` translates one step."""
     name, standalone = operands.name_of(target), current_graph().options.standalone
     definition: Any = decomposition_of(target)
+    if name in _SKIPPING_NAN:
+        emit = functools.partial(_clamp_with_fmax, emit)
     if operands.all_fixed(args, kwargs, specs):
         return _Decomposition(None).translate(emit, definition, args, kwargs)
     refusal = Unsupported("it has no translation for sizes that vary")
@@ -58,6 +63,12 @@ def decompose(
             # torch raises errors of many types for a size that it needs to know.
             refusal.__cause__ = error
     raise refusal
+
+
+def _clamp_with_fmax(emit: Callable[..., Any], step: Operator, *rest: Any) -> Any:
+    return emit(
+        torch.ops.aten.fmax.default if step is torch.ops.aten.clamp_min.default else step, *rest
+    )
 
 
 def _broadcast(args: Any, kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from structio.executors.onnx_runtime import library
 from structio.executors.onnx_runtime.graph import current_graph
 from structio.executors.onnx_runtime.rules.pooling import batched, per_axis, pool_window, pooled
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
@@ -62,6 +63,15 @@ def _quantize(call: OpCall, x: Value, scale: float, zero: int) -> Value:
 @rule("structio::dequantize")
 def _dequantize(call: OpCall, x: Value, scale: float, zero: int, _: object = None) -> Value:
     return op.DequantizeLinear(unsigned(x), _scale(scale), _point(zero))
+
+
+@rule("fake_quantize_per_channel_affine")
+def _fake_quantize(call: OpCall, x: Value, scales: Value, *rest: Any) -> list[Value]:
+    # Eager converts to int64 before it clamps, and what an overflow gives depends on the processor.
+    finest = op.ReduceMin(op.Where(scales > 0, scales, 1)).to(x.dtype)
+    call.refuse(~(op.ReduceL1(x, keepdims=0) / finest < 2.0**62), "NaN or huge values")
+    target = torch.ops.aten.fake_quantize_per_channel_affine.default
+    return library.translate_call(target, call.dtype, x, scales, *rest)
 
 
 def _weight_zeros(weight: Value) -> Value:

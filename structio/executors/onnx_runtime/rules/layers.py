@@ -25,8 +25,8 @@ from structio.torch_private.operators import Operator
 #: The kernel adds in order, so that rounding errors pile up. A longer norm is taken in float64.
 _LONGEST_NORM, _LONGEST_RMS = 65536, 8192
 _VOLUME_SAMPLING_OPSET = 20
-#: ATen's numbers for a mode of `grid_sample`, and for two of its paddings.
-_NEAREST, _BORDER, _REFLECTION = 1, 1, 2
+#: ATen's numbers for two modes of `grid_sample`, and for two of its paddings.
+_LINEAR, _NEAREST, _BORDER, _REFLECTION = 0, 1, 1, 2
 
 
 @rule("convolution")
@@ -116,6 +116,8 @@ def _grid_sample(
     # The kernel takes a position that does not fit into int64 for the middle of the image.
     squares = op.ReduceSumSquare(grid.to(torch.float32), keepdims=0)
     call.refuse(~(squares < 1e26), "a grid with NaN or huge values")
+    if mode == _LINEAR and padding:
+        call.refuse_unless_finite(x, "an image with NaN or huge values")
     if (mode, padding) == (_NEAREST, _REFLECTION):
         # The kernel rounds before it reflects, and so picks the other one of two equally near.
         grid, padding = op.Sub(1, abs(op.Mod(abs(grid + 1), 4, fmod=1) - 2)), _BORDER

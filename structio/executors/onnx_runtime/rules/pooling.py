@@ -246,7 +246,7 @@ def _adaptive_avg_pool(call: OpCall, x: Value, counts: Shape) -> Value:
         return _avg_pool(call, rank, x, kernel, kernel, [0], False, True)
     for axis, count in enumerate(counts, -rank):
         span, last = _adaptive_spans(x.shape[axis], count)
-        x = weighted_mean(x, axis, op.Min(span, last), (span <= last).to(call.dtype))
+        x = weighted_mean(x, axis, span, (span <= last).to(call.dtype), span <= last)
     return x
 
 

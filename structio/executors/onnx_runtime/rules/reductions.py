@@ -347,7 +347,7 @@ def _searchsorted(call: OpCall, edges: Value, x: Value, *options: Any) -> Value:
         raise Unsupported("it would compare each value with each boundary, and they are too many")
     common = torch.promote_types(edges.dtype, x.dtype)
     edges = edges.to(common)
-    call.refuse(sliced(edges, -1, 1) < sliced(edges, -1, 0, -1), "boundaries out of order")
+    call.refuse(~(sliced(edges, -1, 1) >= sliced(edges, -1, 0, -1)), "boundaries out of order")
     rows, points = edges.unsqueeze(-2), x.to(common).reshape([*(x.shape or [1]), 1])
     after = rows > points if right or side == "right" else rows >= points
     return op.ReduceSum((~after).to(torch.int32), [-1]).reshape(x.shape)

@@ -9,7 +9,7 @@ import torch
 from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, is_fixed
-from structio.executors.onnx_runtime.rules.layout import gathered
+from structio.executors.onnx_runtime.rules.layout import gathered, sliced
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.values import Value, constant, op, positions, scalar
 
@@ -18,20 +18,18 @@ _MANY_CHANNELS = 4
 Scales = Sequence[float | None]
 
 
-def weighted_mean(
-    x: Value, axis: int, taps: Value, weights: Value, skips_zeros: Numeric = True
-) -> Value:
+def weighted_mean(x: Value, axis: int, taps: Value, weights: Value, used: Value | None) -> Value:
     """Resample an axis, counted from the end, with a row of `taps` for each new position.
 
-    With `skips_zeros`, a tap with no weight does not count, even if its element is not finite.
+    A tap that is not `used` reads an added zero, since a weight of zero would not hide a NaN.
     """
     if not x.dtype.is_floating_point:
         raise Unsupported("it resamples only floats")
+    if used is not None:
+        x = op.Pad(x, [0, 1], None, [axis]).with_shape(x.resized(axis, x.shape[axis] + 1))
+        taps, weights = op.Where(used, taps, -1), op.Where(used, weights, 0)
     shares = (weights / op.ReduceSum(weights, [1])).to(x.dtype)
-    factors = shares.reshape([*taps.shape, *[1] * (-axis - 1)])
-    terms = gathered(x, axis, taps) * factors
-    if skips_zeros is not False:
-        terms = op.Where(op.Equal(factors, 0) & scalar(skips_zeros), 0, terms)
+    terms = gathered(x, axis, taps) * shares.reshape([*taps.shape, *[1] * (-axis - 1)])
     return op.ReduceSum(terms, [axis], keepdims=0).with_shape(x.resized(axis, taps.shape[0]))
 
 
@@ -119,19 +117,24 @@ def _picked(centered: bool, before: Numeric, after: Numeric, scale: float | None
 
 def _taps(
     before: Numeric, after: Numeric, step: Value, corners: bool, cubic: bool, smooth: bool
-) -> tuple[Value, Value]:
-    """Return the positions that each new one is interpolated from, and their weights.
+) -> tuple[Value, Value, Value | None]:
+    """Return the positions that each new one is interpolated from, their weights, and which count.
 
     `step` is the distance between new positions, and `smooth` widens the filter to that.
     """
     index = positions(after).to(step.dtype).unsqueeze(1)
-    source = index * step if corners and not smooth else (index + 0.5) * step - 0.5
+    center = (index + 0.5) * step
+    source = index * step if corners and not smooth else center - 0.5
     source = source if smooth or cubic else op.Max(source, 0)
     stretch = op.Max(step, 1) if smooth else scalar(1, step.dtype)
     reach, count = stretch * (1 + cubic), 2 + 2 * cubic
+    first = op.Floor(source) - int(cubic)
     if smooth:
-        count = numbers.compute(math.ceil, reach.item()) * 2
-    taps = op.Floor(source - reach) + positions(count, 1).to(step.dtype)
+        # These steps round as eager's do, which decides whether a window takes in a NaN at its end.
+        first, end = (op.Floor(x.to(torch.float64) + 0.5) for x in (center - reach, center + reach))
+        first, end = op.Max(first, 0).to(step.dtype), op.Min(end, before).to(step.dtype)
+        count = numbers.compute(math.ceil, reach.item()) * 2 + 1
+    taps = first + positions(count).to(step.dtype)
     gap = abs(taps - source) / stretch
     weights = op.Max(op.Sub(1, gap), 0)
     if cubic:
@@ -139,10 +142,24 @@ def _taps(
         near = (gap * (slope + 2) - (slope + 3)) * gap * gap + 1
         far = op.Where(gap < 2, (((gap - 5) * gap + 8) * gap - 4) * slope, 0)
         weights = op.Where(gap < 1, near, far)
-    inside = op.Min(op.Max(taps, 0), before - 1)
-    if smooth:
-        weights = op.Where(op.Equal(inside, taps), weights, 0)
-    return inside.to(torch.int64), weights
+    inside = op.Min(op.Max(taps, 0), before - 1).to(torch.int64)
+    return inside, weights, taps < end if smooth else None
+
+
+def _refuse_on_kept_sides(call: OpCall, x: Value, sizes: Shape, cubic: bool) -> None:
+    """Refuse NaN where only one of the two kernels would copy a side that keeps its size.
+
+    The runtime copies if all sides do. Eager copies each such side, unless it is cubic.
+    """
+    sides = [(a, b) for a, b in zip(x.shape[2:], sizes, strict=True) if (a, b) != (1, 1)]
+    unsure = [numbers.equal(a, b) for a, b in sides if b not in (a * 2, a * 4, a * 8)]
+    kept = sum(numbers.choose(same, 1, 0) for same in unsure)
+    if (len(unsure) == len(sides) > 0) if cubic else (unsure and len(sides) > 1):
+        differs = kept // len(sides) if cubic else kept % len(sides)
+        if differs != 0:
+            # At other sizes the slice is empty, so that the check costs nothing.
+            watched = sliced(x, 0, 0, x.shape[0] * differs)
+            call.refuse_unless_finite(watched, "NaN or huge values if a side keeps its size")
 
 
 def _interpolation(cubic: bool = False, smooth: bool = False) -> Callable[..., Value]:
@@ -153,6 +170,7 @@ def _interpolation(cubic: bool = False, smooth: bool = False) -> Callable[..., V
         sizes, scales = _geometry(x, sizes, scales)
         plain = corners or _follows_sizes(x, sizes, scales)
         if plain and not smooth and call.dtype is torch.float32:
+            _refuse_on_kept_sides(call, x, sizes, cubic)
             mode, placing = "cubic" if cubic else "linear", "half_pixel"
             placing = "align_corners" if corners else placing
             # The kernel would take three dimensions for one volume, and spread NaN between samples.
@@ -172,9 +190,14 @@ def _interpolation(cubic: bool = False, smooth: bool = False) -> Callable[..., V
                 step = scalar(1 / scale, dtype) if scale else scalar(before, dtype) / after
             # Eager copies a side that keeps its size, whatever the scale, unless it is plain cubic.
             copied = (smooth or not cubic) and numbers.equal(before, after)
+            if smooth and scale and not corners:
+                # Eager reads outside the image if the scale puts the last position beyond it.
+                numbers.require(numbers.choose(copied, after, before * scale) + 0.5 >= after)
             step = op.Where(scalar(copied), scalar(1, dtype), step)
-            taps = _taps(before, after, step, corners, cubic, smooth)
-            x = weighted_mean(x, axis, *taps, skips_zeros=smooth or copied)
+            taps, weights, used = _taps(before, after, step, corners, cubic, smooth)
+            if copied is not False:
+                used = op.Where(scalar(copied), weights, 1 if used is None else used.to(dtype)) > 0
+            x = weighted_mean(x, axis, taps, weights, used)
         return x
 
     return interpolate

@@ -58,6 +58,11 @@ class OpCall(NamedTuple):
         else:
             require((~any_true(flags)).item())
 
+    def refuse_unless_finite(self, x: Value, values: str = "NaN or huge values") -> None:
+        """Refuse NaN and infinity, for a kernel that would spread them otherwise than eager's."""
+        total = op.ReduceSum(x.to(torch.promote_types(x.dtype, torch.float32)), keepdims=0)
+        self.refuse(op.IsNaN(total - total), values)
+
     def scalar(self, number: Numeric) -> Value:
         if self.result is torch.bool:
             return scalar(number, torch.bool, self.dtype)

@@ -54,19 +54,35 @@ def _attention(call: OpCall, query: Value, key: Value, value: Value, *options: A
         bias = op.Where(sees.to(torch.bool), bias, 0).with_shape(mask.shape)
     if causal:
         future = op.Trilu(expand(hidden, [length, sources]), ints(1))
-        if not call.careful:
-            # Adding is faster than selecting, but would let a later NaN reach earlier positions.
-            call.retry_unless_finite(key)
-            bias = future if bias is None else bias + future
+        if not (call.careful and _hides_later_keys(query, key, value)):
+            # Adding is faster than selecting, but lets a later NaN reach earlier positions.
+            bias, future = future if bias is None else bias + future, None
     if _suits_the_kernel([query, key, value], scale, grouped) and call.fuse():
-        return _fused_attention([query, key, value], bias, sees, float(scale))
+        return _fused_attention(call, [query, key, value], bias, sees, float(scale))
     if grouped:
         key, value = (_shared_heads(x, query.shape[-3]) for x in (key, value))
     scores = op.MatMul(query, layout.transpose(call, key, -2, -1)) * scale
-    if future is not None and call.careful:
-        scores = op.Where(op.IsInf(future), hidden, scores)
-    result = op.MatMul(op.Softmax(scores if bias is None else scores + bias, axis=-1), value)
+    scores = scores if future is None else op.Where(op.IsInf(future), hidden, scores)
+    scores = scores if bias is None else scores + bias
+    if call.careful:
+        # Eager also gives zeros if the operands make a whole row minus infinity. `Max` keeps NaN.
+        blind = op.Equal(op.ReduceMax(scores, [-1]), hidden)
+        scores = op.Max(scores, op.Where(blind, 0, hidden))
+        sees = op.Where(blind, 0, sees or call.scalar(1))
+    result = op.MatMul(op.Softmax(scores, axis=-1), value)
+    if not call.careful:
+        call.retry_unless_finite(result)
     return result if sees is None else result * sees
+
+
+def _hides_later_keys(query: Value, key: Value, value: Value) -> bool:
+    """Whether eager takes its fast kernel, the one in which a causal mask hides NaN too."""
+    if {query.rank, key.rank, value.rank} not in ({3}, {4}):
+        return False
+    pairs = [(query.shape[-1], value.shape[-1])]
+    pairs += [(query.shape[0], x.shape[0]) for x in (key, value) if x.rank == 4]
+    # Two sizes that vary are taken to be equal.
+    return not any(a != b and (is_fixed([a, b]) or 1 in (a, b)) for a, b in pairs)
 
 
 def _suits_the_kernel(operands: list[Value], scale: Numeric, grouped: bool) -> bool:
@@ -84,7 +100,7 @@ def _suits_the_kernel(operands: list[Value], scale: Numeric, grouped: bool) -> b
 
 
 def _fused_attention(
-    operands: list[Value], bias: Value | None, sees: Value | None, scale: float
+    call: OpCall, operands: list[Value], bias: Value | None, sees: Value | None, scale: float
 ) -> Value:
     query, key, value = operands
     (batch, heads, length, _), (_, groups, sources, _) = query.shape, key.shape
@@ -97,6 +113,7 @@ def _fused_attention(
     swapped = [permuted(x, _SWAP) for x in operands]
     if any(x.operator == "Transpose" for x in swapped):
         result = op.Attention(*operands, bias, scale=scale).with_shape(query.resized(3, depth))
+        call.retry_unless_finite(result)
         return result if sees is None else result * sees
     # The kernel also reads heads that lie side by side, which spares four transpositions. It then
     # does not check that there is a value for each key, so the reshape does.
@@ -104,6 +121,7 @@ def _fused_attention(
     rows = (x.reshape([x.shape[0], count, math.prod(x.shape[2:])]) for x, count in lengths)
     result = op.Attention(*rows, bias, scale=scale, q_num_heads=heads, kv_num_heads=groups)
     result = result.with_shape([batch, length, heads * depth])
+    call.retry_unless_finite(result)
     result = result.reshape([batch, length, heads, depth])
     if sees is not None:
         result = result * permuted(_with_rank(sees, 4), _SWAP)
