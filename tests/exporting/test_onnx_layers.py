@@ -1,5 +1,6 @@
 """Layers in an ONNX file, at sizes that it was not exported at."""
 
+import itertools
 import math
 
 import onnx
@@ -113,8 +114,13 @@ CASES = {
         for mode in ("bilinear", "bicubic")
     ],
     "interpolation keeps NaN within a row": lambda x: F.interpolate(
-        x[..., 0].index_fill(1, tensor(1), nan), 5, mode="linear"
+        x[..., 0].index_fill(1, tensor(1), nan), 64, mode="linear"
     ),
+    "antialiasing spreads NaN from taps with no weight": lambda x: [
+        F.interpolate(x.masked_fill(x > 2, nan), **how, mode=mode, antialias=True)
+        for how in ({"size": (3, 12)}, {"scale_factor": 2, "align_corners": True})
+        for mode in ("bilinear", "bicubic")
+    ],
     "nearest neighbours": lambda x: [
         F.interpolate(x, **how, mode=mode)
         for how in ({"size": (5, 7)}, {"scale_factor": 0.5}, {"scale_factor": (1.5, 3.3)})
@@ -204,10 +210,20 @@ def test_a_file_takes_other_sizes(tmp_path, name):
         assert_close(run(x), CASES[name](x))
 
 
+def resize(size, mode, corners=False, dtype=torch.float32):
+    return lambda x: F.interpolate(x.view(1, 1, 2, 2).to(dtype), size, None, mode, corners)
+
+
+def sample(padding):
+    grid = tensor([[[[-1.5, -1.5]]]])
+    return lambda x: F.grid_sample(x.view(1, 1, 2, 2), grid, "bilinear", padding, False)
+
+
 def suppress_equal_boxes(scores):
     return torchvision.ops.nms(tensor([0.0, 0, 1, 1]).expand(len(scores), 4), scores, 0.5)
 
 
+ONE_NAN = tensor([1, 2, 3, nan])
 #: A function, an input whose values the runtime's kernel would mistake, and the file's words.
 MISTAKEN = {
     "a grid with NaN": (
@@ -219,6 +235,24 @@ MISTAKEN = {
         lambda x: F.grid_sample(SLOPES.view(1, 1, 2, 2), x.view(1, 1, -1, 2), align_corners=True),
         tensor([0.5, 1e20, 0, 0]),
         "a grid with NaN or huge values",
+    ),
+    "an image with a border": (sample("border"), ONE_NAN, "an image with NaN"),
+    "a reflected image": (sample("reflection"), ONE_NAN, "an image with NaN"),
+    "cubic resizing to the same size": (resize(2, "bicubic"), ONE_NAN, "NaN or huge values at"),
+    "a side that keeps its size": (resize((2, 5), "bilinear"), ONE_NAN, "NaN or huge values at"),
+    "an odd ratio": (resize(50, "bilinear"), ONE_NAN, "NaN or huge values at"),
+    "an odd ratio in float64": (resize(6, "bicubic", dtype=torch.float64), ONE_NAN, "NaN or huge"),
+    "a corner that is missed": (resize(42, "bilinear", True), ONE_NAN, "NaN or huge values at"),
+    "a transform": (lambda x: torch.fft.irfft(x), tensor([1, inf, 3, 2]), "NaN or huge values"),
+    "fake quantization": (
+        lambda x: torch.fake_quantize_per_channel_affine(x, CLASS_WEIGHTS, ZEROS, 0, -128, 127),
+        tensor([1, inf, 3, 2]),
+        "NaN or huge values",
+    ),
+    "a boundary that is NaN": (
+        lambda x: torch.bucketize(SLOPES, x * 0 + torch.arange(4)),
+        ONE_NAN,
+        "boundaries out of order",
     ),
     "nms": (suppress_equal_boxes, tensor([1, nan, 3, 2]), "NaN"),
     "unique": (lambda x: x.unique(), tensor([1, nan, 3, nan]), "NaN"),
@@ -234,7 +268,9 @@ MISTAKEN = {
 @pytest.mark.parametrize("name", MISTAKEN)
 def test_a_file_names_values_that_it_cannot_take(tmp_path, name):
     function, x, words = MISTAKEN[name]
-    run = as_file(tmp_path, function, SLOPES, dynamic=name in ("nms", "unique"))
+    run = as_file(
+        tmp_path, function, SLOPES, dynamic=name in ("nms", "unique", "fake quantization")
+    )
     assert_close(run(-SLOPES), function(-SLOPES))
     with pytest.raises(Exception, match=rf"\.py:\d+ does not take {words}"):
         run(x)
@@ -247,6 +283,49 @@ def test_the_executor_leaves_those_values_to_torch(name, dynamic):
     compiled = structio.inferenceModel(function, structio.Options("onnxruntime", dynamic=dynamic))
     for given in (SLOPES, x):
         assert_close(compiled(given), function(given))
+
+
+def test_resizing_refuses_nan_only_at_sizes_where_it_would_stray(tmp_path):
+    def model(x):
+        return F.interpolate(x, (4, 12), mode="bilinear")
+
+    run = as_file(tmp_path, model, randn(1, 2, 3, 5))
+    for sizes in [(3, 5), (4, 12), (8, 6)]:
+        x = randn(1, 2, *sizes).index_fill(3, tensor(2), nan)
+        assert_close(run(x), model(x))
+    with pytest.raises(Exception, match="does not take NaN or huge values at these sizes"):
+        run(torch.full((1, 2, 3, 4), nan))
+
+
+def test_a_scale_that_reaches_past_the_image_is_refused(tmp_path):
+    def model(x):
+        return torch.ops.aten._upsample_bilinear2d_aa(x, [4, 4], False, 0.5, 0.5)
+
+    x = randn(1, 2, 8, 8)
+    assert_close(as_file(tmp_path, model, x, dynamic=False)(x), model(x))
+    with pytest.raises(structio.ArchiveError, match="does not take these sizes"):
+        as_file(tmp_path, model, randn(1, 2, 5, 8), dynamic=False)
+
+
+@pytest.mark.parametrize("depth", [4, 2], ids=["fast kernel", "plain kernel"])
+@pytest.mark.parametrize("masking", ["none", "causal", "mask"])
+def test_attention_is_finite_where_eager_is(tmp_path, masking, depth):
+    def model(query, key, value):
+        mask = torch.ones(3, 40, dtype=torch.bool).tril(-1) if masking == "mask" else None
+        return F.scaled_dot_product_attention(query, key, value, mask, 0.0, masking == "causal")
+
+    # With positive operands, minus infinity in a query fills its row of scores. Eager's fast
+    # kernel loses NaN in a row that is shorter than a vector register.
+    inputs = torch.rand(1, 2, 3, 4), torch.rand(1, 2, 40, 4), randn(1, 2, 40, depth)
+    file = as_file(tmp_path, model, *inputs, dynamic=False)
+    executor = structio.inferenceModel(model, structio.Options("onnxruntime"))
+    assert_close(executor(*inputs), model(*inputs))
+    assert len(onnx.load(tmp_path / "m.onnx").graph.output) == 1
+    for operand, row, value in itertools.product((0, 1), (0, -1), (nan, inf, -inf)):
+        given = [x.clone() for x in inputs]
+        given[operand][0, 0, row, 1] = value
+        for run in (file, executor):
+            assert_close(run(*given), model(*given))
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM(4, 3), nn.GRU(4, 3), lambda x: [x.unique(dim=0)]])

@@ -116,6 +116,23 @@ CASES = {
     ),
     "one tensor indexes two dimensions": (lambda x, i: x[i, :, i], CUBE, INDEX),
     "losses": (lambda x, t: F.cross_entropy(x, t), CUBE[0], tensor([1, -100, 4, 0])),
+    "margin losses skip NaN": (
+        lambda x, t: (
+            F.multi_margin_loss(x, t[:, 0], p=2, reduction="none"),
+            F.multilabel_margin_loss(x, t, reduction="none"),
+        ),
+        tensor([[1, nan, 3], [nan, 1, 2], [-inf, -inf, 0]]),
+        tensor([[0, -1, 0]] * 3),
+    ),
+    "complex numbers that are not finite": (
+        lambda a, b: [
+            torch.view_as_real(each).nan_to_num(7, 7, 7)
+            for z in [torch.complex(a, b)]
+            for each in (z.exp(), z.T + z, z.T - z, z.T + a, z[:, :1].mean(1), z[3:].mean(0))
+        ],
+        EDGES[:9, None],
+        EDGES[:9],
+    ),
     "max pools": (
         lambda x: (
             F.max_pool2d(x, 3, 2, 1, ceil_mode=True),

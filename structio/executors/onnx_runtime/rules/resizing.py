@@ -11,7 +11,7 @@ from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, is_fixed
 from structio.executors.onnx_runtime.rules.layout import gathered, sliced
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
-from structio.executors.onnx_runtime.values import Value, constant, op, positions, scalar
+from structio.executors.onnx_runtime.values import Value, constant, ints, op, positions, scalar
 
 #: From here on, eager has a kernel of its own for images whose channels lie last.
 _MANY_CHANNELS = 4
@@ -26,7 +26,8 @@ def weighted_mean(x: Value, axis: int, taps: Value, weights: Value, used: Value 
     if not x.dtype.is_floating_point:
         raise Unsupported("it resamples only floats")
     if used is not None:
-        x = op.Pad(x, [0, 1], None, [axis]).with_shape(x.resized(axis, x.shape[axis] + 1))
+        pads = [int(i == axis) for i in range(-2 * x.rank, 0)]
+        x = op.Pad(x, pads).with_shape(x.resized(axis, x.shape[axis] + 1))
         taps, weights = op.Where(used, taps, -1), op.Where(used, weights, 0)
     shares = (weights / op.ReduceSum(weights, [1])).to(x.dtype)
     terms = gathered(x, axis, taps) * shares.reshape([*taps.shape, *[1] * (-axis - 1)])
@@ -146,20 +147,38 @@ def _taps(
     return inside, weights, taps < end if smooth else None
 
 
-def _refuse_on_kept_sides(call: OpCall, x: Value, sizes: Shape, cubic: bool) -> None:
-    """Refuse NaN where only one of the two kernels would copy a side that keeps its size.
+def _neighbours_may_differ(before: Numeric, after: Numeric, corners: bool) -> Numeric:
+    """Whether the runtime's kernel may read other elements along a side than eager's.
 
-    The runtime copies if all sides do. Eager copies each such side, unless it is cubic.
+    Where a new position falls on an old one, rounding picks the neighbour that gets no weight.
     """
-    sides = [(a, b) for a, b in zip(x.shape[2:], sizes, strict=True) if (a, b) != (1, 1)]
-    unsure = [numbers.equal(a, b) for a, b in sides if b not in (a * 2, a * 4, a * 8)]
-    kept = sum(numbers.choose(same, 1, 0) for same in unsure)
-    if (len(unsure) == len(sides) > 0) if cubic else (unsure and len(sides) > 1):
-        differs = kept // len(sides) if cubic else kept % len(sides)
-        if differs != 0:
-            # At other sizes the slice is empty, so that the check costs nothing.
-            watched = sliced(x, 0, 0, x.shape[0] * differs)
-            call.refuse_unless_finite(watched, "NaN or huge values if a side keeps its size")
+    if before == 1 or (not corners and after in (before * 2, before * 4, before * 8)):
+        return False
+    if not corners:
+        # That happens if the same power of two divides both sizes.
+        powers = (
+            n & -n if is_fixed([n]) else op.BitwiseAnd(ints([n]), ints([-n])).item()
+            for n in (before, after)
+        )
+        return numbers.equal(*powers)
+    if before == after or not is_fixed([before, after]):
+        return True
+    index, gaps = torch.arange(after), max(after - 1, 1)
+    rounded = index * (torch.tensor(before - 1, dtype=torch.float32) / gaps)
+    return not torch.equal(rounded.long(), index * (before - 1) // gaps)
+
+
+def _refuse_stray_nan(call: OpCall, x: Value, sizes: Shape, corners: bool, cubic: bool) -> None:
+    """Refuse NaN at the sizes for which the runtime's kernel would spread it unlike eager's."""
+    sides = list(zip(x.shape[2:], sizes, strict=True))
+    unsure = sum(numbers.choose(_neighbours_may_differ(*side, corners), 1, 0) for side in sides)
+    if not cubic:
+        # Both kernels copy an image that keeps its size.
+        unsure *= sum(numbers.choose(numbers.equal(*side), 0, 1) for side in sides)
+    if unsure != 0:
+        # At other sizes the slice is empty, so that the check reads nothing.
+        watched = sliced(x, 0, 0, x.shape[0] * unsure)
+        call.refuse_unless_finite(watched, "NaN or huge values at these sizes")
 
 
 def _interpolation(cubic: bool = False, smooth: bool = False) -> Callable[..., Value]:
@@ -169,8 +188,9 @@ def _interpolation(cubic: bool = False, smooth: bool = False) -> Callable[..., V
             raise NotImplementedError("it interpolates only floats")
         sizes, scales = _geometry(x, sizes, scales)
         plain = corners or _follows_sizes(x, sizes, scales)
+        if plain and not smooth and (cubic or call.dtype is torch.float32):
+            _refuse_stray_nan(call, x, sizes, corners, cubic)
         if plain and not smooth and call.dtype is torch.float32:
-            _refuse_on_kept_sides(call, x, sizes, cubic)
             mode, placing = "cubic" if cubic else "linear", "half_pixel"
             placing = "align_corners" if corners else placing
             # The kernel would take three dimensions for one volume, and spread NaN between samples.
