@@ -9,29 +9,28 @@ import torch
 from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, is_fixed
-from structio.executors.onnx_runtime.rules.layout import gathered
+from structio.executors.onnx_runtime.rules.layout import gathered, sliced
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
-from structio.executors.onnx_runtime.values import Value, constant, op, positions, scalar
+from structio.executors.onnx_runtime.values import Value, constant, ints, op, positions, scalar
 
 #: From here on, eager has a kernel of its own for images whose channels lie last.
 _MANY_CHANNELS = 4
 Scales = Sequence[float | None]
 
 
-def weighted_mean(
-    x: Value, axis: int, taps: Value, weights: Value, skips_zeros: Numeric = True
-) -> Value:
+def weighted_mean(x: Value, axis: int, taps: Value, weights: Value, used: Value | None) -> Value:
     """Resample an axis, counted from the end, with a row of `taps` for each new position.
 
-    With `skips_zeros`, a tap with no weight does not count, even if its element is not finite.
+    A tap that is not `used` reads an added zero, since a weight of zero would not hide a NaN.
     """
     if not x.dtype.is_floating_point:
         raise Unsupported("it resamples only floats")
+    if used is not None:
+        pads = [int(i == axis) for i in range(-2 * x.rank, 0)]
+        x = op.Pad(x, pads).with_shape(x.resized(axis, x.shape[axis] + 1))
+        taps, weights = op.Where(used, taps, -1), op.Where(used, weights, 0)
     shares = (weights / op.ReduceSum(weights, [1])).to(x.dtype)
-    factors = shares.reshape([*taps.shape, *[1] * (-axis - 1)])
-    terms = gathered(x, axis, taps) * factors
-    if skips_zeros is not False:
-        terms = op.Where(op.Equal(factors, 0) & scalar(skips_zeros), 0, terms)
+    terms = gathered(x, axis, taps) * shares.reshape([*taps.shape, *[1] * (-axis - 1)])
     return op.ReduceSum(terms, [axis], keepdims=0).with_shape(x.resized(axis, taps.shape[0]))
 
 
@@ -119,19 +118,24 @@ def _picked(centered: bool, before: Numeric, after: Numeric, scale: float | None
 
 def _taps(
     before: Numeric, after: Numeric, step: Value, corners: bool, cubic: bool, smooth: bool
-) -> tuple[Value, Value]:
-    """Return the positions that each new one is interpolated from, and their weights.
+) -> tuple[Value, Value, Value | None]:
+    """Return the positions that each new one is interpolated from, their weights, and which count.
 
     `step` is the distance between new positions, and `smooth` widens the filter to that.
     """
     index = positions(after).to(step.dtype).unsqueeze(1)
-    source = index * step if corners and not smooth else (index + 0.5) * step - 0.5
+    center = (index + 0.5) * step
+    source = index * step if corners and not smooth else center - 0.5
     source = source if smooth or cubic else op.Max(source, 0)
     stretch = op.Max(step, 1) if smooth else scalar(1, step.dtype)
     reach, count = stretch * (1 + cubic), 2 + 2 * cubic
+    first = op.Floor(source) - int(cubic)
     if smooth:
-        count = numbers.compute(math.ceil, reach.item()) * 2
-    taps = op.Floor(source - reach) + positions(count, 1).to(step.dtype)
+        # These steps round as eager's do, which decides whether a window takes in a NaN at its end.
+        first, end = (op.Floor(x.to(torch.float64) + 0.5) for x in (center - reach, center + reach))
+        first, end = op.Max(first, 0).to(step.dtype), op.Min(end, before).to(step.dtype)
+        count = numbers.compute(math.ceil, reach.item()) * 2 + 1
+    taps = first + positions(count).to(step.dtype)
     gap = abs(taps - source) / stretch
     weights = op.Max(op.Sub(1, gap), 0)
     if cubic:
@@ -139,10 +143,42 @@ def _taps(
         near = (gap * (slope + 2) - (slope + 3)) * gap * gap + 1
         far = op.Where(gap < 2, (((gap - 5) * gap + 8) * gap - 4) * slope, 0)
         weights = op.Where(gap < 1, near, far)
-    inside = op.Min(op.Max(taps, 0), before - 1)
-    if smooth:
-        weights = op.Where(op.Equal(inside, taps), weights, 0)
-    return inside.to(torch.int64), weights
+    inside = op.Min(op.Max(taps, 0), before - 1).to(torch.int64)
+    return inside, weights, taps < end if smooth else None
+
+
+def _neighbours_may_differ(before: Numeric, after: Numeric, corners: bool) -> Numeric:
+    """Whether the runtime's kernel may read other elements along a side than eager's.
+
+    Where a new position falls on an old one, rounding picks the neighbour that gets no weight.
+    """
+    if before == 1 or (not corners and after in (before * 2, before * 4, before * 8)):
+        return False
+    if not corners:
+        # That happens if the same power of two divides both sizes.
+        powers = (
+            n & -n if is_fixed([n]) else op.BitwiseAnd(ints([n]), ints([-n])).item()
+            for n in (before, after)
+        )
+        return numbers.equal(*powers)
+    if before == after or not is_fixed([before, after]):
+        return True
+    index, gaps = torch.arange(after), max(after - 1, 1)
+    rounded = index * (torch.tensor(before - 1, dtype=torch.float32) / gaps)
+    return not torch.equal(rounded.long(), index * (before - 1) // gaps)
+
+
+def _refuse_stray_nan(call: OpCall, x: Value, sizes: Shape, corners: bool, cubic: bool) -> None:
+    """Refuse NaN at the sizes for which the runtime's kernel would spread it unlike eager's."""
+    sides = list(zip(x.shape[2:], sizes, strict=True))
+    unsure = sum(numbers.choose(_neighbours_may_differ(*side, corners), 1, 0) for side in sides)
+    if not cubic:
+        # Both kernels copy an image that keeps its size.
+        unsure *= sum(numbers.choose(numbers.equal(*side), 0, 1) for side in sides)
+    if unsure != 0:
+        # At other sizes the slice is empty, so that the check reads nothing.
+        watched = sliced(x, 0, 0, x.shape[0] * unsure)
+        call.refuse_unless_finite(watched, "NaN or huge values at these sizes")
 
 
 def _interpolation(cubic: bool = False, smooth: bool = False) -> Callable[..., Value]:
@@ -152,6 +188,8 @@ def _interpolation(cubic: bool = False, smooth: bool = False) -> Callable[..., V
             raise NotImplementedError("it interpolates only floats")
         sizes, scales = _geometry(x, sizes, scales)
         plain = corners or _follows_sizes(x, sizes, scales)
+        if plain and not smooth and (cubic or call.dtype is torch.float32):
+            _refuse_stray_nan(call, x, sizes, corners, cubic)
         if plain and not smooth and call.dtype is torch.float32:
             mode, placing = "cubic" if cubic else "linear", "half_pixel"
             placing = "align_corners" if corners else placing
@@ -172,9 +210,14 @@ def _interpolation(cubic: bool = False, smooth: bool = False) -> Callable[..., V
                 step = scalar(1 / scale, dtype) if scale else scalar(before, dtype) / after
             # Eager copies a side that keeps its size, whatever the scale, unless it is plain cubic.
             copied = (smooth or not cubic) and numbers.equal(before, after)
+            if smooth and scale and not corners:
+                # Eager reads outside the image if the scale puts the last position beyond it.
+                numbers.require(numbers.choose(copied, after, before * scale) + 0.5 >= after)
             step = op.Where(scalar(copied), scalar(1, dtype), step)
-            taps = _taps(before, after, step, corners, cubic, smooth)
-            x = weighted_mean(x, axis, *taps, skips_zeros=smooth or copied)
+            taps, weights, used = _taps(before, after, step, corners, cubic, smooth)
+            if copied is not False:
+                used = op.Where(scalar(copied), weights, 1 if used is None else used.to(dtype)) > 0
+            x = weighted_mean(x, axis, taps, weights, used)
         return x
 
     return interpolate
