@@ -81,7 +81,8 @@ def _repeat(nodes: Sequence[ir.Node], results: Sequence[ir.Value]) -> list[ir.Va
             copy = ir.Node(node.domain, node.op_type, inputs, attributes, num_outputs=count)
             current_graph().nodes.append(copy)
             made = list(copy.outputs)
-        copies.update(zip(node.outputs, made, strict=True))
+        # A pool has lost its second output if nothing reads the indices.
+        copies.update(zip(node.outputs, made, strict=False))
     return [copies[value] for value in results]
 
 
