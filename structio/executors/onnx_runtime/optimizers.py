@@ -1,8 +1,13 @@
-"""Which of ONNX Runtime's graph optimizers may run. Some match too many patterns."""
+"""Which of ONNX Runtime's graph optimizers may run. Some match too many patterns.
+
+A file cannot turn any off, so `exporting.onnx_barriers` hides those patterns from them.
+"""
 
 import torch
 
+from structio.executors.onnx_runtime.session import runtime_release
 from structio.program import Program, TensorSpec
+from structio.program.sizes import varies
 
 #: Never run, each with what it gets wrong. The rules write the fused forms that matter themselves.
 UNSOUND = frozenset(
@@ -51,14 +56,19 @@ FLOAT32_ONLY = frozenset(
 )
 #: These multiply a convolution's weights by a factor, which makes NaN of an infinite one.
 SCALING = frozenset({"ConvMulFusion", "ConvBNFusion"})
+#: In older releases, the kernel that these make gives garbage or crashes if a size is 0.
+NONEMPTY_ONLY = frozenset({"MatmulTransposeFusion", "MatMulScaleFusion"})
 
 
 def disabled_optimizers(program: Program, weights: list[torch.Tensor]) -> frozenset[str]:
     """Return the optimizers that would change what `program` computes with these weights."""
-    specs = (node.meta.get("spec") for node in program.graph.nodes)
+    results = (node.meta.get("spec") for node in program.graph.nodes)
+    specs = [spec for spec in results if isinstance(spec, TensorSpec)]
     disabled = UNSOUND
-    if any(isinstance(spec, TensorSpec) and spec.dtype is torch.float64 for spec in specs):
+    if any(spec.dtype is torch.float64 for spec in specs):
         disabled |= FLOAT32_ONLY
+    if runtime_release() < (1, 32) and any(varies(n) for spec in specs for n in spec.shape):
+        disabled |= NONEMPTY_ONLY
     factors = (w for w in weights if w.is_floating_point() and w.numel() == max(w.shape, default=1))
     if not all(factor.isfinite().all() for factor in factors):
         disabled |= SCALING
