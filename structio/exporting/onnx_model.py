@@ -23,6 +23,7 @@ from structio.executors.portable.checks import check_message, lower_checks, refu
 from structio.executors.portable.torch_export import first_line, identifiers, plain
 from structio.executors.staging.numbers import decomposed
 from structio.exporting.interface import Interface
+from structio.exporting.onnx_barriers import add_barriers
 from structio.program import Program, origin_of, spec_of
 from structio.program.checks import CHECK_THAT, RAISE_IF
 from structio.program.graph import ancestors, evaluate
@@ -67,6 +68,7 @@ def standalone_model(interface: Interface) -> ir.Model:
         model = translate.build_model(inputs, weights, outputs)
     add_exact_pools(model.graph)
     RemoveUnusedNodesPass()(model)
+    add_barriers(model.graph)
     _declare_shapes(model.graph, [*inputs, *outputs.values()], names)
     # The names of the inputs and outputs take precedence over those of inner values.
     return NameFixPass()(model).model
