@@ -18,7 +18,7 @@ from structio.torch_private.operators import Operator
 #: torch's own test samples, also with NaN, infinities and large integers. Many others do not.
 VERIFIED = frozenset(
     """acos acosh asin asinh atanh cosh sinh tan exp2 log2 log10 _prelu_kernel masked_scatter
-    fake_quantize_per_tensor_affine torchvision::roi_align torchvision::deform_conv2d""".split()
+    torchvision::roi_align torchvision::deform_conv2d""".split()
 )
 # ONNX Script keeps its evaluator in a global.
 _lock = new_lock()

@@ -96,6 +96,15 @@ def _split_at(recorder: Sink, op: Operator, args: Args, kwargs: Kwargs) -> objec
     return recorder.record(overload, (args[0], cuts, *args[2:]), kwargs)
 
 
+def _quantile(recorder: Sink, op: Operator, args: Args, kwargs: Kwargs) -> object:
+    """Under a trace, torch leaves out its test of the fractions."""
+    if args[1].is_cpu:
+        clamped = recorder.call(aten.clamp.default, args[1], 0, 1)
+        if not _equal(recorder, aten.equal.default, (args[1], clamped), {}):
+            raise RuntimeError("quantile() q values must be in the range [0, 1]")
+    return NotImplemented
+
+
 # These address their operand's memory, which a program lays out as it likes.
 
 
@@ -146,6 +155,7 @@ HANDLERS: dict[Operator, Callable[[Sink, Operator, Args, Kwargs], object]] = {
     aten.equal.default: _equal,
     aten.allclose.default: _close,
     aten.tensor_split.tensor_indices_or_sections: _split_at,
+    **dict.fromkeys(overloads("quantile nanquantile"), _quantile),
     aten.as_strided_copy.default: _strided_copy,
     aten.as_strided_scatter.default: _strided_scatter,
     **dict.fromkeys(_BATCH_NORMS, _batch_norm),

@@ -286,3 +286,15 @@ def test_an_offset_counts_from_the_start_of_the_storage(wrap, view, dynamic):
         assert_matches_eager(compiled, model, randn(length))
     with pytest.raises(TraceError, match="may reach outside"):
         wrap(view, dynamic=dynamic)(randn(8))
+
+
+@pytest.mark.parametrize("function", [torch.quantile, torch.nanquantile])
+def test_a_quantile_outside_its_range_raises_as_in_eager(function):
+    def model(x, q):
+        return function(x, q)
+
+    compiled, x = inferenceModel(model), torch.randn(9)
+    assert_matches_eager(compiled, model, x, torch.tensor([0.0, 0.7]))
+    for wrong in (-0.1, 1.01, torch.nan):
+        with pytest.raises(RuntimeError, match="must be in the range"):
+            compiled(x, torch.tensor([0.5, wrong]))

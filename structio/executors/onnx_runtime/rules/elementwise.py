@@ -1,18 +1,13 @@
 """Rules for pointwise operations. Their operands arrive as tensors of one dtype."""
 
-import functools
 import math
 from collections.abc import Callable
-from operator import attrgetter
-from typing import Any
 
 import torch
 
-from structio.executors.onnx_runtime import library
 from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.rules.table import RULES, OpCall, rule
 from structio.executors.onnx_runtime.values import Value, apply, op
-from structio.torch_private.operators import Operator
 
 
 def _scaled(call: OpCall, x: Value, alpha: float) -> Value:
@@ -312,13 +307,3 @@ def hypot(_: OpCall, a: Value, b: Value) -> Value:
     large, small = op.Max(abs(a), abs(b)), op.Min(abs(a), abs(b))
     ratio = op.Where(op.Equal(large, small), 1, small / large)
     return op.Where(op.IsInf(a) | op.IsInf(b), math.inf, large * op.Sqrt(ratio * ratio + 1))
-
-
-def _fake_quantize(target: Operator, call: OpCall, *arguments: Any) -> Value:
-    """`Max` copies the result, lest the runtime quantize the next layer and its float weights."""
-    return op.Max(*library.translate_call(target, call.dtype, *arguments))
-
-
-for _kind in ("tensor_affine.default", "tensor_affine.tensor_qparams", "channel_affine.default"):
-    _name = f"fake_quantize_per_{_kind}"
-    RULES[_name] = functools.partial(_fake_quantize, attrgetter(_name)(torch.ops.aten))

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from structio.executors.onnx_runtime import library
-from structio.executors.onnx_runtime.graph import current_graph
+from structio.executors.onnx_runtime.graph import Unsupported, current_graph
+from structio.executors.onnx_runtime.numbers import require_equal
 from structio.executors.onnx_runtime.rules.pooling import batched, per_axis, pool_window, pooled
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.values import Value, apply, constant, op, scalar
@@ -65,13 +65,33 @@ def _dequantize(call: OpCall, x: Value, scale: float, zero: int, _: object = Non
     return op.DequantizeLinear(unsigned(x), _scale(scale), _point(zero))
 
 
+@rule("fake_quantize_per_tensor_affine")
+def _fake_quantize(call: OpCall, x: Value, scale: Any, zero: Any, low: int, high: int) -> Value:
+    """This stays in floats. Given conversions, the runtime would quantize the next layer too."""
+    scale, zero = (
+        n.to(torch.float32) if isinstance(n, Value) else scalar(n, torch.float32)
+        for n in (scale, zero)
+    )
+    inverse, scale, zero = (n.to(call.dtype) for n in (op.Reciprocal(scale), scale, zero))
+    x = x.to(call.dtype)
+    levels = op.Round(x * inverse) + zero
+    clamped = op.Min(op.Where(levels > low, levels, low), high)  # NaN becomes the lowest level.
+    return op.Mul(clamped - zero, scale).reshape(x.shape)
+
+
 @rule("fake_quantize_per_channel_affine")
-def _fake_quantize(call: OpCall, x: Value, scales: Value, *rest: Any) -> list[Value]:
+def _fake_quantize_channels(
+    call: OpCall, x: Value, scales: Value, zeros: Value, *rest: int
+) -> Value:
+    axis, low, high = rest
+    if zeros.dtype.is_floating_point:
+        raise Unsupported("its zero points must be integers")
+    require_equal([*scales.shape, *zeros.shape], [x.shape[axis]] * 2)
+    call.refuse((zeros < low) | (zeros > high), "zero points out of range")
+    scales, zeros = (n.reshape([*n.shape, *[1] * (x.rank - 1 - axis)]) for n in (scales, zeros))
     # Eager converts to int64 before it clamps, and what an overflow gives depends on the processor.
-    finest = op.ReduceMin(op.Where(scales > 0, scales, 1)).to(x.dtype)
-    call.refuse(~(op.ReduceL1(x, keepdims=0) / finest < 2.0**62), "NaN or huge values")
-    target = torch.ops.aten.fake_quantize_per_channel_affine.default
-    return library.translate_call(target, call.dtype, x, scales, *rest)
+    call.refuse(~(abs(x / scales.to(x.dtype)) < 2.0**62), "NaN or huge values")
+    return _fake_quantize(call, x, scales, zeros, low, high)
 
 
 def _weight_zeros(weight: Value) -> Value:

@@ -79,7 +79,9 @@ def pooled(result: Value, x: Value, window: Window) -> Value:
 
 def _suits_the_kernel(call: OpCall, window: Window) -> bool:
     fits = all(map(operator.lt, window["pads"], window["kernel_shape"] * 2))
-    return fits and call.dtype is torch.float32
+    # With both, a window may hold only padding, for which the kernel gives a finite number.
+    may_be_empty = any(window["pads"]) and max(window["dilations"]) > 1
+    return fits and not may_be_empty and call.dtype is torch.float32
 
 
 def _max_pool(call: OpCall, rank: int, image: Value, *geometry: Any) -> Value:
