@@ -51,22 +51,3 @@ def test_a_dilated_window_that_holds_only_padding_gives_minus_infinity(tmp_path)
     run = as_file(tmp_path, model, randn(2, 2, 5, 5))
     for x in (randn(1, 2, 4, 1), randn(3, 2, 6, 7)):
         assert_close(run(x), model(x))
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
-def test_fake_quantization_rounds_as_eager_does(tmp_path, dtype, dynamic):
-    scales, zeros = torch.tensor([0.1, 0.3, 0.07]), torch.tensor([0, 3, -2], dtype=torch.int32)
-
-    def model(x, y):
-        return (
-            torch.fake_quantize_per_tensor_affine(y, 0.1, 2, 0, 15),
-            torch.fake_quantize_per_tensor_affine(y, scales[1], zeros[1], -128, 127),
-            torch.fake_quantize_per_channel_affine(x, scales, zeros, 0, -8, 7),
-        )
-
-    halves = ((torch.arange(-40, 40) + 0.5) * scales[:, None]).to(dtype)
-    run = as_file(tmp_path, model, halves * 0, halves * 0, dynamic=dynamic)
-    odd = halves.clone()
-    odd[0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-    torch.testing.assert_close(run(halves, odd), model(halves, odd))

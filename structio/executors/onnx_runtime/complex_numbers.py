@@ -66,7 +66,8 @@ class Complex(Value):
 
 def involved(target: Operator, args: Any, kwargs: Any, specs: Sequence[TensorSpec | None]) -> bool:
     name, tensors = operands.name_of(target), (*operands.tensors_in((args, kwargs)), *specs)
-    return name.startswith(("stft", "fft_irfft")) or any(x and x.dtype.is_complex for x in tensors)
+    is_complex_inside = name.startswith(("stft", "fft_irfft", "fft_hfft"))
+    return is_complex_inside or any(x and x.dtype.is_complex for x in tensors)
 
 
 def translate_call(
@@ -209,6 +210,12 @@ def _fft(
     return _transform(call, x, sizes, inverse, half, 1 if norm == "ortho" else 2 * scaled)
 
 
+def _hermitian_fft(call: OpCall, x: Value, given: Any, dims: Any, norm: str | None) -> Value:
+    z = Complex.of(x if isinstance(x, Complex) else x.to(call.dtype))
+    opposite = {"forward": "backward", "ortho": "ortho"}.get(norm or "", "forward")
+    return _fft(True, True, call, Complex(z.real, -z.imag), given, dims, opposite)
+
+
 def _stft(
     call: OpCall, x: Value, size: int, hop: int | None, length: int | None, *rest: Any
 ) -> Value:
@@ -261,6 +268,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "exp": _exp,
     **dict.fromkeys(("conj", "_conj", "conj_physical"), lambda _, z: Complex(z.real, -z.imag)),
     "stft": _stft,
+    **dict.fromkeys(("fft_hfft", "fft_hfft2", "fft_hfftn"), _hermitian_fft),
     "_fft_r2c": lambda c, x, dims, norm, half: _transform(c, x, _sizes(x, dims), False, half, norm),
     "_fft_c2c": lambda c, x, dims, norm, on: _transform(c, x, _sizes(x, dims), not on, False, norm),
     "_fft_c2r": lambda c, x, dims, norm, last: _transform(

@@ -47,7 +47,7 @@ _ALONG_DIM = {
     *(aten.index_add, aten.index_copy, aten.index_reduce, aten.index_fill),
 }
 _FLAT = {aten.take, aten.put}
-_EMBEDDINGS = {aten.embedding, aten.embedding_bag, *EMBEDDING_BAGS}
+_EMBEDDINGS = {aten.embedding, aten.embedding_bag, aten.embedding_renorm, *EMBEDDING_BAGS}
 _LOSSES = {
     aten.nll_loss_forward,
     aten.nll_loss2d_forward,

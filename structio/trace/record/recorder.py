@@ -62,7 +62,7 @@ _WHOLE = DIRECT_READERS | families(
     max_pool2d adaptive_avg_pool2d lstm gru rnn_tanh rnn_relu pad one_hot upsample_nearest1d
     upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     upsample_bicubic2d upsample_trilinear3d fake_quantize_per_tensor_affine
-    fake_quantize_per_channel_affine"""
+    fake_quantize_per_channel_affine bilinear"""
 )
 #: torch's constructors of tensors and parameters call these from C++, whatever the sizes.
 _UNSIZED = families("alias detach empty lift_fresh") | {dispatch.to_copy}

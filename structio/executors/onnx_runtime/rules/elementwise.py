@@ -7,7 +7,7 @@ import torch
 
 from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.rules.table import RULES, OpCall, rule
-from structio.executors.onnx_runtime.values import Value, apply, op
+from structio.executors.onnx_runtime.values import Value, apply, ints, op
 
 
 def _scaled(call: OpCall, x: Value, alpha: float) -> Value:
@@ -215,10 +215,14 @@ def _pow(call: OpCall, base: Value, exponent: Value) -> Value:
 
 
 def _power_of_two(call: OpCall, count: Value) -> Value:
-    known = _number(count)
-    if known is None or not 0 <= known < call.dtype.itemsize * 8 - 1:
-        raise Unsupported("it shifts only by a constant that is less than the width")
-    return call.scalar(1 << int(known))
+    known, widths = _number(count), range(call.dtype.itemsize * 8 - 1)
+    if known is not None:
+        if known not in widths:
+            raise Unsupported("it shifts only by less than the width")
+        return call.scalar(1 << int(known))
+    call.refuse((count < 0) | (count > widths[-1]), "a shift that is negative or too large")
+    places = op.Clip(count, 0, widths[-1]).to(torch.int64)
+    return op.Gather(ints([1 << n for n in widths]), places).with_shape(count.shape).to(call.dtype)
 
 
 rule("bitwise_left_shift __lshift__")(lambda call, x, count: x * _power_of_two(call, count))

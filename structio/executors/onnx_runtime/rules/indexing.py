@@ -184,6 +184,28 @@ def _bags(call: OpCall, table: Value, index: Value, starts: Value, *rest: Any) -
     return [result, None, None, None]
 
 
+@rule("embedding_renorm")
+def _renormalize(call: OpCall, table: Value, index: Value, limit: float, order: float) -> Value:
+    if not 0 < order < math.inf:
+        raise Unsupported("its norm must have a finite, positive order")
+    index = index.flatten()
+    rows = gathered(table, 0, index)
+    norms = op.Pow(op.ReduceSum(op.Pow(abs(rows), order), [1]), 1 / order)
+    rows = op.Where(norms > limit, rows * op.Div(limit, norms + 1e-7), rows).with_shape(rows.shape)
+    return _along(call, table, 0, index, rows)
+
+
+@rule("bincount")
+def _bincount(call: OpCall, x: Value, weights: Value | None, least: Numeric) -> Value:
+    x = x.to(torch.int64)
+    call.refuse(x < 0, "a negative number")
+    length = op.ReduceMax(op.Concat(x + 1, [least], axis=0)).item()
+    require_at_least(0, length, least)
+    require_equal((weights or x).shape, x.shape)
+    amounts = 1 if weights is None else weights.to(call.dtype)
+    return _scatter(call, expand(call.scalar(0), [length]), 0, op.Max(x, 0), amounts, "add")
+
+
 @rule("nonzero")
 def _nonzero(call: OpCall, x: Value) -> Value:
     if not x.rank:

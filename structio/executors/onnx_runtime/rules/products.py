@@ -1,5 +1,6 @@
 """Rules for products of matrices and other contractions."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -104,6 +105,7 @@ def _determinant(call: OpCall, x: Value) -> Value:
 
 
 rule("_linalg_det")(lambda call, x: [_determinant(call, x), None, None])
+rule("linalg_multi_dot")(lambda _, factors: functools.reduce(_product, factors))
 rule("outer ger")(lambda _, a, b: a.unsqueeze(1) * b)
 
 
@@ -169,6 +171,12 @@ def _tensordot(call: OpCall, a: Value, b: Value, *dims: Sequence[int]) -> Value:
     labels: list[Label] = [shared.get(dim, a.rank + dim) for dim in range(b.rank)]
     kept = {*range(a.rank), *labels} - {*shared.values()}
     return _contract(_Labelled(a, [*range(a.rank)]), _Labelled(b, labels), kept).value
+
+
+@rule("inner")
+def _inner(call: OpCall, a: Value, b: Value) -> Value:
+    require_equal(*([x.shape[-1]] if a.rank and b.rank else [] for x in (a, b)))
+    return _tensordot(call, a, b, [-1], [-1]) if a.rank and b.rank else a * b
 
 
 @rule("einsum")

@@ -1,5 +1,6 @@
 """Rules for reductions and sorting. The runtime's comparisons skip NaN, where eager's keep it."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from structio.executors.onnx_runtime.rules.layout import (
     diagonal,
     expand,
     gathered,
+    permuted,
     sliced,
     transpose,
 )
@@ -265,6 +267,32 @@ def _top(
     return [sliced(top, dim, 0, count), indices]
 
 
+def _quantile(skips_nan: bool, call: OpCall, x: Value, q: Any, *rest: Any) -> Value:
+    dim, keep, method = rest
+    if method != "linear":  # The others would depend on how eager rounds a rank.
+        raise Unsupported("at sizes that vary, it interpolates quantiles only linearly")
+    shape = Axes.of(call, x, dim)._replace(keep=keep).result_shape(x)
+    q = q if isinstance(q, Value) else call.scalar(q)
+    call.refuse(~((q >= 0) & (q <= 1)), "fractions outside [0, 1]")
+    x, dim = (x.flatten(), 0) if dim is None or not x.rank else (x, dim % x.rank)
+    require_at_least(1, *x.shape)
+    rows = permuted(x, [*range(dim), *range(dim + 1, x.rank), dim])
+    ordered, _ = _sort(call, rows, True, -1, False)
+    lost = op.ReduceSum(op.IsNaN(rows).to(torch.int64), [-1]).with_shape(rows.resized(-1, 1))
+    last = op.Sub(rows.shape[-1] - 1, lost if skips_nan else lost * 0).to(torch.float64)
+    ranks = op.Max(q.flatten().to(torch.float64) * last, 0)
+    # NaN is sorted last, and is the answer for a row that has any, unless it is skipped.
+    ranks = ranks if skips_nan else op.Where(lost > 0, last, ranks)
+    below, above = op.Floor(ranks), op.Ceil(ranks)
+    low, high = (op.GatherElements(ordered, n.to(torch.int64), axis=-1) for n in (below, above))
+    result = (low + (high - low) * (ranks - below).to(call.dtype)).with_shape(ranks.shape)
+    return permuted(result, [x.rank - 1, *range(x.rank - 1)]).reshape([*q.shape, *shape])
+
+
+rule("quantile")(functools.partial(_quantile, False))
+rule("nanquantile")(functools.partial(_quantile, True))
+
+
 @rule("unique_dim")
 def _unique_slices(call: OpCall, x: Value, dim: int | None, *_: bool) -> list[Value]:
     call.refuse(~op.Equal(x, x), "NaN")
@@ -333,11 +361,19 @@ def _vector_norm(call: OpCall, x: Value, order: float, dims: Dims, *_: Any) -> V
     return total(abs(x), axes) if order == 1 else op.Sqrt(total(x * x, axes))
 
 
-@rule("linalg_norm linalg_matrix_norm.str_ord")
-def _any_norm(call: OpCall, x: Value, order: float | str | None, dims: Dims, *_: Any) -> Value:
-    if order not in (None, "fro") and len(Axes.of(call, x, dims).dims) != 1:
+@rule("linalg_norm linalg_matrix_norm")
+def _any_norm(call: OpCall, x: Value, order: float | str | None, dims: Any, *_: Any) -> Value:
+    axes = Axes.of(call, x, dims)
+    if order in (None, "fro") or len(axes.dims) == 1:
+        return _vector_norm(call, x, 2 if order is None or isinstance(order, str) else order, dims)
+    if isinstance(order, str) or order is None or abs(order) not in (1, math.inf):
         raise Unsupported
-    return _vector_norm(call, x, 2 if order is None or isinstance(order, str) else order, dims)
+    # These are the largest or the smallest sum of a column, or of a row.
+    summed, compared = [dim % x.rank for dim in dims or (0, 1)][:: 1 if abs(order) == 1 else -1]
+    require_at_least(1, x.shape[compared])
+    sums = total(abs(x), Axes([summed], keep=True))
+    found = extreme(op.ReduceMax if order > 0 else op.ReduceMin, sums, Axes([compared], keep=True))
+    return found.reshape(axes.result_shape(x))
 
 
 @rule("searchsorted.Tensor")
