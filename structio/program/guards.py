@@ -35,7 +35,8 @@ def _recurrent(named: dict[str, Any]) -> bool:
 
 def _statistics(named: dict[str, Any]) -> bool:
     vectors = map(named.get, ("weight", "bias", "running_mean", "running_var"))
-    return all(x is None or x.numel() == named["input"].shape[1] for x in vectors)
+    channels = named["input"].shape[1:2]  # Eager takes an empty vector, which has none.
+    return all(x is None or x.numel() == count for x in vectors for count in channels)
 
 
 def _attention(named: dict[str, Any]) -> bool:
