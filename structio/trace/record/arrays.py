@@ -47,6 +47,7 @@ _NEVER_READING = frozenset(
 )
 #: A write to an argument or a weight lands in a private copy, which NumPy does not see.
 _WRITTEN = "hands NumPy a tensor that it has written. Clone it"
+_WRITES = "writes to an array with NumPy. Make it a tensor first"
 _DENSE_COPY: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
 
 
@@ -60,6 +61,8 @@ class Arrays:
         self.holders: set[int] = set()
         self._given: set[int] = set()
         self._numpy_ran = False
+        #: The arrays for arguments and weights, each with a copy of what it held at first.
+        self._watched: list[tuple[Any, Any]] = []
 
     def expose(self, tensor: torch.Tensor, given: bool = False) -> "TracedArray":
         """Give the model an array over a tensor's memory. With `given`, it is an argument."""
@@ -69,11 +72,26 @@ class Arrays:
             if self.recorder.aside(self.recorder.memory.current, tensor) is not tensor:
                 raise self.recorder.refuse(_WRITTEN)
             array: TracedArray = tensor.numpy(force=True).view(TracedArray)
+            self.recorder.aside(self.watch, tensor, array)
         self.exposed.append(tensor)
         if given:
             self._given.add(id(tensor))
         array.owner = weakref.ref(self)
         return array
+
+    def watch(self, tensor: torch.Tensor, array: Any) -> bool:
+        """Keep an array's values for `roll_back`, if its tensor is from outside. Return whether."""
+        memory = self.recorder.memory
+        if is_outside := memory.value_of(tensor).root in memory.externals:
+            self._watched.append((_plain(array), _plain(array).copy()))
+        return is_outside
+
+    def roll_back(self) -> None:
+        """Undo and refuse the writes that no array reports, such as those of an extension."""
+        for array, before in reversed(self._watched):
+            if array.tobytes() != before.tobytes():
+                array[...] = before
+                self.recorder.refuse(_WRITES)
 
     def note_reads(self, arguments: object) -> None:
         map_arguments(arguments, TracedArray, _read)
@@ -259,7 +277,7 @@ def _operand(value: object) -> torch.Tensor:
 
 def _refuse_write(array: TracedArray) -> None:
     if arrays := array.owner():
-        raise arrays.recorder.refuse("writes to an array with NumPy. Make it a tensor first")
+        raise arrays.recorder.refuse(_WRITES)
 
 
 def _measure(array: TracedArray) -> None:

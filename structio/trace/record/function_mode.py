@@ -168,6 +168,10 @@ class FunctionMode(TorchFunctionMode):
         if self._arrays is not None:
             self._arrays.check_unreturned(self.observer.snapshot)
 
+    def roll_back(self) -> None:
+        if self._arrays is not None:
+            self._arrays.roll_back()
+
 
 # Values that Python or NumPy reads.
 
@@ -252,7 +256,11 @@ def _to_bare_array(
     """Serve `numpy.asarray(tensor)`, whose result is a plain array that cannot be followed."""
     mode.arrays.note_unseen_read(tensor)
     current = mode.recorder.memory.current
-    return mode.recorder.privately(lambda: func(current(tensor).clone(), *args, **kwargs))
+    copy = mode.recorder.privately(lambda: current(tensor).clone())
+    array = mode.recorder.privately(lambda: func(copy, *args, **kwargs))
+    if mode.recorder.privately(lambda: mode.arrays.watch(tensor, copy.numpy(force=True))):
+        mode.arrays.exposed.append(tensor)  # The copy would miss a later write to the tensor.
+    return array
 
 
 # Where a tensor lies in memory.

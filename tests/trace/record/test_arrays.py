@@ -140,6 +140,45 @@ def test_numpy_may_read_a_weight_and_a_change_of_it_is_followed():
     assert compiled.cache_info().traces == 2
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: np.asarray(w).__imul__(2),
+        lambda w: np.asarray(w.numpy()).__imul__(2),
+        lambda w: np.median(w.numpy(), overwrite_input=True),
+        lambda w: memoryview(w.numpy()).__setitem__(0, 7.0),
+        lambda w: w.numpy().flat.__setitem__(0, 7.0),
+    ],
+)
+def test_an_unseen_write_to_a_weight_is_refused_and_undone(write):
+    weight = torch.tensor([3.0, 1, 2])
+
+    def model(x):
+        write(weight)
+        return x * weight
+
+    with pytest.raises(TraceError, match="writes to an array"):
+        inferenceModel(model)(torch.ones(3))
+    assert weight.tolist() == [3, 1, 2]
+    assert model(torch.ones(3)).tolist() != [3, 1, 2]
+
+
+def test_a_plain_array_of_a_weight_does_not_go_stale():
+    weight = torch.tensor([3.0, 1, 2])
+
+    def read(x):
+        return x * float(np.asarray(weight).sum()) + float(np.array(weight).__imul__(2)[0])
+
+    def write(x):
+        array = np.asarray(weight)
+        weight.add_(x)
+        return x * float(array.sum())
+
+    assert_matches_eager(inferenceModel(read), read, torch.ones(3))
+    with pytest.raises(TraceError, match="hands NumPy a tensor that it has written"):
+        inferenceModel(write)(torch.ones(3))
+
+
 def test_numpy_may_read_a_constant_number():
     def model(x):
         lowest = float(np.finfo(torch.tensor(0, dtype=x.dtype).numpy().dtype).min)
