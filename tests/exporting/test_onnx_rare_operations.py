@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn, randn
 
+from structio import Options, inferenceModel
 from tests.exporting.test_onnx_layers import as_file, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -80,3 +81,31 @@ def test_a_rare_operation_is_written_at_fixed_sizes_and_at_sizes_that_vary(tmp_p
     for shape in [(1, 1, 3), (6, 2, 3)] if dynamic else [(4, 5, 3)]:
         x = randn(shape)
         assert_close(run(x), model(x))
+
+
+def test_a_zero_point_that_is_a_float_is_refused(tmp_path):
+    def model(x, zero):
+        return torch.fake_quantize_per_tensor_affine(x, torch.tensor(0.1), zero, 0, 15)
+
+    with pytest.raises(Exception, match="its zero points must be integers"):
+        as_file(tmp_path, model, randn(9), torch.tensor(2.0))
+
+
+def test_weighted_counts_of_nothing_keep_eagers_dtype(tmp_path):
+    def model(x, weights):
+        return x.bincount(weights, 3)
+
+    full, empty = (torch.tensor([1, 2, 2]), randn(3)), (torch.zeros(0).long(), randn(0))
+    compiled = inferenceModel(model, Options("onnxruntime", dynamic=True))
+    for args in (full, empty):
+        torch.testing.assert_close(compiled(*args), model(*args))
+    with pytest.raises(Exception, match="does not take these sizes"):
+        as_file(tmp_path, model, *full)(*empty)
+
+
+def test_a_quantile_overflows_with_eagers_sign(tmp_path):
+    def model(x):
+        return x.quantile(torch.tensor([0.2, 0.5, 0.9]))
+
+    for x in (torch.tensor([3e38, -3e38]), torch.tensor([1, torch.inf])):
+        assert_close(as_file(tmp_path, model, randn(4))(x), model(x))

@@ -202,6 +202,8 @@ def _bincount(call: OpCall, x: Value, weights: Value | None, least: Numeric) -> 
     length = op.ReduceMax(op.Concat(x + 1, [least], axis=0)).item()
     require_at_least(0, length, least)
     require_equal((weights or x).shape, x.shape)
+    if weights is not None:  # Eager's result for no numbers has another dtype.
+        require_at_least(1, *x.shape)
     amounts = 1 if weights is None else weights.to(call.dtype)
     return _scatter(call, expand(call.scalar(0), [length]), 0, op.Max(x, 0), amounts, "add")
 

@@ -68,6 +68,8 @@ def _dequantize(call: OpCall, x: Value, scale: float, zero: int, _: object = Non
 @rule("fake_quantize_per_tensor_affine")
 def _fake_quantize(call: OpCall, x: Value, scale: Any, zero: Any, low: int, high: int) -> Value:
     """This stays in floats. Given conversions, the runtime would quantize the next layer too."""
+    if isinstance(zero, Value) and zero.dtype.is_floating_point:
+        raise Unsupported("its zero points must be integers")
     scale, zero = (
         n.to(torch.float32) if isinstance(n, Value) else scalar(n, torch.float32)
         for n in (scale, zero)
@@ -84,8 +86,6 @@ def _fake_quantize_channels(
     call: OpCall, x: Value, scales: Value, zeros: Value, *rest: int
 ) -> Value:
     axis, low, high = rest
-    if zeros.dtype.is_floating_point:
-        raise Unsupported("its zero points must be integers")
     require_equal([*scales.shape, *zeros.shape], [x.shape[axis]] * 2)
     call.refuse((zeros < low) | (zeros > high), "zero points out of range")
     scales, zeros = (n.reshape([*n.shape, *[1] * (x.rank - 1 - axis)]) for n in (scales, zeros))

@@ -285,7 +285,10 @@ def _quantile(skips_nan: bool, call: OpCall, x: Value, q: Any, *rest: Any) -> Va
     ranks = ranks if skips_nan else op.Where(lost > 0, last, ranks)
     below, above = op.Floor(ranks), op.Ceil(ranks)
     low, high = (op.GatherElements(ordered, n.to(torch.int64), axis=-1) for n in (below, above))
-    result = (low + (high - low) * (ranks - below).to(call.dtype)).with_shape(ranks.shape)
+    # Eager starts from the nearer end, which decides the sign of an overflow.
+    share, span = (ranks - below).to(call.dtype), high - low
+    result = op.Where(share < 0.5, low + span * share, high + span * (share - 1))
+    result = result.with_shape(ranks.shape)
     return permuted(result, [x.rank - 1, *range(x.rank - 1)]).reshape([*q.shape, *shape])
 
 
