@@ -16,6 +16,7 @@ from torch.export import Dim
 
 import structio
 from structio import ArchiveError
+from structio.signature.template import CallTemplate
 from tests.exporting.runners import open_file
 from tests.helpers import Fn, assert_same
 
@@ -428,3 +429,15 @@ def test_each_part_of_a_split_model_gets_its_paths(tmp_path):
     assert "submodules compiled" in compiled.explain(randn(4, 3))
     compiled.save(tmp_path)
     assert_serves(structio.load(tmp_path).expert, expert, [(randn(n, 3),) for n in (1, 5, 20)])
+
+
+def test_no_large_tensor_is_filled_for_a_call_that_a_known_path_takes(monkeypatch):
+    def model(x):
+        pooled = F.avg_pool1d(x, 2)
+        return pooled * (2 if pooled.shape[2] > 3 else 3)
+
+    filled, resized = [], CallTemplate.resized
+    monkeypatch.setattr(CallTemplate, "resized", lambda *a: filled.append(a[2]) or resized(*a))
+    compiled = structio.inferenceModel(model, structio.Options(dynamic=True))
+    assert len(structio.export(compiled, randn(2, 3, 10))._paths.search.paths) == 2
+    assert max(map(max, filled)) <= 20
