@@ -36,6 +36,18 @@ def test_a_recurrent_layer_takes_its_state_as_an_argument(tmp_path, kind):
         assert_close(run(*args), model(*args))
 
 
+def test_a_cross_product_takes_the_first_dimension_of_size_three(tmp_path):
+    def model(x, y):
+        return torch.cross(x, y), torch.cross(x[..., :3] @ torch.eye(3), y[..., :3])
+
+    run = as_file(tmp_path, model, randn(4, 5, 3), randn(4, 5, 3))
+    for shape in ((3, 3, 3), (2, 3, 3), (3, 1, 4), (1, 2, 3)):
+        x, y = randn(shape), randn(shape)
+        assert_close(run(x, y), model(x, y))
+    with pytest.raises(Exception, match="does not take these sizes"):
+        run(randn(2, 2, 4), randn(2, 2, 4))
+
+
 def test_a_refusal_gives_the_reason_of_the_operations_own_rule(tmp_path):
     def model(x):
         return torch.conv1d(x, x.new_ones(x.shape[1], 1, 1), groups=x.shape[1])

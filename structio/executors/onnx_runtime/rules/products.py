@@ -11,14 +11,15 @@ from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.numbers import (
     Numeric,
     broadcast,
-    require,
+    choose,
+    equal,
+    nonzero,
     require_equal,
-    unequal,
 )
 from structio.executors.onnx_runtime.rules.layout import expand, gathered, permuted
 from structio.executors.onnx_runtime.rules.reductions import Axes, total
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
-from structio.executors.onnx_runtime.values import Value, ints, op
+from structio.executors.onnx_runtime.values import Value, op, positions, scalar
 
 #: A letter of an `einsum`, or a negative number for a dimension that an ellipsis covers.
 Label = str | int
@@ -86,15 +87,25 @@ def _addbmm(call: OpCall, bias: Value, a: Value, b: Value, *factors: float) -> V
 
 @rule("cross linalg_cross")
 def _cross(call: OpCall, a: Value, b: Value, dim: int | None) -> Value:
-    if dim is None:
-        # Eager takes the first dimension of size 3.
-        dim = a.shape.index(3) if 3 in a.shape else a.rank - 1
-        for size in a.shape[:dim]:
-            require(unequal(size, 3))
-    require_equal([a.shape[dim], b.shape[dim]], [3, 3])
-    ahead, behind = ints([1, 2, 0]), ints([2, 0, 1])
-    forward = gathered(a, dim, ahead) * gathered(b, dim, behind)
-    return forward - gathered(a, dim, behind) * gathered(b, dim, ahead)
+    def shifted(x: Value, axis: int, step: int) -> Value:
+        return gathered(x, axis, op.Mod(positions(x.shape[axis], step), nonzero(x.shape[axis])))
+
+    def along(axis: int) -> Value:
+        forward = shifted(a, axis, 1) * shifted(b, axis, 2)
+        return forward - shifted(a, axis, 2) * shifted(b, axis, 1)
+
+    if dim is not None:
+        require_equal([a.shape[dim], b.shape[dim]], [3, 3])
+        return along(dim)
+    # Eager takes the first dimension of size 3, which only a run can tell if sizes vary.
+    last = a.shape.index(3) if 3 in a.shape else a.rank - 1
+    result, other_size = along(last), choose(equal(a.shape[last], 3), b.shape[last], 0)
+    for axis in reversed(range(last)):
+        if (is_chosen := equal(a.shape[axis], 3)) is not False:
+            result = op.Where(scalar(is_chosen), along(axis), result)
+            other_size = choose(is_chosen, b.shape[axis], other_size)
+    require_equal([other_size], [3])
+    return result
 
 
 @rule("linalg_det")
