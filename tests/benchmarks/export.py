@@ -1,7 +1,7 @@
 """The time from a model to a file, and that of a run of an ONNX file, beside torch's exporters.
 
 python -m tests.benchmarks.export [mobilenet_v2] [pretrained_minilm] [decoder_step]
-python -m tests.benchmarks.export --runs [any of torchvision's classifiers]
+python -m tests.benchmarks.export --runs [minilm] [any of torchvision's classifiers]
 
 Imports are left out: each exporter has first written a file of a small model.
 """
@@ -65,25 +65,39 @@ def main(names):
     print_table(["Model", *COLUMNS], rows)
 
 
-def run_times(folder, name, dynamic):
-    model, x, runs = torchvision.models.get_model(name).eval(), torch.randn(2, 3, 224, 224), {}
+def example(name):
+    """Return a model, a call with two rows, and the dimensions of its tensors that may vary."""
+    if name != "minilm":
+        return (
+            torchvision.models.get_model(name).eval(),
+            {"x": torch.randn(2, 3, 224, 224)},
+            (0, 2, 3),
+        )
+    mask = (torch.arange(64) < torch.tensor([[60], [64]])).long()
+    call = {"input_ids": torch.randint(999, (2, 64)), "attention_mask": mask}
+    return cases.pretrained_minilm()[0], call, (0, 1)
+
+
+def run_times(folder, name, vary):
+    (model, call, dims), runs = example(name), {}
+    dynamic = vary and {key: dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for key in call}
+    feeds = {key: x[: 1 if vary else 2].numpy() for key, x in call.items()}
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     for export in (with_structio, with_torch):
-        export(path := Path(folder, f"{export.__name__}.onnx"), model, dynamic, {"x": x})
+        export(path := Path(folder, f"{export.__name__}.onnx"), model, dynamic, call)
         session = onnxruntime.InferenceSession(path, options)
-        runs[export] = functools.partial(session.run, None, {"x": x[: 1 if dynamic else 2].numpy()})
-    ours, theirs = side_by_side(runs).values()
+        runs[export] = functools.partial(session.run, None, feeds)
+    ours, theirs = side_by_side(runs, seconds=4, rounds=100).values()
     return duration(ours), duration(theirs), f"{ours / theirs:.2f}"
 
 
 def compare_runs(names):
-    sizes = {"fixed": False, "vary": {"x": dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)}}
     with tempfile.TemporaryDirectory() as folder:
         rows = [
-            [name, kind, *run_times(folder, name, dynamic)]
-            for name in names or ["squeezenet1_1", "resnet18", "efficientnet_b0"]
-            for kind, dynamic in sizes.items()
+            [name, kind, *run_times(folder, name, kind == "vary")]
+            for name in names or "resnet18 efficientnet_b0 mobilenet_v3_small minilm".split()
+            for kind in ("fixed", "vary")
         ]
     print_table(["Model", "Sizes", "structio", "torch.onnx.export", "Ratio"], rows)
 

@@ -101,7 +101,14 @@ def _prod(call: OpCall, x: Value, *rest: Any) -> Value:
 
 def image_mean(x: Value) -> Value:
     """Average the last two of four axes in turn. That keeps the sums short, without float64."""
-    return op.ReduceMean(op.ReduceMean(x, [3]), [2, 3]).with_shape([*x.shape[:2], 1, 1])
+    # A small image is one row, since many short rows are slow.
+    area = x.shape[2] * x.shape[3]
+    sides = (
+        numbers.choose(area > _LONGEST_ROW, *each)
+        for each in zip(x.shape[2:], (1, area), strict=True)
+    )
+    rows = x.reshape([*x.shape[:2], *sides])
+    return op.ReduceMean(op.ReduceMean(rows, [3]), [2, 3]).with_shape([*x.shape[:2], 1, 1])
 
 
 @rule("mean")
