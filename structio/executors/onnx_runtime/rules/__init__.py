@@ -17,7 +17,9 @@ from structio.executors.onnx_runtime.rules import (  # noqa: F401
     padding,
     pooling,
     products,
+    recurrent,
     reductions,
     resizing,
+    sorting,
     transformer,
 )

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,10 +11,9 @@ from structio.executors.onnx_runtime.graph import Unsupported, current_graph
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, require_at_least, require_equal
 from structio.executors.onnx_runtime.rules import pooling
 from structio.executors.onnx_runtime.rules.factories import full
-from structio.executors.onnx_runtime.rules.layout import expand, permuted, sliced
+from structio.executors.onnx_runtime.rules.layout import expand, sliced
 from structio.executors.onnx_runtime.rules.padding import constant_pad, without_zeros
 from structio.executors.onnx_runtime.rules.pooling import Ints, per_axis
-from structio.executors.onnx_runtime.rules.products import linear
 from structio.executors.onnx_runtime.rules.reductions import image_mean, mean
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.session import runtime_release
@@ -241,74 +239,3 @@ def log_softmax(call: OpCall, x: Value, dim: int, _: object) -> Value:
     # The float64 kernel loses NaN.
     shifted = x - op.ReduceMax(x, [dim])
     return shifted - op.Log(op.ReduceSum(op.Exp(shifted), [dim]))
-
-
-def _gates(call: OpCall, x: Value, weights: Sequence[Value], count: int) -> list[Value]:
-    weight, bias = weights
-    joined, width = linear(call, x, weight, bias), weight.shape[0] // count
-    return [sliced(joined, -1, width * i, width * (i + 1)) for i in range(count)]
-
-
-@rule("gru_cell")
-def _gru_cell(call: OpCall, x: Value, state: Value, *weights: Value) -> Value:
-    require_equal(x.shape[:-1], state.shape[:-1])
-    ours, past = _gates(call, x, weights[::2], 3), _gates(call, state, weights[1::2], 3)
-    reset, update = (op.Sigmoid(ours[i] + past[i]) for i in (0, 1))
-    new = op.Tanh(ours[2] + reset * past[2])
-    return ((state - new) * update + new).with_shape(state.shape)
-
-
-@rule("lstm_cell")
-def _lstm_cell(call: OpCall, x: Value, state: Sequence[Value], *weights: Value) -> list[Value]:
-    hidden, cell = state
-    require_equal([*x.shape[:-1], *cell.shape], [*hidden.shape[:-1], *hidden.shape])
-    ours, past = _gates(call, x, weights[::2], 4), _gates(call, hidden, weights[1::2], 4)
-    write, keep, new, show = map(operator.add, ours, past)
-    cell = (op.Sigmoid(keep) * cell + op.Sigmoid(write) * op.Tanh(new)).with_shape(hidden.shape)
-    return [(op.Sigmoid(show) * op.Tanh(cell)).with_shape(hidden.shape), cell]
-
-
-def _first_state(x: Value, state: Value, weights: Sequence[Value], *rest: Any) -> Value:
-    """Hold a recurrent layer's state to the shape that its input and its weights ask for."""
-    _, layers, _, _, both_ways, batch_first = rest
-    shape = [layers * (1 + both_ways), x.shape[not batch_first], weights[1].shape[1]]
-    require_equal(state.shape, shape)
-    return state.reshape(shape)
-
-
-@rule("lstm.input")
-def _lstm(call: OpCall, x: Value, state: Sequence[Value], *rest: Any) -> list[Value]:
-    gates, width = rest[0][1].shape
-    if gates != 4 * width:
-        raise Unsupported("its LSTM has no projection")
-    state = [_first_state(x, each, *rest) for each in state]
-    return library.translate_call(torch.ops.aten.lstm.input, call.dtype, x.nonempty(), state, *rest)
-
-
-@rule("gru.input")
-def _gru(call: OpCall, x: Value, state: Value, *rest: Any) -> list[Value]:
-    state = _first_state(x, state, *rest)
-    return library.translate_call(torch.ops.aten.gru.input, call.dtype, x.nonempty(), state, *rest)
-
-
-@rule("rnn_tanh.input")
-def _rnn(call: OpCall, x: Value, state: Value, weights: Sequence[Value], *rest: Any) -> list[Value]:
-    has_bias, layers, _, training, both_ways, batch_first = rest
-    if training or call.dtype is not torch.float32 or not call.standalone:
-        raise Unsupported
-    state = _first_state(x, state, weights, *rest)
-    x = permuted(x, [1, 0, 2]) if batch_first else x
-    (length, batch, _), width = x.shape, state.shape[2]
-    x = x.nonempty()
-    ways, each, finals = 1 + both_ways, 2 + 2 * has_bias, []
-    settings = {"hidden_size": width, "direction": "bidirectional" if both_ways else "forward"}
-    for layer in range(layers):
-        own = weights[layer * ways * each : (layer + 1) * ways * each]
-        parts = [op.Concat(*(w.unsqueeze(0) for w in own[i::each]), axis=0) for i in range(each)]
-        bias = op.Concat(*parts[2:], axis=1) if has_bias else None
-        first = sliced(state, 0, layer * ways, (layer + 1) * ways)
-        steps: Any = op.RNN(x, *parts[:2], bias, None, first, **settings)
-        finals.append(Value(steps.output.producer().outputs[1], call.dtype))
-        x = op.Transpose(steps, perm=[0, 2, 1, 3]).reshape([length, batch, ways * width])
-    x = permuted(x, [1, 0, 2]) if batch_first else x
-    return [x, op.Concat(*finals, axis=0).with_shape(state.shape)]
