@@ -48,9 +48,27 @@ def test_a_cross_product_takes_the_first_dimension_of_size_three(tmp_path):
         run(randn(2, 2, 4), randn(2, 2, 4))
 
 
+def test_a_convolution_takes_a_group_for_each_row(tmp_path):
+    def model(x, filters):
+        rows, joined = len(x), x.flatten(0, 1)
+        bias = filters.sum((2, 3, 4)).flatten()
+        return (
+            torch.conv2d(joined[None], filters.flatten(0, 1), bias, (2, 1), (1, 2), (1, 2), rows),
+            torch.conv2d(joined, filters.flatten(0, 1), padding="same", groups=rows),
+            torch.conv1d(x[..., 0], filters[0, ..., 0], stride=rows, dilation=rows % 2 + 1),
+        )
+
+    run = as_file(tmp_path, model, randn(2, 3, 8, 9), randn(2, 4, 3, 3, 2))
+    for args in [
+        (randn(1, 3, 7, 7), randn(1, 2, 3, 2, 3)),
+        (randn(5, 2, 9, 6), randn(5, 1, 2, 3, 3)),
+    ]:
+        assert_close(run(*args), model(*args))
+
+
 def test_a_refusal_gives_the_reason_of_the_operations_own_rule(tmp_path):
     def model(x):
-        return torch.conv1d(x, x.new_ones(x.shape[1], 1, 1), groups=x.shape[1])
+        return torch.conv_transpose1d(x, x.new_ones(x.shape[1], 1, 1), groups=x.shape[1])
 
     with pytest.raises(Exception, match="its groups, strides, padding and dilation must not vary"):
         as_file(tmp_path, model, randn(2, 3, 4))

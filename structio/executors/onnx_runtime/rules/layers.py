@@ -11,13 +11,13 @@ from structio.executors.onnx_runtime.graph import Unsupported, current_graph
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, require_at_least, require_equal
 from structio.executors.onnx_runtime.rules import pooling
 from structio.executors.onnx_runtime.rules.factories import full
-from structio.executors.onnx_runtime.rules.layout import expand, sliced
+from structio.executors.onnx_runtime.rules.layout import expand, gathered, permuted, sliced
 from structio.executors.onnx_runtime.rules.padding import constant_pad, without_zeros
 from structio.executors.onnx_runtime.rules.pooling import Ints, per_axis
 from structio.executors.onnx_runtime.rules.reductions import image_mean, mean
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.session import runtime_release
-from structio.executors.onnx_runtime.values import Value, op
+from structio.executors.onnx_runtime.values import Value, op, positions
 
 #: The kernel adds in order, so that rounding errors pile up. A longer norm is taken in float64.
 _LONGEST_NORM, _LONGEST_RMS = 65536, 8192
@@ -46,7 +46,9 @@ def _convolution(call: OpCall, x: Value, weight: Value, bias: Value | None, *res
     if numbers.is_fixed(kernel):
         window["kernel_shape"] = list(kernel)
     if not numbers.is_fixed([groups, *strides, *pads, *dilations]):
-        raise Unsupported("its groups, strides, padding and dilation must not vary")
+        if transposed or not call.standalone:
+            raise Unsupported("its groups, strides, padding and dilation must not vary")
+        return pooling.unbatched(_product_of_windows(whole, weight, bias, groups, window), x)
     if transposed:
         extras = per_axis(output_padding, rank)
         if any(map(operator.ge, extras, strides)):
@@ -69,6 +71,28 @@ def _convolution(call: OpCall, x: Value, weight: Value, bias: Value | None, *res
         window["pads"] = list(map(operator.add, pads, zeros))
         result = op.Conv(whole, weight, bias, group=groups, **window)
     return pooling.unbatched(result.with_shape([whole.shape[0], *sizes]), x)
+
+
+def _product_of_windows(
+    x: Value, weight: Value, bias: Value | None, groups: Numeric, window: pooling.Window
+) -> Value:
+    """Convolve with groups or steps that vary, which the operator takes only as attributes."""
+    (batch, channels, *sides), (features, depth, *kernel) = x.shape, weight.shape
+    rank, steps, gaps, pads = len(kernel), window["strides"], window["dilations"], window["pads"]
+    require_at_least(1, groups, features, depth, *kernel, *steps, *gaps)
+    require_equal([channels, features % groups], [depth * groups, 0])
+    counts = pooling.window_counts(sides, window | {"kernel_shape": kernel})
+    padded = (n + sum(pads[axis::rank]) for axis, n in enumerate(sides))
+    x = op.Pad(x, [0, 0, *pads[:rank], 0, 0, *pads[rank:]]).with_shape([batch, channels, *padded])
+    for axis, size in enumerate(kernel):
+        taps = positions(size).unsqueeze(1) * gaps[axis] + positions(counts[axis]) * steps[axis]
+        x = gathered(x, 2 + 2 * axis, taps)
+    x = permuted(x, [0, 1, *range(2, x.rank, 2), *range(3, x.rank, 2)])
+    terms = math.prod(kernel, start=depth)
+    columns = x.reshape([batch, groups, terms, math.prod(counts)])
+    result = op.MatMul(weight.reshape([groups, features // groups, terms]), columns)
+    result = result.reshape([batch, features, *counts])
+    return result if bias is None else result + bias.reshape([features, *[1] * rank])
 
 
 @rule("conv1d conv2d conv3d")
