@@ -82,7 +82,7 @@ class Sample(NamedTuple):
         With `ties`, a choice among equal values may move the outputs by any amount.
         """
         noise = torch.Generator().manual_seed(0)
-        unbounded = False
+        unbounded, weights = False, set(self.program.weights)
 
         def perturb(value: Any) -> Any:
             if isinstance(value, tuple | list):
@@ -96,6 +96,8 @@ class Sample(NamedTuple):
         def call(node: fx.Node, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
             nonlocal unbounded
             unbounded = unbounded or (ties and _may_choose(node, args))
+            if weights.issuperset(node.all_input_nodes):  # A sum of weights alone may cancel too.
+                args = [perturb(x) if isinstance(x, Tensor) else x for x in args]
             return None if node.target in CHECKS else perturb(call_target(node, args, kwargs))
 
         try:

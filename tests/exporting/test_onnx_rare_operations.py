@@ -29,6 +29,17 @@ def test_fake_quantization_rounds_as_eager_does(tmp_path, dtype, dynamic):
     torch.testing.assert_close(run(halves, odd), model(halves, odd))
 
 
+def test_a_sum_of_weights_that_cancels_is_no_reason_to_refuse_a_file(tmp_path):
+    logs = randn(1000, generator=torch.Generator().manual_seed(0))
+    logs -= logs.mean()
+
+    def model(x):
+        return x + 1, logs.sum()
+
+    x = randn(3)
+    assert_close(as_file(tmp_path, model, x)(x), model(x))
+
+
 def quantiles(x):
     holed = x.masked_fill(x > 1.5, torch.nan)
     fractions = torch.tensor([0, 0.3, 0.5, 1])
