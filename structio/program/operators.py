@@ -96,3 +96,9 @@ def call_may_raise(op: object, args: Sequence[object], result: object) -> bool:
         integers = not (result.dtype.is_floating_point or result.dtype.is_complex)
         return integers and not (isinstance(args[1], int) and args[1])
     return isinstance(op, Operator) and validates(op)
+
+
+def einsum_labels(term: str, rank: int) -> list[str | int]:
+    """Name each dimension of one term of an `einsum`. Those of an ellipsis count from its end."""
+    before, _, after = term.partition("...")
+    return [*before, *range(len(before) + len(after) - rank, 0), *after]

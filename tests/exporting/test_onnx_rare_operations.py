@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn, randn
 
+import structio
 from structio import Options, inferenceModel
 from tests.exporting.test_onnx_layers import as_file, assert_close
 
@@ -38,6 +39,20 @@ def test_a_sum_of_weights_that_cancels_is_no_reason_to_refuse_a_file(tmp_path):
 
     x = randn(3)
     assert_close(as_file(tmp_path, model, x)(x), model(x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_infinite_slope_gives_eagers_answer_or_an_error(tmp_path, dynamic):
+    def model(x, slopes):
+        return x.prelu(slopes)
+
+    usual = randn(3, 2, 4), randn(2)
+    odd = torch.zeros(3, 2, 4), torch.tensor([torch.inf, 0.5])
+    compiled = structio.inferenceModel(model, structio.Options("onnxruntime", dynamic=dynamic))
+    for args in (usual, odd):
+        assert_close(compiled(*args), model(*args))
+    with pytest.raises(Exception, match="slopes that are not finite"):
+        as_file(tmp_path, model, *usual, dynamic=dynamic)(*odd)
 
 
 def quantiles(x):

@@ -17,7 +17,7 @@ from structio.torch_private.operators import Operator
 #: The operations that are left to the library. Its translations of these agree with eager on
 #: torch's own test samples, also with NaN, infinities and large integers. Many others do not.
 VERIFIED = frozenset(
-    """acos acosh asin asinh atanh cosh sinh tan exp2 log2 log10 _prelu_kernel masked_scatter
+    """acos acosh asin asinh atanh cosh sinh tan exp2 log2 log10 masked_scatter
     torchvision::roi_align torchvision::deform_conv2d""".split()
 )
 # ONNX Script keeps its evaluator in a global.

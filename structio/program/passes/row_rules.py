@@ -14,7 +14,7 @@ from torch import fx
 
 from structio.program.dependence import name_of
 from structio.program.graph import spec_of
-from structio.program.operators import ALL_CONVOLUTIONS
+from structio.program.operators import ALL_CONVOLUTIONS, einsum_labels
 from structio.program.passes.editing import (
     arguments_of,
     is_pointwise,
@@ -221,20 +221,14 @@ def _einsum(result: Result, dim: int) -> Sources | None:
     given, arrow, wanted = result.named["equation"].replace(" ", "").partition("->")
     if not arrow:
         return None
-    letter, dims = _letters(wanted, result.rank)[dim], []
+    letter, dims = einsum_labels(wanted, result.rank)[dim], []
     for term, operand in zip(given.split(","), result.named["tensors"], strict=True):
         shape = result.shape_of(operand)
-        found = [d for d, each in enumerate(_letters(term, len(shape))) if each == letter]
+        found = [d for d, each in enumerate(einsum_labels(term, len(shape))) if each == letter]
         if len(found) > 1:
             return None
         dims.append(found[0] if found and shape[found[0]] != 1 else None)
     return {1: dims}
-
-
-def _letters(term: str, rank: int) -> list[str | int]:
-    """Name each dimension. Those of an ellipsis are counted from its end."""
-    before, _, after = term.partition("...")
-    return [*before, *range(len(before) + len(after) - rank, 0), *after]
 
 
 def _attention(result: Result, dim: int) -> Sources | None:

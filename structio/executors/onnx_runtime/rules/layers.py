@@ -147,9 +147,19 @@ def _grid_sample(
 
 
 @rule("prelu")
-def _prelu(call: OpCall, x: Value, slopes: Value) -> list[Value]:
+def _prelu(call: OpCall, x: Value, slopes: Value) -> Value:
     expand(slopes, x.shape[1:2] or [1])  # This refuses several slopes for one channel.
-    return library.translate_call(torch.ops.aten.prelu.default, call.dtype, x, slopes)
+    shape = [math.prod(slopes.shape), *[1] * (x.rank - 2)] if x.rank else []
+    return _sloped(call, x, slopes.reshape(shape))
+
+
+@rule("_prelu_kernel")
+def _sloped(call: OpCall, x: Value, slopes: Value) -> Value:
+    if call.dtype is torch.float64:
+        return op.Where(x > 0, x, x * slopes)
+    # Eager multiplies a zero by its slope too, and the kernel does not.
+    call.refuse_unless_finite(slopes, "slopes that are not finite")
+    return op.PRelu(x, slopes).with_shape(x.shape)
 
 
 @rule("bilinear")

@@ -20,6 +20,7 @@ from structio.executors.onnx_runtime.rules.layout import expand, gathered, permu
 from structio.executors.onnx_runtime.rules.reductions import Axes, total
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.values import Value, op, positions, scalar
+from structio.program.operators import einsum_labels
 
 #: A letter of an `einsum`, or a negative number for a dimension that an ellipsis covers.
 Label = str | int
@@ -151,8 +152,7 @@ class _Labelled(NamedTuple):
 
 
 def _labels(text: str, rank: int) -> list[Label]:
-    before, _, after = text.partition("...")
-    labels: list[Label] = [*before, *range(len(before + after) - rank, 0), *after]
+    labels = einsum_labels(text, rank)
     if len(set(labels)) < len(labels):
         raise Unsupported("it takes no diagonals")
     return labels
