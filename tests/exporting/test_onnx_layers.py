@@ -268,9 +268,8 @@ MISTAKEN = {
 @pytest.mark.parametrize("name", MISTAKEN)
 def test_a_file_names_values_that_it_cannot_take(tmp_path, name):
     function, x, words = MISTAKEN[name]
-    run = as_file(
-        tmp_path, function, SLOPES, dynamic=name in ("nms", "unique", "fake quantization")
-    )
+    dynamic = name in ("nms", "unique", "fake quantization")
+    run = as_file(tmp_path, function, SLOPES.clone(), dynamic=dynamic)
     assert_close(run(-SLOPES), function(-SLOPES))
     with pytest.raises(Exception, match=rf"\.py:\d+ does not take {words}"):
         run(x)
@@ -308,11 +307,11 @@ def test_a_scale_that_reaches_past_the_image_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("depth", [4, 2], ids=["fast kernel", "plain kernel"])
-@pytest.mark.parametrize("masking", ["none", "causal", "mask"])
+@pytest.mark.parametrize("masking", ["none", "mask"])
 def test_attention_is_finite_where_eager_is(tmp_path, masking, depth):
     def model(query, key, value):
         mask = torch.ones(3, 40, dtype=torch.bool).tril(-1) if masking == "mask" else None
-        return F.scaled_dot_product_attention(query, key, value, mask, 0.0, masking == "causal")
+        return F.scaled_dot_product_attention(query, key, value, mask)
 
     # With positive operands, minus infinity in a query fills its row of scores. Eager's fast
     # kernel loses NaN in a row that is shorter than a vector register.
@@ -491,3 +490,20 @@ def test_max_pools_take_the_fast_kernel_when_sizes_are_read_between_them(tmp_pat
     assert_close(run(x), model(x))
     operators = [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node]
     assert (operators.count("MaxPool"), operators.count("If")) == (2, 1)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_fails_a_check_for_nan_that_eagers_kernels_spread_differently(tmp_path, causal):
+    def model(x):
+        return F.scaled_dot_product_attention(x[:1], x, x, is_causal=causal)
+
+    run = as_file(tmp_path, model, torch.randn(2, 2, 5, 4))
+    for length in (3, 40):
+        x = torch.randn(2, 2, length, 4)
+        assert_close(run(x), model(x))
+        x[0, 0, -1, 0] = nan
+        if causal or length == 3:
+            with pytest.raises(Exception, match="NaN or huge values"):
+                run(x)
+        else:
+            assert_close(run(x), model(x))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import fx
 
 from structio.program.graph import Program, spec_of
-from structio.program.operators import PERMUTING, RESHAPING, SLICING
+from structio.program.operators import PERMUTING, RESHAPING, SLICING, is_view
 from structio.program.passes.editing import (
     Editor,
     are_alike,
@@ -16,6 +16,7 @@ from structio.program.passes.editing import (
     operand_of,
     shape_of,
 )
+from structio.program.passes.transformer import ATTENTION
 from structio.program.sizes import varies
 from structio.torch_private.operators import Operator
 
@@ -27,10 +28,28 @@ SCATTERS: dict[object, Operator] = {
 _WINDOW = "dim", "index", "start", "end", "step"
 
 
+def is_needless_copy(node: fx.Node) -> bool:
+    """Whether a node is a clone, other than one that lets attention take its fast kernel.
+
+    That kernel wants a last stride of 1. The slow one stores every score, and spreads NaN further.
+    """
+    if node.target is not aten.clone.default:
+        return False
+    before, after = ([step == 1 for step in spec_of(x).stride] for x in (operand_of(node), node))
+    return before == after or not _reaches_attention(node)
+
+
+def _reaches_attention(node: fx.Node) -> bool:
+    return any(
+        user.target is ATTENTION or (is_view(user.target) and _reaches_attention(user))
+        for user in node.users
+    )
+
+
 def _reshape(node: fx.Node) -> fx.Node | None:
     x = operand_of(node)
     # A reshape copies by itself when it has to.
-    while x.target is aten.clone.default or x.target is aten.reshape.default:
+    while is_needless_copy(x) or x.target is aten.reshape.default:
         x = operand_of(x)
     simple = node.target is aten.reshape.default or varies(shape_of(node))
     if simple and x is node.args[0] and not are_alike(node, x):

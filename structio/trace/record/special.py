@@ -105,6 +105,24 @@ def _quantile(recorder: Sink, op: Operator, args: Args, kwargs: Kwargs) -> objec
     return NotImplemented
 
 
+def _attention(recorder: Sink, op: Operator, args: Args, kwargs: Kwargs) -> object:
+    """Give attention a mask if strides or a switch make eager take its slow kernel.
+
+    A program keeps neither. Without a mask the fast kernel hides NaN that the slow one passes on.
+    """
+    named = named_arguments(op, args, kwargs)
+    query, key, _ = operands = args[:3]
+    if named["attn_mask"] is not None or any(x.dim() < 2 or not x.is_cpu for x in operands):
+        return NotImplemented
+    if torch.backends.cuda.flash_sdp_enabled() and all(x.stride(-1) == 1 for x in operands):
+        return NotImplemented
+    shape = [recorder.sizes.shape(x)[-2] if named["is_causal"] else 1 for x in (query, key)]
+    ones = recorder.call(aten.ones.default, shape, dtype=torch.bool, device=query.device)
+    mask = recorder.call(aten.tril.default, ones)
+    options = {name: named[name] for name in ("scale", "enable_gqa")}
+    return recorder.call(op, *operands, mask, named["dropout_p"], **options)
+
+
 # These address their operand's memory, which a program lays out as it likes.
 
 
@@ -156,6 +174,7 @@ HANDLERS: dict[Operator, Callable[[Sink, Operator, Args, Kwargs], object]] = {
     aten.allclose.default: _close,
     aten.tensor_split.tensor_indices_or_sections: _split_at,
     **dict.fromkeys(overloads("quantile nanquantile"), _quantile),
+    aten.scaled_dot_product_attention.default: _attention,
     aten.as_strided_copy.default: _strided_copy,
     aten.as_strided_scatter.default: _strided_scatter,
     **dict.fromkeys(_BATCH_NORMS, _batch_norm),

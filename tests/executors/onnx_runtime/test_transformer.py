@@ -90,11 +90,7 @@ def test_attention_passes_nan_on(length, sources, masking):
         inputs[3][..., 1] = -math.inf
         if faulty is not None:
             inputs[faulty][0, 0, -1, 1] = math.nan
-        # torch's own kernels differ here. The fast one keeps a later key from earlier queries.
-        later_key = (faulty, masking) == (1, "causal")
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION if later_key else SDPBackend.MATH):
-            expected = model(*inputs)
-        torch.testing.assert_close(compiled(*inputs), expected, equal_nan=True)
+        torch.testing.assert_close(compiled(*inputs), model(*inputs), equal_nan=True)
 
 
 def test_attention_at_sizes_that_the_kernel_refuses(models):

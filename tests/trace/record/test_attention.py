@@ -1,8 +1,11 @@
+import itertools
 import math
 
 import pytest
 import torch
 from torch import nn, randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as attend
 
 import structio
 from tests.helpers import Fn, assert_matches_eager, assert_same
@@ -158,3 +161,41 @@ def test_encoder_zeroes_padding_exactly_when_eager_does(wrap):
             with torch.set_grad_enabled(gradients):
                 expected = model(x, src_key_padding_mask=mask).detach()
                 assert_same(compiled(x, src_key_padding_mask=mask), expected)
+
+
+def _transposed(x):
+    return x.mT.contiguous().mT
+
+
+def _with_the_slow_kernel(*operands, **options):
+    with sdpa_kernel(SDPBackend.MATH):
+        return attend(*operands, **options)
+
+
+KERNEL_CHOICES = {
+    "fast": attend,
+    "switched off": _with_the_slow_kernel,
+    "strided": lambda q, k, v, **o: attend(_transposed(q), k, v, **o),
+    "one query for all rows": lambda q, k, v, **o: attend(q[:1], k, v, **o),
+    "copied": lambda q, k, v, **o: attend((_transposed(q) * 2).contiguous(), k, v, **o),
+    "copied and viewed": lambda q, k, v, **o: attend(
+        (_transposed(q.flatten(0, 1)) * 2).contiguous().view(q.shape), k, v, **o
+    ),
+}
+
+
+@pytest.mark.parametrize("executor", ["host", "simulator", "onnxruntime"])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("choice", KERNEL_CHOICES)
+def test_nan_spreads_as_in_the_kernel_that_eager_chooses(choice, causal, dynamic, executor):
+    def model(*operands):
+        return KERNEL_CHOICES[choice](*operands, is_causal=causal)
+
+    options = structio.Options(executor, dynamic=dynamic, max_signatures=2)
+    compiled = structio.inferenceModel(model, options)
+    for length, faulty in itertools.product((20, 3), (None, 0, 1, 2)):
+        operands = [randn(2, 2, length, 4) for _ in range(3)]
+        if faulty is not None:
+            operands[faulty][0, 0, -1, 0] = math.nan
+        torch.testing.assert_close(compiled(*operands), model(*operands), equal_nan=True)

@@ -8,6 +8,7 @@ from structio.program import CHECKS, Program, TensorSpec, is_number, is_random, 
 from structio.program.layout import repeats_elements
 from structio.program.operators import ALL_CONVOLUTIONS
 from structio.program.passes.editing import Editor, aten, calls, is_pointwise, operand_of
+from structio.program.passes.views import is_needless_copy
 from structio.torch_private.operators import Operator
 
 #: These also need their operand to start at a multiple of the new element's size.
@@ -74,7 +75,7 @@ def _keeps_layout(node: fx.Node) -> bool:
 
 def drop_copies(program: Program) -> None:
     """Remove clones. A program writes to nothing, and a kernel copies an operand if it must."""
-    for node in calls(program, {aten.clone.default}):
+    for node in filter(is_needless_copy, program.operations):
         # With several readers, one dense copy serves them all.
         if len(node.users) == 1 or node.kwargs.get("memory_format") != torch.contiguous_format:
             Editor(node).replace(operand_of(node))

@@ -14,11 +14,13 @@ from structio.executors.onnx_runtime.numbers import Numeric, is_fixed, require_a
 from structio.executors.onnx_runtime.rules import layout
 from structio.executors.onnx_runtime.rules.layout import expand, gathered, permuted, sliced
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
-from structio.executors.onnx_runtime.values import Value, ints, op, positions
+from structio.executors.onnx_runtime.values import Value, ints, op, positions, scalar
 
 #: Swaps the heads and the positions of a tensor with four dimensions.
 _SWAP = [0, 2, 1, 3]
 _LOWEST = torch.finfo(torch.float32).min
+#: With fewer keys than a vector register holds, eager's fast kernel gives zeros for a row of NaN.
+_WIDEST_VECTOR = 16
 
 
 def _with_rank(x: Value, rank: int) -> Value:
@@ -38,7 +40,7 @@ def _attention(call: OpCall, query: Value, key: Value, value: Value, *options: A
     require_at_least(1, sources)
     scale = depth**-0.5 if scale is None else scale
     hidden = call.scalar(-math.inf)
-    bias = sees = future = None
+    bias = sees = None
     if mask is not None:
         # The runtime would broadcast the scores to the mask too, which eager refuses.
         keys = (*key.shape[:-3], 1) if grouped else key.shape[:-2]
@@ -54,15 +56,12 @@ def _attention(call: OpCall, query: Value, key: Value, value: Value, *options: A
         bias = op.Where(sees.to(torch.bool), bias, 0).with_shape(mask.shape)
     if causal:
         future = op.Trilu(expand(hidden, [length, sources]), ints(1))
-        if not (call.careful and _hides_later_keys(query, key, value)):
-            # Adding is faster than selecting, but lets a later NaN reach earlier positions.
-            bias, future = future if bias is None else bias + future, None
+        bias = future if bias is None else bias + future
     if _suits_the_kernel([query, key, value], scale, grouped) and call.fuse():
         return _fused_attention(call, [query, key, value], bias, sees, float(scale))
     if grouped:
         key, value = (_shared_heads(x, query.shape[-3]) for x in (key, value))
     scores = op.MatMul(query, layout.transpose(call, key, -2, -1)) * scale
-    scores = scores if future is None else op.Where(op.IsInf(future), hidden, scores)
     scores = scores if bias is None else scores + bias
     if call.careful:
         # Eager also gives zeros if the operands make a whole row minus infinity. `Max` keeps NaN.
@@ -72,17 +71,11 @@ def _attention(call: OpCall, query: Value, key: Value, value: Value, *options: A
     result = op.MatMul(op.Softmax(scores, axis=-1), value)
     if not call.careful:
         call.retry_unless_finite(result)
+    elif causal or (mask is None and not (is_fixed([sources]) and sources >= _WIDEST_VECTOR)):
+        # Eager's fast kernel hides some NaN here, by rules that depend on the processor.
+        few = scalar(causal or sources < _WIDEST_VECTOR, torch.bool)
+        call.refuse_unless_finite(op.Where(few, op.ReduceSum(result, keepdims=0), 0))
     return result if sees is None else result * sees
-
-
-def _hides_later_keys(query: Value, key: Value, value: Value) -> bool:
-    """Whether eager takes its fast kernel, the one in which a causal mask hides NaN too."""
-    if {query.rank, key.rank, value.rank} not in ({3}, {4}):
-        return False
-    pairs = [(query.shape[-1], value.shape[-1])]
-    pairs += [(query.shape[0], x.shape[0]) for x in (key, value) if x.rank == 4]
-    # Two sizes that vary are taken to be equal.
-    return not any(a != b and (is_fixed([a, b]) or 1 in (a, b)) for a, b in pairs)
 
 
 def _suits_the_kernel(operands: list[Value], scale: Numeric, grouped: bool) -> bool:
