@@ -135,7 +135,7 @@ class Attempt:
         """Undo the model's changes. This is done once, since the places then pass to the trace."""
         if not self._is_rolled_back:
             self.observer.io.roll_back()
-            self.function_mode.roll_back()
+            self.function_mode.roll_back(self.changes.others_ran())
             self.changes.roll_back()
             self.arguments.roll_back()
             self._is_rolled_back = True

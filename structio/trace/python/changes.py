@@ -91,9 +91,9 @@ class ModelChanges:
     @property
     def interfered_with(self) -> bool:
         """Whether another thread has changed the model, or may have put a tensor in it briefly."""
-        return self._by_another_thread or (self._snapshot.missed_a_tensor and self._others_ran())
+        return self._by_another_thread or (self._snapshot.missed_a_tensor and self.others_ran())
 
-    def _others_ran(self) -> bool:
+    def others_ran(self) -> bool:
         """Whether any code but the model's can have run: another thread's, or a signal handler."""
         return self._had_other_threads or threading.active_count() > 1 or handler_has_run()
 
@@ -106,7 +106,7 @@ class ModelChanges:
             return True
         if isinstance(place.form, ReaderForm) and place.form.cls not in (type, threading.local):
             return issubclass(place.form.cls, threading.Event)
-        if not self._others_ran() or (self._knows(values) and self._could_make(place, edit)):
+        if not self.others_ran() or (self._knows(values) and self._could_make(place, edit)):
             return False
         self.unrepeatable, self._by_another_thread = place, True
         return True

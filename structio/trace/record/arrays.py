@@ -48,6 +48,10 @@ _NEVER_READING = frozenset(
 #: A write to an argument or a weight lands in a private copy, which NumPy does not see.
 _WRITTEN = "hands NumPy a tensor that it has written. Clone it"
 _WRITES = "writes to an array with NumPy. Make it a tensor first"
+_MAY_WRITE = (
+    "writes to an array with NumPy, unless another thread wrote to that memory during the trace. "
+    "The write has been kept. If it was the other thread's, call again"
+)
 _DENSE_COPY: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
 
 
@@ -86,12 +90,16 @@ class Arrays:
             self._watched.append((_plain(array), _plain(array).copy()))
         return is_outside
 
-    def roll_back(self) -> None:
-        """Undo and refuse the writes that no array reports, such as those of an extension."""
+    def roll_back(self, others_ran: bool) -> None:
+        """Refuse the writes that no array reports, such as those of an extension.
+
+        They are undone only if no other thread can have made them.
+        """
         for array, before in reversed(self._watched):
             if array.tobytes() != before.tobytes():
-                array[...] = before
-                self.recorder.refuse(_WRITES)
+                self.recorder.refuse(_MAY_WRITE if others_ran else _WRITES)
+                if not others_ran:
+                    array[...] = before
 
     def note_reads(self, arguments: object) -> None:
         map_arguments(arguments, TracedArray, _read)

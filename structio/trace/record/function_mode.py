@@ -160,6 +160,6 @@ class FunctionMode(TorchFunctionMode):
         if self._arrays is not None:
             self._arrays.check_unreturned(self.observer.snapshot)
 
-    def roll_back(self) -> None:
+    def roll_back(self, others_ran: bool) -> None:
         if self._arrays is not None:
-            self._arrays.roll_back()
+            self._arrays.roll_back(others_ran)

@@ -1,5 +1,7 @@
 """NumPy arrays as arguments and results."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -150,7 +152,8 @@ def test_numpy_may_read_a_weight_and_a_change_of_it_is_followed():
         lambda w: w.numpy().flat.__setitem__(0, 7.0),
     ],
 )
-def test_an_unseen_write_to_a_weight_is_refused_and_undone(write):
+def test_an_unseen_write_to_a_weight_is_refused_and_undone(write, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)  # Earlier tests may leave threads.
     weight = torch.tensor([3.0, 1, 2])
 
     def model(x):
@@ -161,6 +164,28 @@ def test_an_unseen_write_to_a_weight_is_refused_and_undone(write):
         inferenceModel(model)(torch.ones(3))
     assert weight.tolist() == [3, 1, 2]
     assert model(torch.ones(3)).tolist() != [3, 1, 2]
+
+
+def test_another_threads_write_to_a_weight_that_numpy_holds_is_kept():
+    weight, (opened, written) = torch.tensor([3.0, 1, 2]), (threading.Event() for _ in range(2))
+
+    def update():
+        opened.wait()
+        weight.data.mul_(2)
+        written.set()
+
+    def model(x):
+        array = weight.numpy()
+        opened.set()
+        written.wait()
+        return x * torch.from_numpy(array)
+
+    compiled, writer = inferenceModel(model), threading.Thread(target=update)
+    writer.start()
+    with pytest.raises(TraceError, match="The write has been kept"):
+        compiled(torch.ones(3))
+    writer.join()
+    assert compiled(torch.ones(3)).tolist() == weight.tolist() == [6, 2, 4]
 
 
 def test_a_plain_array_of_a_weight_does_not_go_stale():
