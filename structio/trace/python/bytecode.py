@@ -5,6 +5,7 @@ import functools
 import inspect
 import itertools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import CodeType
 
@@ -42,8 +43,9 @@ class Usage:
     imports: frozenset[str] = frozenset()
     #: The variables and attributes that it loads for something other than `.append`.
     reads: frozenset[str] = frozenset()
-    #: Those of `reads` that are only local variables, or `self.name` after it has stored that.
-    reloads: frozenset[str] = frozenset()
+    #: Those of `reads` that may give an earlier call's value. The others are only local variables,
+    #: words of a message, or `self.name` after it has stored that.
+    reads_old: frozenset[str] = frozenset()
     #: Each pair of names that it spells as `a.b`, `getattr(a, "b")` or `from a import b`.
     members: frozenset[tuple[str, str]] = frozenset()
     compares_identity: bool = False
@@ -60,17 +62,22 @@ class Usage:
     is_passive: bool = False
 
 
-def _words_in(constant: object) -> list[str]:
+def _texts_in(constant: object) -> list[str]:
     if isinstance(constant, tuple | frozenset):
-        return [word for item in constant for word in _words_in(item)]
-    if isinstance(constant, str) and len(constant) < _LONGEST_NAMES:
-        return re.findall(r"\w+", constant)
-    return []
+        return [text for item in constant for text in _texts_in(item)]
+    return [constant] if isinstance(constant, str) and len(constant) < _LONGEST_NAMES else []
+
+
+def _words_in(texts: Iterable[str]) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", " ".join(texts)))
 
 
 @functools.lru_cache(maxsize=4096)
 def usage_of(code: CodeType, module: str) -> Usage:
-    words = frozenset(_words_in(code.co_consts))
+    texts = _texts_in(code.co_consts)
+    words = _words_in(texts)
+    # Text with spaces reads an attribute unobserved only through a field of `format`.
+    spelled = _words_in(text for text in texts if " " not in text or re.search(r"{[^}]*\.", text))
     names = words.union(code.co_names)
     reflects = code.co_name not in _FORWARDERS and module not in _FORWARDING_MODULES
     anywhere = reflects and not REFLECTIVE_NAMES.isdisjoint(names)
@@ -82,6 +89,7 @@ def usage_of(code: CodeType, module: str) -> Usage:
             by_call,
             anywhere,
             reads=names,
+            reads_old=spelled.union(code.co_names),
             in_library=True,
             in_torch=f"{module}.".startswith("torch.") and not module.startswith(_TORCH_INTERNALS),
             is_passive=calls_module or module.startswith(("threading", "contextlib", "torch._")),
@@ -91,7 +99,7 @@ def usage_of(code: CodeType, module: str) -> Usage:
 
     steps = [step for step in body_of(code).steps if step.op != "EXTENDED_ARG"]
     ops = {step.op for step in steps}
-    reads, members, compares_identity = set(words), set(), "id" in code.co_names
+    reads, members, compares_identity = set[str](), set(), "id" in code.co_names
     for at, (step, following) in enumerate(itertools.pairwise(steps)):
         if type(step.value) is str:
             loads = step.op.startswith(("LOAD_", "IMPORT_FROM"))
@@ -107,8 +115,8 @@ def usage_of(code: CodeType, module: str) -> Usage:
         anywhere or "MATCH_CLASS" in ops or (by_call and _passes_on_reflection(code)),
         frozenset(s.value for s in steps if s.op.endswith(("_GLOBAL", "LOAD_NAME"))),
         frozenset(s.value for s in steps if s.op == "IMPORT_NAME"),
-        frozenset(reads),
-        _reloaded(code) - words,
+        words | reads,
+        spelled | (reads - _reloaded(code)),
         frozenset(members),
         compares_identity,
         tolerates_absence=not names.isdisjoint(REFLECTION | REFLECTIVE_NAMES)
@@ -126,6 +134,10 @@ def _reloaded(code: CodeType) -> frozenset[str]:
         return frozenset()
     # The steps that follow a load of the argument, and cannot be reached in another way.
     own = {at + 1 for at in body.loads(owner or "") if not steps[at + 1].instruction.is_jump_target}
+    # `self.name += x` copies the argument before it loads the attribute.
+    own |= {
+        at + 1 for at in own if steps[at][:2] == ("COPY", 1) and steps[at + 1].op == "LOAD_ATTR"
+    }
 
     loads: dict[str, set[int]] = {name: set() for name in code.co_varnames}
     stores: dict[str, set[int]] = collections.defaultdict(set)
@@ -163,6 +175,7 @@ def _worst_usage(code: CodeType, names: frozenset[str], reflects: bool) -> Usage
         globals=frozenset(code.co_names),
         imports=frozenset(code.co_names),
         reads=variables,
+        reads_old=variables,
         members=frozenset(itertools.product(variables, names)),
         compares_identity=True,
         tolerates_absence=True,

@@ -137,7 +137,7 @@ class Snapshot:
         self.entered.append((code, usage))
         self._codes_run.add(original_code(code))
         self.reads |= usage.reads
-        self.reads_old |= usage.reads - usage.reloads
+        self.reads_old |= usage.reads_old
         self.compares_identity |= usage.compares_identity
         self.tolerates_absence |= usage.tolerates_absence
         for place in self._functions.pop(original_code(code), ()):

@@ -12,7 +12,7 @@ import math
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -20,7 +20,7 @@ import torch
 
 from structio.state.libraries import is_ours, models_frame, module_of
 from structio.state.readers import CACHED_FUNCTION
-from structio.torch_private.dispatch import unobserved
+from structio.torch_private.dispatch import function_mode_count, unobserved
 from structio.trace.python.bytecode import caught_by
 from structio.trace.python.stack import body_of
 from structio.trace.record.tape import Scalar, example, is_symbol
@@ -42,6 +42,7 @@ _BY_NAME: dict[str, Function] = {
     **{"sym_and": operator.and_, "sym_or": operator.or_, "sym_not": operator.not_},
 }
 _SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+JOINS = torch.cat, torch.concat, torch.stack
 _NEVER_EQUAL = (str, tuple, list, type(None), type(...))
 
 
@@ -51,6 +52,14 @@ class Abandoned(BaseException):
 
 class Unhashable(TypeError):
     """Raised by a stand-in's `hash`, so that code such as einops goes on without its cache."""
+
+
+class Repeated(list[torch.Tensor]):
+    """`items * times`, where `times` varies. It goes straight to one of `JOINS`."""
+
+    def __init__(self, items: Sequence[torch.Tensor], times: Any) -> None:
+        super().__init__(list(items) * example(number_in(times)))
+        self.items, self.times = items, times
 
 
 class SymbolNode:
@@ -185,6 +194,20 @@ def _has_uncached_call(frame: FrameType, function: object) -> bool:
     return "__wrapped__" in code.co_names or any(each is function for each in named)
 
 
+def _repeats_to_join(frame: FrameType, items: Any) -> bool:
+    """Whether `frame` is multiplying some tensors only for a call such as `cat([x] * n)`."""
+    if type(items) not in (list, tuple) or function_mode_count() != 1:
+        return False
+    body = body_of(frame.f_code)
+    at = body.position(frame)
+    callees = (user and body.callee(frame, user) for user, _ in body.users(at))
+    return (
+        body.steps[at][:2] == ("BINARY_OP", "*")
+        and all(type(item) in (torch.Tensor, torch.nn.Parameter) for item in items)
+        and all(id(callee) in map(id, JOINS) for callee in callees)
+    )
+
+
 def _is_plain_function(function: object) -> bool:
     """Whether a function's body starts as soon as it is called, unlike a generator's."""
     return inspect.isfunction(function) and not function.__code__.co_flags & _SUSPENDING
@@ -289,6 +312,8 @@ def _binary(function: Function, reflected: bool = False) -> Callable[..., Any]:
         elif type(other) not in (int, float):
             if function in (operator.eq, operator.ne) and type(other) in _NEVER_EQUAL:
                 return NotImplemented
+            if symbols.enabled and _repeats_to_join(sys._getframe(1), other) and self > 0:
+                return Repeated(other, self)
             return _escaping(function, reflected)(self, other)
         operands = (other, number_in(self)) if reflected else (number_in(self), other)
         with unobserved():

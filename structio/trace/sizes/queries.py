@@ -12,7 +12,15 @@ from structio.trace.record import indexing
 from structio.trace.record.layout_use import may_test_identity
 from structio.trace.record.recorder import Recorder
 from structio.trace.record.tape import Scalar, instances_in, map_arguments
-from structio.trace.sizes.numbers import SYMBOLIC, is_varying, node_of, number_in, stand_in
+from structio.trace.sizes.numbers import (
+    JOINS,
+    SYMBOLIC,
+    Repeated,
+    is_varying,
+    node_of,
+    number_in,
+    stand_in,
+)
 from structio.trace.sizes.pooling import POOLS
 from structio.trace.sizes.symbols import Function
 
@@ -122,6 +130,24 @@ def _unpack(recorder: Recorder, func: Function, *args: Any, **kwargs: Any) -> An
     return padded, lengths
 
 
+def _join(
+    recorder: Recorder, func: Function, tensors: Any = None, dim: Any = 0, **others: Any
+) -> Any:
+    """Serve `cat([x] * n)` by `repeat`, if eager's result is contiguous as that of `repeat` is."""
+    if type(tensors) is not Repeated:
+        return NotImplemented
+    with recorder.watching():
+        if not others and type(dim) is int:
+            once = func(tensors.items, dim)
+            whole = recorder.privately(lambda: func(tensors, dim).is_contiguous())
+            if whole and once.is_contiguous() and -once.dim() <= dim < once.dim():
+                counts = [1] * once.dim()
+                counts[dim] = tensors.times
+                return once.repeat(counts)
+    node_of(tensors.times).fixed()
+    return NotImplemented
+
+
 _tensor: Any = Tensor
 SHAPE_QUERIES = frozenset({Tensor.size, _tensor.shape.__get__})
 #: Each takes the recorder, the function and its arguments. If it returns `NotImplemented`, the
@@ -129,6 +155,7 @@ SHAPE_QUERIES = frozenset({Tensor.size, _tensor.shape.__get__})
 QUERIES: dict[object, Function] = {
     **dict.fromkeys(SHAPE_QUERIES, _shape),
     **POOLS,
+    **dict.fromkeys(JOINS, _join),
     Tensor.numel: _count,
     Tensor.nelement: _count,
     torch.numel: _count,

@@ -66,11 +66,34 @@ def read_from_a_table(self, x):
     return y
 
 
-UNSEEN = [only_set, set_on_both_sides]
+def read_by_a_format(self, x):
+    y = x * len("It was {0.last}".format(self))  # noqa: UP030, UP032
+    self.last = x * 2
+    return y
+
+
+def added_to(self, x):
+    if x.dim() > 1:
+        self.last = x * 2
+    if not x.dim():
+        self.last += 1
+    self.last = x * 2
+    return x + 1
+
+
+def set_and_added_to(self, x):
+    """Keep the last result."""
+    self.last = x * 2
+    self.last += 1
+    return self.last * 2
+
+
+UNSEEN = [only_set, set_on_both_sides, set_and_added_to]
 SEEN = [set_on_one_side, read_first, read_in_a_loop, set_unless_it_raises, read_by_name]
+SEEN += [read_elsewhere, read_from_a_table, read_by_a_format, added_to]
 
 
-@pytest.mark.parametrize("body", [*UNSEEN, *SEEN, read_elsewhere, read_from_a_table])
+@pytest.mark.parametrize("body", [*UNSEEN, *SEEN])
 def test_an_attribute_is_overwritten_only_if_no_call_can_see_its_old_value(body):
     engine = structio.inferenceModel(model := Fn(body, last=None))._pipeline.engine
     trace = engine.prepare((torch.ones(2),), {}).trace

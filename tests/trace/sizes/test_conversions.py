@@ -1,4 +1,4 @@
-"""`len`, `int`, `float`, `math.sqrt` and `numpy.prod` of what varies."""
+"""`len`, `int`, `float`, `math.sqrt`, `numpy.prod` and repeated lists, of what varies."""
 
 import math
 import types
@@ -29,6 +29,11 @@ FOLLOWED = {
         int(np.prod([2])),
     ),
     "exact type": lambda x: x * len(x) if type(len(x)) is int else -x,
+    "joined copies": lambda x: (
+        torch.cat([x, x[:1] + 1] * len(x)),
+        torch.stack(len(x) * (x,), dim=-1),
+        torch.concat(tensors=[x[None].double(), x[None]] * (x.size(0) - 1), dim=1),
+    ),
     "nested": lambda x: [y * len(y) for y in (x, x[1:])],
     "values": lambda x: (x * int(x.sum() * 9), float(x[0]), int("7", 8), int(len(x) / -2)),
 }
@@ -37,6 +42,13 @@ FIXED = {
     "product in NumPy's type": lambda x: x * (1 + isinstance(np.prod(x.shape), np.int64)),
     "product that wraps": lambda x: x * (int(np.prod([len(x), 2**62 + 1])) % 7),
     "product of floats": lambda x: x * float(np.prod([len(x), 0.1])),
+    "copies that are kept": lambda x: torch.cat(copies := [x] * len(x)) * len(copies),
+    "copies among others": lambda x: torch.cat([x] * len(x) + [x + 1]),
+    "no copies": lambda x: torch.cat([x, *[x] * -len(x)]),
+    "copies along an axis": lambda x: torch.cat([x] * len(x), axis=0),
+    "copies with channels last": lambda x: torch.cat(
+        [x.new_ones(2, 2, 2, 2).permute(0, 3, 1, 2)] * len(x)
+    ).is_contiguous(),
     "range": lambda x: sum(x * i for i in range(len(x))),
 }
 
