@@ -13,12 +13,14 @@ from structio.errors import SignatureError
 from structio.executors.portable.modules import example_of
 from structio.executors.portable.torch_export import plain
 from structio.program import spec_of
+from structio.program.layout import overlaps
 from structio.program.requirements import split_requirements
 from structio.runtime.engine import Engine
 from structio.runtime.variant import inputs_of, size_cause
 from structio.signature.binding import Call
 from structio.signature.compare import Signature
 from structio.state.places import Place
+from structio.trace.conditions import Conditions
 from structio.trace.result import Outside, Returned, Trace
 from structio.tree import kinds
 from structio.tree.constants import same_constant
@@ -40,7 +42,7 @@ class InputFlattener:
         """`traces` has one for each path of the file."""
         self._engine = engine
         self._with_all_inputs = dataclasses.replace(traces[0], inputs=sources)
-        self._signature = Signature(call.flat.structure, call.positional)
+        self._conditions = self._conditions_of(call)
         structure, given = call.flat.structure, call.flat.objects
         tops = zip(call.sources, structure.children(0), strict=True)
         left_out = [
@@ -56,13 +58,11 @@ class InputFlattener:
         self._unmet = {trace: split_requirements(trace.program).unmet for trace in traces}
 
     def __call__(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
-        call, structure = self._engine.bind(args, kwargs), self._signature.structure
-        actual = call.flat.structure
-        if mismatches := [*self._signature.mismatches(Signature(actual, call.positional))]:
+        call, signature = self._engine.bind(args, kwargs), self._conditions.signature
+        structure, actual = signature.structure, call.flat.structure
+        if mismatches := [*signature.mismatches(Signature(actual, call.positional))]:
             raise self._refusal("".join(f"\n  {each}" for each in mismatches), mismatches)
-        # By path, since keywords may come in another order.
         objects = dict(zip(actual.node_paths, call.flat.objects, strict=True))
-        tensors = dict(zip(actual.paths, call.flat.tensors, strict=True))
         paths = structure.node_paths
         for later, first in structure.same.items():
             if objects[paths[later]] is not objects[paths[first]]:
@@ -76,16 +76,35 @@ class InputFlattener:
         with self._engine.lock:
             if changed := next(filter(None, (t.state.rematch() for t in self._unmet)), None):
                 raise self._refusal(f" Since then, {changed}. Export it again.")
-        flat = call.flat._replace(
-            structure=structure,
-            objects=[objects[path] for path in paths],
-            tensors=[tensors[path] for path in structure.paths],
-        )
-        call = call._replace(flat=flat)
-        failed = [unmet(*inputs_of(trace, call)) for trace, unmet in self._unmet.items()]
+        if actual.node_keys == structure.node_keys and not any(t.distinct for t in self._unmet):
+            call = call.with_structure(structure)  # One tensor may stand for two.
+        fits = call.flat.structure == structure
+        failed = [fits and unmet(*inputs_of(trace, call)) for trace, unmet in self._unmet.items()]
+        for trace, check in zip(self._unmet, failed, strict=True):
+            if not check and (difference := self._difference(trace, call)):
+                raise self._refusal(f" For this one, {difference}")
         if failed[0] and all(failed):
             raise self._refusal(f" For this one, {size_cause(failed[0])}.")
         return [plain(x) for x in inputs_of(self._with_all_inputs, call)]
+
+    def _conditions_of(self, call: Call) -> Conditions:
+        """A file computes in the modes of the exported call, whatever those of a later one are."""
+        found = Conditions.of(call, self._engine.subject.sees_spelling())
+        return dataclasses.replace(found, autocast=(), inference_mode=None)
+
+    def _difference(self, trace: Trace, call: Call) -> str | None:
+        """A file gets only values, so name anything else that differs, if the model can tell."""
+        flat, now = call.flat, self._conditions_of(call)
+        if trace.any_strides:
+            now = dataclasses.replace(now, layouts=self._conditions.layouts)
+        if cause := self._conditions.differ(now, trace.leeway, ()):
+            return f"{cause}. {cause.remedy}"
+        traits = dataclasses.replace(trace.traits, gradients={})  # They count as a mode.
+        if found := traits.difference(flat.objects, flat.structure.node_paths):
+            return "{} differs. {}".format(*found)
+        if overlaps(inputs_of(trace, call), set(trace.program.writes.values())):
+            return "a tensor that the model writes shares memory with another. Pass its clone()."
+        return None
 
     def _refusal(self, detail: str, mismatches: Any = ()) -> SignatureError:
         name = self._engine.subject.parameters.name

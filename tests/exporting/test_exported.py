@@ -319,6 +319,58 @@ def test_flatten_inputs_checks_the_call():
         exported.flatten_inputs(x, y=x, flag=True)
 
 
+def _with_scale(x):
+    x.scale = 3
+    return x
+
+
+SQUARE, OTHER = randn(4, 4), randn(4, 4)
+#: Each has a model, its exported call, a call that it can tell from that, and the refusal.
+TOLD_APART = {
+    "offset": (lambda x: x.as_strided((2,), (2,), 5) + 1, [SQUARE], [randn(5, 4)[1:]], "offset"),
+    "strides": (lambda x: x.as_strided((3,), (2,)) + 1, [SQUARE], [OTHER.T], "strides of x"),
+    "attribute": (
+        lambda x: x * getattr(x, "scale", 1),
+        [SQUARE],
+        [_with_scale(randn(4, 4))],
+        "x.scale",
+    ),
+    "identity": (lambda a, b: a + (a is b), [SQUARE, OTHER], [OTHER] * 2, "the same object"),
+    "overlap": (lambda a, b: a.add_(1) * b, [SQUARE, OTHER], [OTHER, OTHER[:]], "shares memory"),
+    "keys": (
+        lambda x: torch.cat([*x.values()]),
+        [{"a": SQUARE, "b": OTHER}],
+        [{"b": OTHER, "a": SQUARE}],
+        "the order of the keys",
+    ),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", TOLD_APART)
+@pytest.mark.filterwarnings("ignore:The file will refuse some sizes")
+def test_flatten_inputs_refuses_what_the_model_can_tell_and_a_file_cannot(name, dynamic):
+    model, example, other, words = TOLD_APART[name]
+    exported = export(model, *example, dynamic=dynamic)
+    outputs = exported.program.module()(*exported.flatten_inputs(*example))
+    assert_same(exported.rebuild_outputs(outputs), model(*copy.deepcopy(example)))
+    with pytest.raises(SignatureError, match=words):
+        exported.flatten_inputs(*other)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_flatten_inputs_takes_what_the_model_cannot_tell(dynamic):
+    def model(a, **others):
+        return a @ others["b"] - others["c"]
+
+    compiled, x = structio.inferenceModel(model, structio.Options(dynamic=dynamic)), randn(5, 8)
+    exported = structio.export(compiled, randn(4, 4), b=SQUARE, c=OTHER)
+    for a, b, c in ([x[1:, :4].T] * 3, (OTHER.T, x[:4, ::2], x[0, :4].expand(4, 4))):
+        with torch.autocast("cpu"), torch.inference_mode():
+            inputs = exported.flatten_inputs(c=c, b=b, a=a)
+        assert_same(exported.program.module()(*inputs)[0], model(a, b=b, c=c))
+
+
 def test_a_default_that_a_decorated_model_filled_in_cannot_change():
     @torch.no_grad()
     def model(x, scale=2.0):

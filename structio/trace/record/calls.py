@@ -138,14 +138,11 @@ def _to_bare_array(
 
 
 def _strided(mode: CallWatcher, func: Function, *args: Any, **kwargs: Any) -> object:
-    """An offset counts from the start of the storage, which is safe if the model asked for it."""
-    tensor = args[0] if args else kwargs.get("input", kwargs.get("self"))
+    """An offset counts from the start of the storage, so the model relies on its tensor's own."""
+    tensor: Any = args[0] if args else kwargs.get("input", kwargs.get("self"))
     numbers = [arg for arg in args if not isinstance(arg, Tensor)]
-    offset = numbers[2] if len(numbers) > 2 else kwargs.get("storage_offset")
-    memory = mode.recorder.memory
-    outside = memory.externals.get(mode.recorder.privately(memory.value_of, tensor).root)
-    if offset is not None and outside is not None and outside not in mode.offsets:
-        raise mode.recorder.refuse("uses a strided view that may reach outside its tensor")
+    if (numbers[2] if len(numbers) > 2 else kwargs.get("storage_offset")) is not None:
+        _offset(mode, Tensor.storage_offset, tensor)
     return func(*args, **kwargs)
 
 

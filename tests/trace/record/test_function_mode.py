@@ -214,7 +214,6 @@ def in_another_thread(x):
         (lambda x: x + float(x.numpy().sum()), "with NumPy"),
         (lambda x: torch.from_numpy(np.array(x.numpy())), "with NumPy"),
         (lambda x: x.numpy().__setitem__(0, 1), "writes to an array"),
-        (lambda x: x.as_strided((1,), (1,), 0), "may reach outside"),
         (swallowing, "with NumPy"),
         (lambda x: x[0]._base, "a view's base"),
         (lambda x: ctypes.c_float.from_address(x.data_ptr()).value, "raw memory"),
@@ -284,8 +283,12 @@ def test_an_offset_counts_from_the_start_of_the_storage(wrap, view, dynamic):
     compiled = wrap(model, dynamic=dynamic)
     for length in (8, 9) if dynamic else (8,):
         assert_matches_eager(compiled, model, randn(length))
-    with pytest.raises(TraceError, match="may reach outside"):
-        wrap(view, dynamic=dynamic)(randn(8))
+    compiled = wrap(view, dynamic=dynamic)
+    for start in (0, 1, 2, 0):
+        x = randn(12)[start : start + 8]
+        assert_same(compiled(x), view(x))
+    with pytest.raises(TraceError, match="outside its tensor"):
+        compiled(randn(12)[4:])
 
 
 @pytest.mark.parametrize("function", [torch.quantile, torch.nanquantile])
