@@ -64,6 +64,8 @@ class TranslationOptions(NamedTuple):
     careful: bool = False
     #: Whether the runtime's kernels for whole norms, rotations and attention can be trusted.
     fused: bool = False
+    #: The kernels of convolutions for which `fits_any_float` holds, so that no run need test them.
+    finite: tuple[int, ...] = ()
     #: Sizes that vary, by name, with the one value of each that the translation is for.
     sizes: tuple[tuple[str, int], ...] = ()
     #: Whether the model is for a file, which can leave nothing to torch or to another session.
@@ -90,6 +92,13 @@ def cannot_run(node: fx.Node, reason: Exception) -> DeviceError:
         f"ONNX Runtime cannot run {node.target} at {origin_of(node)}: {str(reason).rstrip('.')}.\n"
         f"To have torch run it, list it as in OnnxRuntime(host_operations=[{name!r}])."
     )
+
+
+def fits_any_float(weight: torch.Tensor) -> bool:
+    """Whether a tensor holds floats that stay finite in each dtype that they may be cast to."""
+    if not weight.is_floating_point() or weight.itemsize < 2 or not weight.numel():
+        return False
+    return all(abs(end) <= torch.finfo(torch.float16).max for end in weight.aminmax())
 
 
 def narrow_weights(weights: Sequence[torch.Tensor], live: Container[int] = ()) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from structio.executors.onnx_runtime.common import (
     Translation,
     TranslationOptions,
     cannot_run,
+    fits_any_float,
     narrow_weights,
 )
 from structio.executors.onnx_runtime.optimizers import disabled_optimizers
@@ -76,7 +77,9 @@ class CompiledStage:
         native_half = provider_names(self._settings.providers) != [CPU]
         narrow = narrow_weights(tensors, live)
         fused = not native_half and runtime_release() >= _FIRST_FUSING_RELEASE
-        options = TranslationOptions(live, narrow, native_half, program.exact, fused)
+        kernels = ((i, w) for i, w in enumerate(tensors) if w.dim() > 2 and i not in live)
+        finite = tuple(i for i, kernel in kernels if fits_any_float(kernel))
+        options = TranslationOptions(live, narrow, native_half, program.exact, fused, finite)
         matrices = {
             address(tensor): tensor.nbytes
             for i, (node, tensor) in enumerate(zip(program.weights, tensors, strict=True))

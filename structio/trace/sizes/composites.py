@@ -100,7 +100,7 @@ def record(recorder: OperationSink, op: Operator, args: Args, kwargs: Kwargs) ->
         or not {*map(storage_id, given)}.isdisjoint(map(storage_id, tensors_in(result)))
         or aten.squeeze.default in views  # The rank would vary.
         or op is aten.sum_to_size.default  # It gives a view where there is nothing to sum.
-        or (_may_cast(parts, given) and caller_autocasts())  # A program runs without autocast.
+        or (_may_cast(op, parts, given) and caller_autocasts())  # A program runs without autocast.
     ):
         sizes.fix((args, kwargs))
         return result
@@ -111,11 +111,13 @@ def record(recorder: OperationSink, op: Operator, args: Args, kwargs: Kwargs) ->
     return recorder.compute(op, args, kwargs, opaque=reads_values)
 
 
-def _may_cast(parts: Sequence[Step], given: Sequence[Tensor]) -> bool:
+def _may_cast(op: Operator, parts: Sequence[Step], given: Sequence[Tensor]) -> bool:
     """Whether autocast could matter. At small sizes it may cast no part of a product."""
     if any(step.target is to_copy for step in parts):
         return True
-    return sum(x.is_floating_point() for x in given) > 1 and not all(map(_is_elementwise, parts))
+    # The product of `bilinear` is one kernel, whose result autocast leaves in the operands' dtype.
+    multiplies = op is not aten.bilinear.default and not all(map(_is_elementwise, parts))
+    return multiplies and sum(x.is_floating_point() for x in given) > 1
 
 
 def _only_reorders(memory: TracedMemory, given: Sequence[Tensor], result: Any) -> bool:

@@ -208,7 +208,7 @@ def _diag(call: OpCall, x: Value, offset: int) -> Value:
 
 
 @rule("cat prims::cat")
-def _cat(call: OpCall, tensors: Sequence[Value], dim: int) -> Value:
+def concatenated(call: OpCall, tensors: Sequence[Value], dim: int) -> Value:
     parts = []
     for x in tensors:
         if x.rank != len(call.shape):
@@ -227,7 +227,7 @@ def _cat(call: OpCall, tensors: Sequence[Value], dim: int) -> Value:
     return op.Concat(*parts, axis=dim).with_shape(shape)
 
 
-rule("stack")(lambda call, tensors, dim: _cat(call, [x.unsqueeze(dim) for x in tensors], dim))
+rule("stack")(lambda call, parts, dim: concatenated(call, [x.unsqueeze(dim) for x in parts], dim))
 
 
 @rule("slice_scatter")

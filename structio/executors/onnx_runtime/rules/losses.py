@@ -1,10 +1,11 @@
 """Rules for losses. Where one picks a class, `add_guards` has already checked its range."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from structio.executors.onnx_runtime.graph import Unsupported
 from structio.executors.onnx_runtime.numbers import require_equal
 from structio.executors.onnx_runtime.rules.layers import log_softmax
 from structio.executors.onnx_runtime.rules.layout import expand, gathered
@@ -55,6 +56,14 @@ def _likelihood(
 @rule("cross_entropy_loss")
 def _cross_entropy(call: OpCall, x: Value, *rest: Any) -> Value:
     return _likelihood(call, log_softmax(call, x, min(1, x.rank - 1), None), *rest)
+
+
+@rule("multi_margin_loss")
+def _margins(call: OpCall, *arguments: Any) -> NoReturn:
+    """Add a check, and leave the rest to the decomposition, which weights a margin of zero too."""
+    if (weight := arguments[4]) is not None:
+        call.refuse_unless_finite(weight, "class weights that are not finite")
+    raise Unsupported
 
 
 @rule("binary_cross_entropy")

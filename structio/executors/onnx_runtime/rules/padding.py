@@ -1,10 +1,11 @@
 """Rules for padding."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 from structio.executors.onnx_runtime import numbers
 from structio.executors.onnx_runtime.numbers import Numeric, Shape, is_fixed
-from structio.executors.onnx_runtime.rules.layout import expand, gathered, sliced
+from structio.executors.onnx_runtime.rules.layout import concatenated, expand, gathered, sliced
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.values import Value, op, positions
 
@@ -42,6 +43,18 @@ def constant_pad(call: OpCall, x: Value, pad: Shape, value: Numeric) -> Value:
     if value in (0, None) and is_fixed(pad):
         padded.output.meta["unpadded"] = x, before, after
     return padded
+
+
+@rule("_chunk_cat")
+def _joined_chunks(call: OpCall, tensors: Sequence[Value], dim: int, count: int) -> Value:
+    """Pad each tensor so that it splits evenly, and join the chunks that have the same number."""
+    parts, dim = [], dim % tensors[0].rank
+    for x in tensors:
+        numbers.require_at_least(1, *x.shape)
+        each, rest = (x.shape[dim] + count - 1) // count, x.shape[dim + 1 :]
+        padded = constant_pad(call, x, [0, 0] * len(rest) + [0, -x.shape[dim] % count], 0)
+        parts.append(padded.reshape([*x.shape[:dim], count, math.prod(rest, start=each)]))
+    return concatenated(call, parts, -1)
 
 
 def without_zeros(x: Value, rank: int) -> tuple[Value, list[int]]:

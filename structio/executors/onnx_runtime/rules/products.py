@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -116,6 +116,34 @@ def _determinant(call: OpCall, x: Value) -> Value:
     return op.Det(x)
 
 
+@rule("linalg_slogdet slogdet")
+def _signed_log_determinant(call: OpCall, x: Value) -> list[Value]:
+    """`Det` multiplies its pivots in float32, which would soon overflow or underflow.
+
+    With columns of length 1, no part of that product exceeds 1, so the first column can lift it
+    to the top of the range. If a second lift gives another answer, some part has underflowed.
+    """
+    wide = x.to(torch.float64)
+    lengths = op.Sqrt(op.ReduceSum(wide * wide, [-2]))
+
+    def determinant(lift: float) -> Value:
+        factors = op.Where(positions(x.shape[-1]) < 1, scalar(lift), 1) / lengths
+        return _determinant(call, (wide * factors).to(call.dtype)).to(torch.float64) / lift
+
+    found, again = determinant(2.0**120), determinant(2.0**116)
+    trusted = abs(found - again) < abs(found) * 1e-6
+    call.refuse(~trusted, "a matrix that is singular, is not finite or has a tiny determinant")
+    logarithm = op.Log(abs(found)) + op.ReduceSum(op.Log(lengths), [-2, -1], keepdims=0)
+    return [op.Sign(found), logarithm]
+
+
+@rule("logdet")
+def _log_determinant(call: OpCall, x: Value) -> Value:
+    sign, logarithm = _signed_log_determinant(call, x)
+    return op.Where(sign < 0, math.nan, logarithm)
+
+
+rule("_linalg_slogdet")(lambda call, x: [*_signed_log_determinant(call, x), None, None])
 rule("_linalg_det")(lambda call, x: [_determinant(call, x), None, None])
 rule("linalg_multi_dot")(lambda _, factors: functools.reduce(_product, factors))
 rule("outer ger")(lambda _, a, b: a.unsqueeze(1) * b)
@@ -176,12 +204,32 @@ def _contract(a: _Labelled, b: _Labelled, kept: set[Label]) -> _Labelled:
     return _Labelled(product.reshape(shape), batch + left + right)
 
 
+def _contract_all(factors: Sequence[_Labelled], labels: Sequence[Label]) -> Value:
+    first, *rest = factors
+    while rest:
+        second, *rest = rest
+        first = _contract(first, second, {*labels, *(n for x in rest for n in x.labels)})
+    return first.summed(labels).arranged(labels)
+
+
 @rule("tensordot")
 def _tensordot(call: OpCall, a: Value, b: Value, *dims: Sequence[int]) -> Value:
     shared = {right % b.rank: left % a.rank for left, right in zip(*dims, strict=True)}
     labels: list[Label] = [shared.get(dim, a.rank + dim) for dim in range(b.rank)]
     kept = {*range(a.rank), *labels} - {*shared.values()}
     return _contract(_Labelled(a, [*range(a.rank)]), _Labelled(b, labels), kept).value
+
+
+@rule("_trilinear")
+def _trilinear(call: OpCall, *arguments: Any) -> Value:
+    """Each of three operands lacks some dimensions of the product, and others are summed."""
+    tensors, lacking, summed = arguments[:3], arguments[3:6], arguments[6]
+    rank = tensors[0].rank + len(lacking[0])
+
+    def without(dims: Sequence[int]) -> list[Label]:
+        return [n for n in range(rank) if n not in dims and n - rank not in dims]
+
+    return _contract_all([*map(_Labelled, tensors, map(without, lacking))], without(summed))
 
 
 @rule("inner")
@@ -195,9 +243,5 @@ def _einsum(call: OpCall, equation: str, tensors: Sequence[Value], _: object) ->
     given, arrow, wanted = equation.replace(" ", "").partition("->")
     if not arrow:
         wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
-    first, *rest = map(_Labelled.of, tensors, given.split(","))
-    labels = _labels(wanted, len(call.shape))
-    while rest:
-        second, *rest = rest
-        first = _contract(first, second, {*labels, *(n for x in rest for n in x.labels)})
-    return first.summed(labels).arranged(labels)
+    factors = [*map(_Labelled.of, tensors, given.split(","))]
+    return _contract_all(factors, _labels(wanted, len(call.shape)))

@@ -218,6 +218,9 @@ def _interpolation(cubic: bool = False, smooth: bool = False) -> Callable[..., V
             if copied is not False:
                 used = op.Where(scalar(copied), weights, 1 if used is None else used.to(dtype)) > 0
             x = weighted_mean(x, axis, taps, weights, used)
+        if cubic:
+            # Rounding decides the sign of a weight near zero, and so that of its infinite product.
+            call.refuse(abs(x) >= math.inf, "infinity")
         return x
 
     return interpolate

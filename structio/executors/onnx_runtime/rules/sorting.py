@@ -12,7 +12,7 @@ from structio.executors.onnx_runtime.numbers import Numeric, require_at_least
 from structio.executors.onnx_runtime.rules.layout import expand, gathered, permuted, sliced
 from structio.executors.onnx_runtime.rules.reductions import Axes, any_along
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
-from structio.executors.onnx_runtime.values import Value, any_true, empty, ints, op, positions
+from structio.executors.onnx_runtime.values import Value, any_true, empty, ints, op, positions, scalar
 
 
 def _order(x: Value, dim: int, descending: bool, count: Numeric) -> Value:
@@ -70,8 +70,6 @@ def _top(
 
 def _quantile(skips_nan: bool, call: OpCall, x: Value, q: Any, *rest: Any) -> Value:
     dim, keep, method = rest
-    if method != "linear":  # The others would depend on how eager rounds a rank.
-        raise Unsupported("at sizes that vary, it interpolates quantiles only linearly")
     shape = Axes.of(call, x, dim)._replace(keep=keep).result_shape(x)
     q = q if isinstance(q, Value) else call.scalar(q)
     call.refuse(~((q >= 0) & (q <= 1)), "fractions outside [0, 1]")
@@ -80,17 +78,30 @@ def _quantile(skips_nan: bool, call: OpCall, x: Value, q: Any, *rest: Any) -> Va
     rows = permuted(x, [*range(dim), *range(dim + 1, x.rank), dim])
     ordered, _ = _sort(call, rows, True, -1, False)
     lost = op.ReduceSum(op.IsNaN(rows).to(torch.int64), [-1]).with_shape(rows.resized(-1, 1))
-    last = op.Sub(rows.shape[-1] - 1, lost if skips_nan else lost * 0).to(torch.float64)
-    ranks = op.Max(q.flatten().to(torch.float64) * last, 0)
+    wide = torch.float64 if _has_wide_ranks() else call.dtype
+    last = op.Sub(rows.shape[-1] - 1, lost if skips_nan else lost * 0).to(wide)
+    ranks = op.Max(q.flatten().to(wide) * last, 0)
     # NaN is sorted last, and is the answer for a row that has any, unless it is skipped.
     ranks = ranks if skips_nan else op.Where(lost > 0, last, ranks)
+    if rounding := {"lower": op.Floor, "higher": op.Ceil, "nearest": op.Round}.get(method):
+        result = op.GatherElements(ordered, rounding(ranks).to(torch.int64), axis=-1)
+    else:
+        result = _between(ordered, ranks, method == "midpoint")
+    result = result.with_shape(ranks.shape)
+    return permuted(result, [x.rank - 1, *range(x.rank - 1)]).reshape([*q.shape, *shape])
+
+
+def _between(ordered: Value, ranks: Value, halfway: bool) -> Value:
     below, above = op.Floor(ranks), op.Ceil(ranks)
     low, high = (op.GatherElements(ordered, n.to(torch.int64), axis=-1) for n in (below, above))
     # Eager starts from the nearer end, which decides the sign of an overflow.
-    share, span = (ranks - below).to(call.dtype), high - low
-    result = op.Where(share < 0.5, low + span * share, high + span * (share - 1))
-    result = result.with_shape(ranks.shape)
-    return permuted(result, [x.rank - 1, *range(x.rank - 1)]).reshape([*q.shape, *shape])
+    share, span = (scalar(0.5) if halfway else ranks - below).to(ordered.dtype), high - low
+    return op.Where(share < 0.5, low + span * share, high + span * (share - 1))
+
+
+def _has_wide_ranks() -> bool:
+    """Whether this release of torch computes a quantile's rank in float64."""
+    return bool(torch.arange(11, dtype=torch.float32).quantile(0.1, interpolation="higher") == 2)
 
 
 rule("quantile")(functools.partial(_quantile, False))

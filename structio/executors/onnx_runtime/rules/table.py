@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from structio.executors.onnx_runtime.common import fits_any_float
 from structio.executors.onnx_runtime.graph import FUSED_OPSET, current_graph
 from structio.executors.onnx_runtime.numbers import Numeric, require
 from structio.executors.onnx_runtime.values import Value, any_true, op, scalar
@@ -60,13 +61,26 @@ class OpCall(NamedTuple):
 
     def refuse_unless_finite(self, x: Value, values: str = "NaN or huge values") -> None:
         """Refuse NaN and infinity, for a kernel that would spread them otherwise than eager's."""
-        total = op.ReduceSum(x.to(torch.promote_types(x.dtype, torch.float32)), keepdims=0)
-        self.refuse(op.IsNaN(total - total), values)
+        if not _is_finite_weight(x):
+            total = op.ReduceSum(x.to(torch.promote_types(x.dtype, torch.float32)), keepdims=0)
+            self.refuse(op.IsNaN(total - total), values)
 
     def scalar(self, number: Numeric) -> Value:
         if self.result is torch.bool:
             return scalar(number, torch.bool, self.dtype)
         return scalar(number, self.dtype)
+
+
+def _is_finite_weight(x: Value) -> bool:
+    """Whether a tensor is a stored weight that is known to be finite, or a cast or view of one."""
+    source: Any = x.output
+    while (node := source.producer()) and node.op_type in ("Cast", "Reshape", "Unsqueeze"):
+        source = node.inputs[0]
+    if node is not None:
+        return bool(node.op_type == "DequantizeLinear")
+    if source.const_value is not None:  # Only the weights of a file hold their data.
+        return fits_any_float(source.const_value.raw)
+    return source.name in {f"w{i}" for i in current_graph().options.finite}
 
 
 #: By overload, as "add.Tensor", or for all of an operation's overloads, as "add". A rule takes
