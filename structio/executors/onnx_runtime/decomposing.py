@@ -97,9 +97,7 @@ class _Decomposition:
             while True:
                 try:
                     with Interceptor(self._record):
-                        # Some definitions write to a list of indices, and those of fx are frozen.
-                        lists = (list(x) if isinstance(x, list) else x for x in args)
-                        result = definition(*lists, **kwargs)
+                        result = definition(*args, **kwargs)
                     break
                 except RuntimeError as error:
                     if not (self._symbols and self._symbols.assume_equal(error)):

@@ -288,6 +288,23 @@ def _index_put(call: OpCall, x: Value, indices: Indices, values: Value, accumula
     return _put(call, x, places, values, "add" if accumulate else "none")
 
 
+def _clamped(x: Value, indices: Indices) -> Indices:
+    """Keep negative indices, as eager's kernels do. torch's decomposition would make them 0."""
+    require_at_least(1, *x.shape)
+    pairs = zip(indices, x.shape, strict=False)
+    return [index and op.Clip(index, -size, size - 1) for index, size in pairs]
+
+
+@rule("_unsafe_masked_index")
+def _masked_index(call: OpCall, x: Value, mask: Value, indices: Indices, fill: Numeric) -> Value:
+    return where(call, mask, _index(call, x, _clamped(x, indices)), call.scalar(fill))
+
+
+@rule("_unsafe_masked_index_put_accumulate")
+def _masked_add(call: OpCall, x: Value, mask: Value, indices: Indices, values: Value) -> Value:
+    return _index_put(call, x, _clamped(x, indices), op.Where(mask, values, 0), True)
+
+
 @rule("diagonal_scatter")
 def _diagonal_scatter(call: OpCall, x: Value, source: Value, *which: int) -> Value:
     places = diagonal(call, _numbering(x), *which)

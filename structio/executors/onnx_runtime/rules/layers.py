@@ -38,9 +38,9 @@ def _convolution(call: OpCall, x: Value, weight: Value, bias: Value | None, *res
     else:
         pads = per_axis(0 if padding == "valid" else padding, rank) * 2
     whole = pooling.batched(x, rank)
-    if not transposed and (set(pads) != {0} or "unpadded" in x.output.meta):
-        # Some kernels multiply the padding by the weights and others skip it, in eager too.
-        call.refuse_unless_finite(weight, "weights that are not finite, with padding")
+    if transposed or set(pads) != {0} or "unpadded" in x.output.meta:
+        # Some kernels multiply the weights by the added zeros and others skip those, in eager too.
+        call.refuse_unless_finite(weight, "weights that are not finite")
     if not transposed and not numbers.is_fixed(pads):
         require_at_least(0, *pads)
         sides = [pads[axis + end] for axis in reversed(range(rank)) for end in (0, rank)]

@@ -12,7 +12,15 @@ from structio.executors.onnx_runtime.numbers import Numeric, require_at_least
 from structio.executors.onnx_runtime.rules.layout import expand, gathered, permuted, sliced
 from structio.executors.onnx_runtime.rules.reductions import Axes, any_along
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
-from structio.executors.onnx_runtime.values import Value, any_true, empty, ints, op, positions, scalar
+from structio.executors.onnx_runtime.values import (
+    Value,
+    any_true,
+    empty,
+    ints,
+    op,
+    positions,
+    scalar,
+)
 
 
 def _order(x: Value, dim: int, descending: bool, count: Numeric) -> Value:
