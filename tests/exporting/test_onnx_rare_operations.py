@@ -235,7 +235,10 @@ def test_a_log_determinant_is_right_beyond_the_range_of_float32_or_fails_a_check
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_bilinear_layer_is_written_under_autocast(tmp_path, dynamic):
-    model = torch.autocast("cpu")(lambda x: BILINEAR(x, -x))
+    def model(x):
+        with torch.autocast("cpu"):
+            return BILINEAR(x, -x)
+
     run = as_file(tmp_path, model, randn(4, 3), dynamic=dynamic)
     for rows in (1, 7) if dynamic else (4,):
         x = randn(rows, 3)
