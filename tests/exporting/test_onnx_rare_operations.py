@@ -143,7 +143,7 @@ def masked_indexing(x):
 
 
 BILINEAR = nn.Bilinear(3, 3, 2).requires_grad_(False)
-#: Functions of an input of shape (a, b, 3), all of which `torch.onnx.export` translates.
+#: Functions of an input of shape (a, b, 3).
 RARE = {
     "quantiles": quantiles,
     "shifts": shifts,
@@ -152,6 +152,7 @@ RARE = {
     "logdet": lambda x: (x[:, :1].mT * x[:, -1:].tanh() / 9 + torch.eye(3)).logdet(),
     "masked indexing": masked_indexing,
     "_chunk_cat": lambda x: (torch._chunk_cat([x, x[0]], 0, 3), torch._chunk_cat([x, -x], -2, 2)),
+    "area resizing": lambda x: F.interpolate(x[None, None], scale_factor=0.5, mode="area"),
     "inner": lambda x: (x.inner(x[0]), x.inner(x[0, 0, 0]), x[0, 0].inner(x)),
     "multi_dot": lambda x: torch.linalg.multi_dot([x[0, 0], x[0].T, x[0], x[:, 0].T]),
     "hfft": lambda x: (torch.fft.hfft(x, 7, 1), torch.fft.hfft2(x.to(torch.cfloat), norm="ortho")),

@@ -13,6 +13,7 @@ from structio.executors.onnx_runtime.numbers import (
     Numeric,
     Shape,
     is_fixed,
+    nonzero,
     require,
     require_at_least,
     require_equal,
@@ -147,8 +148,9 @@ def _exact_positions(call: OpCall, x: Value, window: Window) -> list[Value]:
 
 def _adaptive_spans(size: Numeric, count: Numeric) -> tuple[Value, Value]:
     """Return a row of consecutive positions for each window, and the last one that it covers."""
-    require_at_least(1, size, count)
-    index = positions(count).unsqueeze(1)
+    require_at_least(1, size)
+    require_at_least(0, count)
+    index, count = positions(count).unsqueeze(1), nonzero(count)
     width = (size + 2 * count - 2) // count
     return index * size / count + positions(width), ((index + 1) * size - 1) / count
 
