@@ -8,7 +8,7 @@ from structio.errors import ArchiveError
 from structio.executors.executorch_runtime import ExecuTorch
 from structio.executors.executorch_runtime.lowering import lower
 from structio.executors.executorch_runtime.method import can_run, load_method
-from structio.executors.executorch_runtime.nans import with_nan_checks
+from structio.executors.executorch_runtime.nans import with_attention_checks, with_nan_checks
 from structio.executors.portable.checks import lower_checks, refuse_effects
 from structio.executors.protocol import Executor
 from structio.exporting.interface import Interface
@@ -24,7 +24,7 @@ def write_pte(
 ) -> None:
     """If `executor` is ExecuTorch, its partitioners are used."""
     chosen = executor if isinstance(executor, ExecuTorch) else ExecuTorch()
-    program = lower_checks(interface.program)
+    program = with_attention_checks(lower_checks(interface.program))
     refuse_effects(program, ".pte")
     if chosen.partitioners != ():
         # The executor would repeat a run that may lose a NaN on other kernels. A file cannot.

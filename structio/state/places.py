@@ -43,6 +43,8 @@ _UNIQUE = (
 )
 #: Python's own caches, which it adds to classes and modules at any time.
 _IGNORED = frozenset({"__slotnames__", "__annotations__", "__warningregistry__", "__builtins__"})
+#: As a decorator, one `torch.autocast` serves every call. It sets these on entry, for its exit.
+_AUTOCAST_SCRATCH = _IGNORED | {"prev", "prev_cache_enabled", "prev_fastdtype"}
 
 
 class Namespace:
@@ -271,6 +273,8 @@ class Place:
         """The attributes that do not matter, even if they are `wanted`."""
         if self._is_unused_function:
             return _IGNORED.union(self.form.slots, ["__wrapped__"])
+        if issubclass(self.form.cls, torch.autocast):
+            return _AUTOCAST_SCRATCH
         ignored = MODULE_BOOKKEEPING if self.is_module else _IGNORED
         return ignored.union(self.write_only) if self.write_only else ignored
 

@@ -382,6 +382,20 @@ def test_a_default_that_a_decorated_model_filled_in_cannot_change():
     assert_same(exported.program.module()(*exported.flatten_inputs(ones(2), 3.0))[0], ones(2) * 3)
 
 
+@pytest.mark.parametrize("enabled", [False, True])
+def test_autocast_as_a_decorator_is_no_state_of_the_model(enabled):
+    @torch.autocast("cpu", enabled=enabled)
+    def model(x):
+        return x @ x
+
+    exported, x = export(model, SQUARE), OTHER
+    assert_same(exported.program.module()(x)[0], model(x))
+    compiled = structio.inferenceModel(model)
+    for _ in range(3):
+        assert_same(compiled(x), model(x))
+    assert compiled.cache_info().traces == 1
+
+
 def _count(self, x):
     self.calls += 1
     return x * self.calls

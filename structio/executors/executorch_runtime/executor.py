@@ -12,7 +12,7 @@ from structio.errors import DeviceError, Error
 from structio.executors.disk_cache import DiskCache
 from structio.executors.executorch_runtime.lowering import lower
 from structio.executors.executorch_runtime.method import can_run, load_method, load_runtime
-from structio.executors.executorch_runtime.nans import with_nan_checks
+from structio.executors.executorch_runtime.nans import with_attention_checks, with_nan_checks
 from structio.executors.executorch_runtime.quantized import PATTERNS
 from structio.executors.portable.modules import example_of
 from structio.executors.protocol import Context, Executable, Run
@@ -53,7 +53,7 @@ class ExecuTorch:
 
     def compile(self, program: Program, context: Context) -> Executable:
         load_runtime()
-        program = ops.decompose(program, keep=PATTERNS)
+        program = with_attention_checks(ops.decompose(program, keep=PATTERNS))
         compile_stage = functools.partial(self._compile_stage, DiskCache.of(context))
         return Staged(add_guards(program, self._on_host), compile_stage, self._on_host)
 

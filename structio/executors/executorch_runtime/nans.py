@@ -14,11 +14,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, fx
 
-from structio.executors.staging.guards import add_test
-from structio.program import Program, spec_of, varies
+from structio.executors.staging.guards import add_test, raise_if_any
+from structio.program import Program, origin_of, spec_of, varies
 from structio.program.checks import RAISE_IF
 from structio.program.operators import families, is_view
-from structio.program.passes.editing import Editor, arguments_of, operand_of, tensor_operands
+from structio.program.passes.editing import Editor, arguments_of, calls, operand_of, tensor_operands
+from structio.program.passes.transformer import ATTENTION, FEW_KEYS
 
 aten = torch.ops.aten
 
@@ -114,6 +115,20 @@ def _exceeds(editor: Editor, node: fx.Node, limit: float) -> fx.Node:
         spec, limit = spec.dense((*spec.shape[:2], 1, 1)), limit / area
         node = editor.call(aten.mean.dim, node, [-1, -2], True, like=spec)
     return editor.call(aten.logical_not.default, add_test(editor, aten.le.Scalar, node, limit))
+
+
+def with_attention_checks(program: Program) -> Program:
+    """Return a copy that raises if attention is not finite, where eager may hide some of that."""
+    program = program.copy()
+    for node in calls(program, {ATTENTION}):
+        named = arguments_of(node)
+        keys = spec_of(named["key"]).shape[-2]
+        if named["attn_mask"] is None and (named["is_causal"] or varies(keys) or keys < FEW_KEYS):
+            editor = Editor(node.next)
+            text = f"Attention at {origin_of(node)} is not finite, where eager's may be."
+            flags = _exceeds(editor, node, torch.finfo(spec_of(node).dtype).max)
+            raise_if_any(editor, flags, RuntimeError(text))
+    return program
 
 
 def with_nan_checks(program: Program, weights: Sequence[Tensor]) -> Program | None:

@@ -33,6 +33,9 @@ _library.impl("rotary", _rotary, "CompositeExplicitAutograd")
 #: `cos` and `sin` are alike, with the dtype of `x` and its fixed, even last size.
 ROTARY: Operator = torch.ops.structio.rotary.default
 ATTENTION = aten.scaled_dot_product_attention.default
+#: Without a mask, eager's fast kernel hides some NaN by rules that depend on the processor. It does
+#: if it is causal, or has fewer keys than this many, which the widest vector register holds.
+FEW_KEYS = 16
 
 
 def private_operands(value: object, target: object) -> tuple[Any, ...]:

@@ -55,14 +55,15 @@ from structio.trace.sizes.tracking import SizeTracker
 
 T = TypeVar("T")
 
-#: Composite operations that stay whole, because back ends have kernels for them.
+#: Composite operations that stay whole, because back ends have kernels for them. The last three
+#: would compute vectors too under a trace, which takes longer and does not raise where eager does.
 _WHOLE = DIRECT_READERS | families(
     """linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d matmul
     scaled_dot_product_attention layer_norm group_norm rms_norm batch_norm softmax log_softmax
     max_pool2d adaptive_avg_pool2d lstm gru rnn_tanh rnn_relu pad one_hot upsample_nearest1d
     upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     upsample_bicubic2d upsample_trilinear3d fake_quantize_per_tensor_affine
-    fake_quantize_per_channel_affine bilinear"""
+    fake_quantize_per_channel_affine bilinear linalg_eigvals linalg_eigvalsh linalg_svdvals"""
 )
 #: torch's constructors of tensors and parameters call these from C++, whatever the sizes.
 _UNSIZED = families("alias detach empty lift_fresh") | {dispatch.to_copy}

@@ -65,6 +65,20 @@ def test_nan_from_an_overflow_inside_a_chain_of_layers_is_kept(files):
     assert torch.equal(compiled(x * 1e20).isfinite(), model(x * 1e20).isfinite())
 
 
+def test_nan_that_causal_attention_may_hide_in_eager_is_an_error(tmp_path):
+    def model(x):
+        return nn.functional.scaled_dot_product_attention(x + 1, x * 2, x * 3, is_causal=True)
+
+    compiled, x = wrap(model), randn(1, 2, 5, 4)
+    assert_matches_eager(compiled, model, x)
+    structio.export(compiled, x).save(tmp_path / "m.pte")
+    x[0, 0, -1, 0] = math.nan
+    with pytest.raises(RuntimeError, match=r"Attention at .*test_executor.py:\d+ is not finite"):
+        compiled(x)
+    with pytest.raises(RuntimeError, match="failed"):
+        open_file(tmp_path / "m.pte")([x])
+
+
 def test_a_file_keeps_its_checks(tmp_path):
     def function(x, y):
         return (x.relu() if x.sum() > 0 else -x) + y.sum()

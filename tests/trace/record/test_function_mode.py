@@ -13,7 +13,7 @@ import torch
 from torch import nn, randn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from structio import TraceError, inferenceModel
+from structio import Options, TraceError, inferenceModel
 from tests.helpers import Fn, assert_matches_eager, assert_same
 
 READS = {
@@ -289,6 +289,23 @@ def test_an_offset_counts_from_the_start_of_the_storage(wrap, view, dynamic):
         assert_same(compiled(x), view(x))
     with pytest.raises(TraceError, match="outside its tensor"):
         compiled(randn(12)[4:])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("odd", [torch.inf, torch.nan])
+def test_eigenvalues_come_from_the_routine_that_eager_calls(odd, dynamic):
+    def outcome(function, x):
+        try:
+            return function(x).isfinite().tolist()
+        except torch.linalg.LinAlgError as error:
+            return str(error)
+
+    compiled = inferenceModel(torch.linalg.eigvalsh, Options(dynamic=dynamic))
+    compiled(torch.eye(3))
+    for at in range(3):
+        x = torch.eye(3)
+        x[at, at] = odd
+        assert outcome(compiled, x) == outcome(torch.linalg.eigvalsh, x)
 
 
 @pytest.mark.parametrize("function", [torch.quantile, torch.nanquantile])

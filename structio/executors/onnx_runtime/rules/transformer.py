@@ -15,12 +15,11 @@ from structio.executors.onnx_runtime.rules import layout
 from structio.executors.onnx_runtime.rules.layout import expand, gathered, permuted, sliced
 from structio.executors.onnx_runtime.rules.table import OpCall, rule
 from structio.executors.onnx_runtime.values import Value, ints, op, positions, scalar
+from structio.program.passes.transformer import FEW_KEYS
 
 #: Swaps the heads and the positions of a tensor with four dimensions.
 _SWAP = [0, 2, 1, 3]
 _LOWEST = torch.finfo(torch.float32).min
-#: With fewer keys than a vector register holds, eager's fast kernel gives zeros for a row of NaN.
-_WIDEST_VECTOR = 16
 
 
 def _with_rank(x: Value, rank: int) -> Value:
@@ -71,9 +70,8 @@ def _attention(call: OpCall, query: Value, key: Value, value: Value, *options: A
     result = op.MatMul(op.Softmax(scores, axis=-1), value)
     if not call.careful:
         call.retry_unless_finite(result)
-    elif causal or (mask is None and not (is_fixed([sources]) and sources >= _WIDEST_VECTOR)):
-        # Eager's fast kernel hides some NaN here, by rules that depend on the processor.
-        few = scalar(causal or sources < _WIDEST_VECTOR, torch.bool)
+    elif causal or (mask is None and not (is_fixed([sources]) and sources >= FEW_KEYS)):
+        few = scalar(causal or sources < FEW_KEYS, torch.bool)
         call.refuse_unless_finite(op.Where(few, op.ReduceSum(result, keepdims=0), 0))
     return result if sees is None else result * sees
 
