@@ -73,7 +73,9 @@ def test_nan_that_causal_attention_may_hide_in_eager_is_an_error(tmp_path):
     assert_matches_eager(compiled, model, x)
     structio.export(compiled, x).save(tmp_path / "m.pte")
     x[0, 0, -1, 0] = math.nan
-    with pytest.raises(RuntimeError, match=r"Attention at .*test_executor.py:\d+ is not finite"):
+    with pytest.raises(
+        structio.DeviceError, match=r"Attention at .*test_executor.py:\d+ is not finite"
+    ):
         compiled(x)
     with pytest.raises(RuntimeError, match="failed"):
         open_file(tmp_path / "m.pte")([x])
