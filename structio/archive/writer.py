@@ -51,7 +51,8 @@ def encoded(contents: StoredModel) -> tuple[dict[str, object], list[torch.Tensor
         raise ArchiveError(
             f"Cannot save {writer.name}: it changes {changed}, "
             "and a file keeps only state that lives in tensors of a fixed shape. If only the first "
-            "call does that, call the model twice before saving."
+            "call does that, call the model twice before saving. If the shape stays as it is, "
+            "name only the sizes that vary in Options(dynamic={...})."
         ) from None
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from structio.archive.state import OtherChange, Replacement, edits_of, replacements
-from structio.dims import Varying
+from structio.dims import ANY, Varying
 from structio.errors import ArchiveError, did_you_mean
 from structio.executors.portable.torch_export import identifiers, plain
 from structio.exporting.boundary import NUMBER, RESULT, Slot, find_paths
@@ -94,7 +94,8 @@ class Interface:
         for name, node, dims in zip(self.input_names, self.program.inputs, self.dims, strict=True):
             for dim, size in enumerate(spec_of(node).shape):
                 if varies(size):
-                    names.setdefault(size, repr(dims[dim]) if dims[dim].name else f"{name}_{dim}")
+                    given = dims.get(dim, ANY)  # Nothing is declared for the model's own state.
+                    names.setdefault(size, repr(given) if given.name else f"{name}_{dim}")
         declared = [repr(size) for dims in self.dims for size in dims.values() if size.name]
         preferred = [*declared, *names.values()]
         for check in split_requirements(self.program).checks:

@@ -157,13 +157,16 @@ class _StoredVariant:
         outside: Any,
         view: object,
         _parameter: bool,
-        *viewings: object,
+        *viewings: Any,
     ) -> Any:
         """Return the shape that a tensor of the result has in every call, given the traced one."""
-        if viewings:
+        orders = [args[0] for op, args in viewings if op == "aten.permute.default"]
+        if viewings and (len(orders) < len(viewings) or output is None):
             return [None] * len(example)
         if view is None and output is not None:
             shape = spec_of(item(self._nodes, self._data["program"]["outputs"][output])).shape
+            for order in orders:
+                shape = tuple(item(shape, dim % len(shape)) for dim in order)
             return [self._size_names.get(size) if varies(size) else size for size in shape]
         is_argument = view is None and "argument" in outside
         return arguments[outside["argument"]]["shape"] if is_argument else example

@@ -18,7 +18,7 @@ from structio import ArchiveError, SignatureError, ops
 from structio.exporting import onnx_file
 from structio.verify.first_run import verify_file
 from tests.exporting.runners import open_file
-from tests.helpers import Fn, assert_same
+from tests.helpers import Fn, assert_same, saved_and_loaded
 
 FORMATS = [".pt2", ".onnx", pytest.param(".pte", marks=pytest.mark.slow)]
 
@@ -489,6 +489,48 @@ def test_a_loaded_model_exports(tmp_path):
     structio.inferenceModel(model).compileAndExport(tmp_path / "m.structio", x)
     exported = structio.export(structio.load(tmp_path / "m.structio"), x)
     assert_same(exported.program.module()(*exported.flatten_inputs(x))[0], model(x))
+
+
+def _stream(self, x):
+    y, self.state = self.layer(x, self.state)
+    return y
+
+
+def _total(self, x):
+    self.state = self.state + x.sum(0)
+    return self.state * 2
+
+
+STATEFUL = {
+    "LSTM": lambda: Fn(_stream, layer=nn.LSTM(4, 5), state=(randn(1, 3, 5), randn(1, 3, 5))),
+    "GRU": lambda: Fn(_stream, layer=nn.GRU(4, 5, 2), state=randn(2, 3, 5)),
+    "total": lambda: Fn(_total, state=randn(3, 4)),
+}
+STEPS = {"args[0]": {0: Dim("steps", min=1)}}
+
+
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+@pytest.mark.parametrize("dynamic", [True, STEPS], ids=["any", "named"])
+@pytest.mark.parametrize("name", STATEFUL)
+def test_state_is_carried_between_calls_of_other_lengths(tmp_path, name, dynamic, suffix):
+    model = STATEFUL[name]()
+    file = Opened(tmp_path / f"m{suffix}", model, randn(2, 3, 4), dynamic=dynamic)
+    _, *state = file.exported.flatten_inputs(randn(2, 3, 4))
+    for length in (5, 1, 2):
+        x = randn(length, 3, 4)
+        y, *state = file.run([x, *state])[: 1 + len(state)]
+        assert_same(y, model(x).detach())
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_an_archive_carries_state_between_calls_of_named_lengths(name):
+    model, x = STATEFUL[name]().requires_grad_(False), randn(2, 3, 4)
+    compiled = structio.inferenceModel(model, structio.Options(dynamic=STEPS))
+    compiled(x)
+    loaded = saved_and_loaded(compiled)
+    for length in (5, 1, 2):
+        x = randn(length, 3, 4)
+        assert_same(loaded(x), model(x))
 
 
 def test_a_loaded_model_exports_its_state_by_name(tmp_path):

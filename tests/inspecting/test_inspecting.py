@@ -100,6 +100,15 @@ def test_a_file_is_described_whatever_its_name(good, shown, tmp_path):
     assert " head.weight float32[3, 4]\n head.bias float32[3]\n" in text
 
 
+def test_a_transposed_result_shows_its_sizes(shown, tmp_path):
+    compiled = structio.inferenceModel(
+        lambda x: (x + 1).movedim(0, 2), structio.Options(dynamic=True)
+    )
+    compiled(torch.ones(2, 3, 4))
+    compiled.save(tmp_path / "m.structio")
+    assert " output float32[x_1, x_2, x_0]\n" in shown(tmp_path / "m.structio")
+
+
 def test_both_versions_of_archives(shown):
     text = shown(ARCHIVES / "version_1.structio")
     assert "Takes\n batch['x'] float32[2, 2]\n batch['scale'] = 2\n bias float32[2]\n" in text

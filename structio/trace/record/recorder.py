@@ -10,7 +10,7 @@ import functools
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -285,8 +285,8 @@ class Recorder:
             self.sizes.fix((args, kwargs))
         if results:
             self.sizes.check_scalars(op, args, kwargs, results[0].dtype)
-        shape = self.sizes.predict(op, args, kwargs)
-        result = self._adopt(result, step, sources, functools.partial(self._give_shape, shape))
+        shapes = self.sizes.predict_each(op, args, kwargs)
+        result = self._adopt(result, step, sources, functools.partial(self._give_shape, shapes))
         self.sizes.layouts.add_results(op, args, kwargs, result)
         return result
 
@@ -321,8 +321,9 @@ class Recorder:
     def _check_shape(self, step: Step, tensor: torch.Tensor) -> None:
         self.tape.add(torch.ops.structio.check_shape.default, (step, [*tensor.shape]), None)
 
-    def _give_shape(self, shape: Sizes | None, step: Step, tensor: torch.Tensor) -> None:
-        step.spec = self.memory.symbols.shaped(step.spec, confirmed(shape, tensor), lambda: step)
+    def _give_shape(self, shapes: Iterator[Sizes | None], step: Step, tensor: torch.Tensor) -> None:
+        shape = confirmed(next(shapes), tensor)
+        step.spec = self.memory.symbols.shaped(step.spec, shape, lambda: step)
 
     def _execute(
         self, op: Operator, given: list[torch.Tensor], args: Args, kwargs: Kwargs

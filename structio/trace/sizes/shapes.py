@@ -36,6 +36,7 @@ _AS_TRACED = -1
 #: Takes the symbol table, the first argument, and all arguments by name. It may decline with None.
 Rule = Callable[[SymbolTable, Any, Kwargs], Sizes | None]
 _RULES: dict[object, Rule] = {}
+SEQUENCE_LAYERS = overloads("gru.input lstm.input rnn_relu.input rnn_tanh.input")
 
 
 @functools.cache
@@ -320,6 +321,13 @@ def _attention(symbols: SymbolTable, query: TensorShape, named: Kwargs) -> Sizes
     own = 3 if named["enable_gqa"] else 2
     batch = broadcast(symbols, query[:-own], named["key"][:-own], named["value"][:-own])
     return *batch, *query[-own:-1], named["value"][-1]
+
+
+def final_states(symbols: SymbolTable, named: Kwargs) -> list[Sizes]:
+    """Return the sizes of each result but the first, for one of `SEQUENCE_LAYERS`."""
+    rows, given = named["input"][0 if named["batch_first"] else 1], named["hx"]
+    states = [given] if type(given) is TensorShape else given
+    return [[count, symbols.broadcast(rows, own), width] for count, own, width in states]
 
 
 def _sides(x: TensorShape, named: Kwargs, count: int) -> Sizes:

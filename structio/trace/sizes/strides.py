@@ -27,7 +27,7 @@ from structio.torch_private.operators import Operator, named_arguments
 from structio.trace.record.aliasing import DYNAMIC_SELECT, Derivation, TracedValue
 from structio.trace.record.memory import TracedMemory
 from structio.trace.record.tape import Args, Kwargs, example, is_symbol, tensors_in
-from structio.trace.sizes.shapes import rule_for
+from structio.trace.sizes.shapes import SEQUENCE_LAYERS, rule_for
 
 #: A number or a product of sizes, or None if it is not known.
 _Stride = int | Size | None
@@ -43,7 +43,6 @@ _CONTIGUOUS = MATRIX_PRODUCTS | families(
 _CONTIGUOUS |= overloads("pow.Scalar")
 #: These lay out their result as a pointwise operation does.
 _KEEPING_ORDER = families("clone empty_like full_like ones_like zeros_like") | {to_copy}
-_RECURRENT = overloads("gru.input lstm.input rnn_relu.input rnn_tanh.input")
 _JOINING = overloads("cat stack")
 #: An operation with a rule in `shapes.py` gives a contiguous result from operands whose dimensions
 #: are in order, except for these.
@@ -158,7 +157,7 @@ class StrideTracker:
         asked_format = named.get("memory_format")
         if order is None:
             return _Known([None] * len(shape), assumptions, on_order)
-        if op in _RECURRENT and len(shape) == 3:
+        if op in SEQUENCE_LAYERS and len(shape) == 3:
             # The sequence's steps are outermost, whichever dimension they are.
             steps_second = named["batch_first"] and position == 0
             return _Known(_dense(shape, [1, 0, 2] if steps_second else rows))

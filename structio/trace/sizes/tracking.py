@@ -1,8 +1,10 @@
 """The sizes of a trace's tensors, as symbols where they vary."""
 
+import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -23,7 +25,15 @@ from structio.trace.record.tape import (
     instances_in,
     map_arguments,
 )
-from structio.trace.sizes.shapes import Sizes, TensorShape, as_size, rule_for, with_dimension
+from structio.trace.sizes.shapes import (
+    SEQUENCE_LAYERS,
+    Sizes,
+    TensorShape,
+    as_size,
+    final_states,
+    rule_for,
+    with_dimension,
+)
 from structio.trace.sizes.strides import StrideTracker
 from structio.trace.sizes.symbols import is_float
 
@@ -106,8 +116,17 @@ class SizeTracker:
         """Return the sizes of an operation's results, if it has a rule for them."""
         if (rule := rule_for(op)) is None:
             return None
-        named = map_arguments(named_arguments(op, args, kwargs), torch.Tensor, self.shape)
+        named = self._shapes(op, args, kwargs)
         return rule(self.symbols, next(iter(named.values())), named)
+
+    def predict_each(self, op: Operator, args: Args, kwargs: Kwargs) -> Iterator[Sizes | None]:
+        """Do the same for one result after another, since they need not be alike."""
+        if op in SEQUENCE_LAYERS:
+            return iter([None, *final_states(self.symbols, self._shapes(op, args, kwargs))])
+        return itertools.repeat(self.predict(op, args, kwargs))
+
+    def _shapes(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        return map_arguments(named_arguments(op, args, kwargs), torch.Tensor, self.shape)
 
     def pieces(
         self, op: Operator, arguments: Kwargs, count: int
