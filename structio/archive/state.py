@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from structio.errors import SignatureError
+from structio.errors import ArchiveError, SignatureError
 from structio.program import spec_of, varies
 from structio.signature.varying import varying_dimensions
 from structio.state.places import Place
+from structio.trace.python.narrowing import still_held
 from structio.trace.result import Leaf, Outside, Trace
 from structio.tree.edits import Edit
 from structio.tree.flatten import take_apart
@@ -91,6 +92,34 @@ def _old_values(place: Place, edit: Edit, count: int) -> list[tuple[str, object]
         raise OtherChange(place.path)
     held: dict[int | str, object] = dict([*enumerate(now.items), *now.attributes.items()])
     return [(place.path_to(step), held.get(step, _ABSENT)) for step in steps]
+
+
+def refuse_shared_state(trace: Trace, replaced: Sequence[Replacement]) -> None:
+    """Refuse a call that changes which of the model's tensors share memory, where that matters.
+
+    A file has one value for each tensor of the traced call, and gives that one next value.
+    """
+    edits = [(at, e) for at, e in trace.edits if isinstance(at, Place) and isinstance(e, Edit)]
+    held = {id(place.obj) for place in still_held(edits)}
+    new = {each.name: trace.result.same.get(each.node, each.node) for each in replaced}
+    successors = {id(each.old): new[each.name] for each in replaced}
+    for _, old, name in replaced:
+        if id(old) in held or successors[id(old)] != new[name]:
+            raise ArchiveError(
+                f"The call replaces model.{name}, whose tensor the model holds twice. A file "
+                "cannot part the two, so start that state from a clone()."
+            )
+    if not any(isinstance(trace.inputs[i], Place) for i in trace.program.writes.values()):
+        return
+    owners: dict[object, int] = {}
+    for _, old, name in replaced:
+        output, outside = trace.leaves[new[name]][:2]
+        stays = isinstance(outside, Place) and id(outside.obj) not in successors
+        if stays or owners.setdefault((output, outside), id(old)) != id(old):
+            raise ArchiveError(
+                f"The call writes to the model's tensors, and makes model.{name} share memory "
+                "with another, which a file's state cannot. Store a clone() there."
+            )
 
 
 def changes_shape(trace: Trace, arguments: Structure, top: int) -> bool:

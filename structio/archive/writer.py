@@ -9,7 +9,15 @@ import torch
 
 from structio.archive import container
 from structio.archive.contents import SAVED_OPTIONS, SETTINGS
-from structio.archive.state import OtherChange, Rebinding, changes_shape, edits_of, replacements
+from structio.archive.state import (
+    OtherChange,
+    Rebinding,
+    Replacement,
+    changes_shape,
+    edits_of,
+    refuse_shared_state,
+    replacements,
+)
 from structio.archive.structures import encode_size, encode_structure
 from structio.archive.values import Unsaveable, class_name, encode
 from structio.dims import declared_sizes
@@ -165,7 +173,9 @@ class _ManifestWriter:
                 )
         if problem := trace.traits.unsaveable():
             raise ArchiveError(f"Cannot save a call with {problem}.")
-        edits = [self._edit(trace, conditions.structure, *edit) for edit in edits_of(trace)]
+        replaced: list[Replacement] = []
+        edits = [self._edit(trace, conditions.structure, replaced, *e) for e in edits_of(trace)]
+        refuse_shared_state(trace, replaced)
         return {
             "program": encode_program(program),
             "arguments": encode_structure(conditions.structure, self._special),
@@ -209,16 +219,19 @@ class _ManifestWriter:
         self,
         trace: Trace,
         arguments: Structure,
+        replaced: list[Replacement],
         target: Outside,
         edit: Edit | Rebinding,
         values: int,
     ) -> dict[str, object]:
+        """Describe an edit, and add the tensors that it replaces to `replaced`."""
         if isinstance(target, Place):
             if isinstance(edit, Edit) and trace.state.only_appends_to(target):
                 return {"rebinds": []}  # A file leaves out a log that the model never reads.
             found = [*replacements(trace.result, target, edit, values, self.namespace)]
             if found and changes_shape(trace, arguments, values):
                 raise OtherChange(", ".join(f"model.{each.name}" for each in found))
+            replaced += found
             return {"rebinds": [{"tensor": self.tensor(each.old)} for each in found]}
         assert isinstance(edit, Edit)
         keys = encode(edit.removed_keys), encode(edit.set_keys)

@@ -141,6 +141,7 @@ class Exported:
             for inputs in paths.trials():
                 if any((leaf := leaf_for(body, inputs)) is each for each in held):
                     sample = Sample.of(leaf.program, leaf.weights, inputs, paths.generators)
+                    leaf.require_feedback(sample.expected)
                     verify_file(runtime, sample, leaf.input_names, run)
 
         if suffix == ".pt2":

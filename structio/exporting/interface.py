@@ -13,7 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from structio.archive.state import OtherChange, Replacement, edits_of, replacements
+from structio.archive.state import (
+    OtherChange,
+    Replacement,
+    edits_of,
+    refuse_shared_state,
+    replacements,
+)
 from structio.dims import ANY, Varying
 from structio.errors import ArchiveError, did_you_mean
 from structio.executors.portable.torch_export import identifiers, plain
@@ -85,6 +91,18 @@ class Interface:
             updates={given[output]: given[name] for output, name in self.updates.items()},
         )
 
+    def require_feedback(self, outputs: Sequence[Tensor]) -> None:
+        """Raise unless the model's state among some outputs fits the inputs that it updates."""
+        for output, name in self.updates.items():
+            at, value = self.input_names.index(name), outputs[self.output_names.index(output)]
+            if isinstance(source := self.sources[at], Place):
+                pairs = zip(spec_of(self.program.inputs[at]).shape, value.shape, strict=True)
+                if any(not varies(taken) and taken != given for taken, given in pairs):
+                    raise ArchiveError(
+                        f"At other sizes the call gives {source.path} the shape {[*value.shape]}, "
+                        "which the file would not take back. Pass that state as an argument."
+                    )
+
     def size_names(self) -> dict[Size, str]:
         """Name each `Size` of the inputs as it was declared, or else after its first place.
 
@@ -133,13 +151,15 @@ def interface_of(trace: Trace, call: Call, namespace: str) -> Interface:
                     "export it. Otherwise keep that state in tensors of a fixed shape, or pass it "
                     "as an argument."
                 ) from None
-    return _InterfaceBuilder(trace, call).finish(replaced)
+    refuse_shared_state(trace, replaced)
+    return _InterfaceBuilder(trace, call, replaced).finish()
 
 
 class _InterfaceBuilder:
     """Adds to a copy of a trace's program the inputs and outputs that it lacks."""
 
-    def __init__(self, trace: Trace, call: Call) -> None:
+    def __init__(self, trace: Trace, call: Call, replaced: Sequence[Replacement]) -> None:
+        self.replaced = replaced
         self.trace, self.call, self.arguments = trace, call, call.flat.structure
         self.program = program = trace.program.copy()
         self.views = Views(program.graph, lambda tensor: self._weight(tensor, "positions"))
@@ -155,15 +175,20 @@ class _InterfaceBuilder:
         self.nodes: dict[Slot, fx.Node] = {}
         self.dims = varying_dimensions(self.arguments)
         numbers = [i for i, node in enumerate(self.arguments.nodes) if type(node.meta) is Varying]
-        self.sources: list[Outside] = [
-            *sorted([*self.dims, *numbers]),
-            *(source for source in trace.inputs if isinstance(source, Place)),
-        ]
+        state = [source for source in trace.inputs if isinstance(source, Place)]
+        # A replaced tensor is state too if the model only passes it on, or looks at its shape.
+        old = {id(each.old) for each in replaced}
+        looked_at = trace.state.tensors
+        seen = (*(leaf.outside for leaf in trace.leaves.values()), *looked_at)
+        state += (place for place in seen if isinstance(place, Place) and id(place.obj) in old)
+        self.sources: list[Outside] = [*sorted([*self.dims, *numbers]), *dict.fromkeys(state)]
         tensors = inputs_of(dataclasses.replace(trace, inputs=self.sources), call)
         self.examples = dict(zip(self.sources, tensors, strict=True))
         for source, tensor in self.examples.items():
             if source not in self.outside:
-                dims = self._dims(source)
+                is_passed_on = isinstance(source, Place) and source not in looked_at
+                any_shape = is_passed_on and any(self.dims.values())
+                dims = range(tensor.dim()) if any_shape else self._dims(source)
                 shape = [
                     self.views.new_size(n) if d in dims else n for d, n in enumerate(tensor.shape)
                 ]
@@ -216,7 +241,7 @@ class _InterfaceBuilder:
                 self.nodes[slot] = self._leaf(index) if kind == RESULT else self._latest(index)
         return self.nodes[slot]
 
-    def finish(self, replaced: Sequence[Replacement]) -> Interface:
+    def finish(self) -> Interface:
         paths = [*map(self._path, self.sources)]
         if len(set(paths)) < len(paths):
             raise ArchiveError("The call changes tensors of a loaded model that have no names.")
@@ -227,7 +252,7 @@ class _InterfaceBuilder:
         nodes = [self._node(output.slot) for output in outputs if output.slot]
         held = {id(x.obj): x.name for x in self.sources if isinstance(x, Place)}
         state = {self._path(source): node for source, node in self.written.items()}
-        for index, old, name in replaced:
+        for index, old, name in self.replaced:
             slot = RESULT, self.trace.result.same.get(index, index)
             state[held.get(id(old), name)] = self._node(slot)
         for path, node in state.items():

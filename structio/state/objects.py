@@ -103,6 +103,11 @@ class State:
         except _Differs:
             return False
 
+    @property
+    def tensors(self) -> Collection[Place]:
+        """The tensors that the model looked at."""
+        return self._specs.keys()
+
     def only_appends_to(self, place: Place) -> bool:
         return place in self._appended
 

@@ -533,6 +533,85 @@ def test_an_archive_carries_state_between_calls_of_named_lengths(name):
         assert_same(loaded(x), model(x))
 
 
+def _delay(self, x):
+    old, self.a = self.a, x.sum(0)
+    return old
+
+
+def _queue(self, x):
+    self.a, self.b = self.b, x.sum(0)
+    return self.a + 1
+
+
+def _two_buffers(self, x):
+    self.a += x.sum(0)
+    self.a, self.b = self.b, self.a
+    return self.b * 2
+
+
+def _one_value_twice(self, x):
+    self.a = self.b = self.a + self.b + x.sum(0)
+    return self.a * 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("body", [_delay, _queue, _two_buffers, _one_value_twice])
+def test_state_that_the_model_only_passes_on_is_an_input(tmp_path, body, dynamic):
+    model, x = Fn(body, a=randn(3), b=randn(3)), randn(2, 3)
+    for _ in range(2):  # A call of the model changes which tensors are the same.
+        file = Opened(tmp_path / "m.onnx", model, x, dynamic=dynamic)
+        exported = file.exported
+        values = dict(zip(exported.input_names, exported.flatten_inputs(x), strict=True))
+        for _ in range(4):
+            outputs = file.run([value.clone() for value in values.values()])
+            named = dict(zip(exported.output_names, outputs, strict=False))
+            values.update({name: named[output] for output, name in exported.updates.items()})
+            assert_same(exported.rebuild_outputs(outputs), model(x))
+
+
+def _scaled_total(self, x):
+    self.a = self.a + x.sum(0)
+    return self.a * self.b
+
+
+def _scaled_tuple(self, x):
+    self.a = (self.a[0] + x.sum(0),)
+    return self.a[0] * self.b[0]
+
+
+def _keep_a_view(self, x):
+    self.a += x.sum(0)
+    y, self.b = self.b * 2, self.a[:]
+    return y
+
+
+SHARED_STATE = {
+    "both states": lambda z: Fn(_stream, layer=nn.LSTM(3, 3), state=(z, z)),
+    "a weight": lambda z: Fn(_scaled_total, a=z, b=z),
+    "a tuple": lambda z: Fn(_scaled_tuple, **dict.fromkeys("ab", (z,))),
+    "a view": lambda z: Fn(_keep_a_view, a=z, b=z + 1),
+}
+
+
+@pytest.mark.parametrize("name", SHARED_STATE)
+def test_state_whose_sharing_changes_is_refused(tmp_path, name):
+    compiled, x = structio.inferenceModel(SHARED_STATE[name](randn(1, 3))), randn(2, 3)
+    with pytest.raises(ArchiveError, match=r"The call .* model\.\w.* clone\(\)"):
+        structio.export(compiled, x)
+    with pytest.raises(ArchiveError, match=r"The call .* model\.\w.* clone\(\)"):
+        compiled.compileAndExport(tmp_path / "m.structio", x)
+
+
+@pytest.mark.parametrize("read", [torch.sum, torch.numel])
+def test_state_that_a_file_would_not_take_back_is_refused(tmp_path, read):
+    def body(self, x):
+        y, self.last = x * read(self.last), x * 2
+        return y
+
+    with pytest.raises(ArchiveError, match=r"gives model\.last the shape"):
+        export(Fn(body, last=randn(2)), randn(2), dynamic=STEPS).save(tmp_path / "m.pt2")
+
+
 def test_a_loaded_model_exports_its_state_by_name(tmp_path):
     def body(self, x):
         self.total += x

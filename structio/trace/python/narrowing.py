@@ -1,5 +1,6 @@
 """Narrow a snapshot down to the state that the finished trace relied on."""
 
+import collections
 import inspect
 from collections.abc import Collection, Iterable, Sequence
 
@@ -83,14 +84,24 @@ def _reachable(roots: Iterable[Place]) -> list[Place]:
 
 def replaced_places(edits: Edits) -> set[Place]:
     """Return the parts of the model that its own edits put something else in place of."""
-    return set(
-        _reachable(
-            link
-            for target, edit in edits
-            for step, link in target.links.items()
-            if edit.replaces(step, target.before.keys)
-        )
-    )
+    return set(_reachable(_cut_links(edits)))
+
+
+def still_held(edits: Edits) -> list[Place]:
+    """Return the replaced parts that the model also holds somewhere else."""
+    replaced = replaced_places(edits)
+    cut = collections.Counter(_cut_links(edits))
+    cut.update(child for place in replaced for child in place.links.values())
+    return _reachable(place for place in replaced if cut[place] < place.referrers)
+
+
+def _cut_links(edits: Edits) -> list[Place]:
+    return [
+        link
+        for target, edit in edits
+        for step, link in target.links.items()
+        if edit.replaces(step, target.before.keys)
+    ]
 
 
 def lasting_generators(
