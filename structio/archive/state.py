@@ -94,8 +94,8 @@ def _old_values(place: Place, edit: Edit, count: int) -> list[tuple[str, object]
     return [(place.path_to(step), held.get(step, _ABSENT)) for step in steps]
 
 
-def refuse_shared_state(trace: Trace, replaced: Sequence[Replacement]) -> None:
-    """Refuse a call that changes which of the model's tensors share memory, where that matters.
+def require_plain_state(trace: Trace, replaced: Sequence[Replacement]) -> None:
+    """Refuse a call that changes where the model's tensors lie in memory, if that could matter.
 
     A file has one value for each tensor of the traced call, and gives that one next value.
     """
@@ -108,6 +108,13 @@ def refuse_shared_state(trace: Trace, replaced: Sequence[Replacement]) -> None:
             raise ArchiveError(
                 f"The call replaces model.{name}, whose tensor the model holds twice. A file "
                 "cannot part the two, so start that state from a clone()."
+            )
+        leaf = trace.leaves[new[name]]
+        is_dense = leaf.output is not None and not (leaf.view or leaf.viewings)
+        if trace.asks_layout and not (is_dense and old.is_contiguous()):
+            raise ArchiveError(
+                f"The call may give model.{name} other strides, which the model could tell and a "
+                "file could not. Keep a contiguous clone() there."
             )
     if not any(isinstance(trace.inputs[i], Place) for i in trace.program.writes.values()):
         return

@@ -15,8 +15,8 @@ from structio.archive.state import (
     Replacement,
     changes_shape,
     edits_of,
-    refuse_shared_state,
     replacements,
+    require_plain_state,
 )
 from structio.archive.structures import encode_size, encode_structure
 from structio.archive.values import Unsaveable, class_name, encode
@@ -175,7 +175,7 @@ class _ManifestWriter:
             raise ArchiveError(f"Cannot save a call with {problem}.")
         replaced: list[Replacement] = []
         edits = [self._edit(trace, conditions.structure, replaced, *e) for e in edits_of(trace)]
-        refuse_shared_state(trace, replaced)
+        require_plain_state(trace, replaced)
         return {
             "program": encode_program(program),
             "arguments": encode_structure(conditions.structure, self._special),

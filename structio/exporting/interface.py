@@ -17,8 +17,8 @@ from structio.archive.state import (
     OtherChange,
     Replacement,
     edits_of,
-    refuse_shared_state,
     replacements,
+    require_plain_state,
 )
 from structio.dims import ANY, Varying
 from structio.errors import ArchiveError, did_you_mean
@@ -151,7 +151,7 @@ def interface_of(trace: Trace, call: Call, namespace: str) -> Interface:
                     "export it. Otherwise keep that state in tensors of a fixed shape, or pass it "
                     "as an argument."
                 ) from None
-    refuse_shared_state(trace, replaced)
+    require_plain_state(trace, replaced)
     return _InterfaceBuilder(trace, call, replaced).finish()
 
 

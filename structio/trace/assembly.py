@@ -64,6 +64,7 @@ def assemble(attempt: Attempt, outcome: Outcome) -> Trace:
         generators=narrowing.lasting_generators(snapshot, attempt.recorder.generators),
         traits=attempt.arguments.traits(),
         any_strides=not uses_layout,
+        asks_layout=attempt.recorder.layout_use.is_asked or bool(attempt.recorder.generators),
         overwritten=narrowing.overwritten(snapshot, model_edits),
         outputs=[*attempt.outputs.values, *(memory.current(e.tensor) for e in memory.written())],
     )

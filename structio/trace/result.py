@@ -79,6 +79,8 @@ class Trace:
     #: Whether the model computes the same values whatever the strides of its arguments. None in
     #: a file that is too old to tell, which then has no `leeway` either.
     any_strides: bool | None = False
+    #: Whether it asks for any tensor's layout or draws numbers, which go by the order in memory.
+    asks_layout: bool = False
     #: The modules whose edits no later call can see, such as `self.attention = scores`.
     overwritten: frozenset[Place] = frozenset()
 

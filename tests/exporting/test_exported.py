@@ -585,7 +585,13 @@ def _keep_a_view(self, x):
     return y
 
 
+def _keep_transposed(self, x):
+    y, self.a = x.sum(0) * self.a.is_contiguous(), (self.a + 1).T.contiguous().T
+    return y
+
+
 SHARED_STATE = {
+    "other strides": lambda z: Fn(_keep_transposed, a=z.repeat(3, 1)),
     "both states": lambda z: Fn(_stream, layer=nn.LSTM(3, 3), state=(z, z)),
     "a weight": lambda z: Fn(_scaled_total, a=z, b=z),
     "a tuple": lambda z: Fn(_scaled_tuple, **dict.fromkeys("ab", (z,))),
@@ -594,7 +600,7 @@ SHARED_STATE = {
 
 
 @pytest.mark.parametrize("name", SHARED_STATE)
-def test_state_whose_sharing_changes_is_refused(tmp_path, name):
+def test_state_whose_sharing_or_layout_changes_is_refused(tmp_path, name):
     compiled, x = structio.inferenceModel(SHARED_STATE[name](randn(1, 3))), randn(2, 3)
     with pytest.raises(ArchiveError, match=r"The call .* model\.\w.* clone\(\)"):
         structio.export(compiled, x)

@@ -69,6 +69,8 @@ class LayoutUse:
     def __init__(self, memory: TracedMemory) -> None:
         self._memory = memory
         self._is_read = False
+        #: Whether the model has asked for the layout of any tensor, also of one of its own.
+        self.is_asked = False
         #: The roots that the call has computed, and whose layouts no argument decides.
         self._settled: set[TracedValue] = set()
         #: The operand and the result of each operation that may give a view or a copy, with how
@@ -90,6 +92,7 @@ class LayoutUse:
 
     def note_operation(self, op: Operator, args: Args, kwargs: Kwargs, result: object) -> None:
         operands = tensors_in(args, kwargs)
+        self.is_asked |= op in _STRIDED
         if torch.Tag.inplace_view in op.tags:
             self._note_change(operands[0])
         if op in _RESETTING or not any(map(self._follows_arguments, operands)):
@@ -111,6 +114,7 @@ class LayoutUse:
         if not (operands := tensors_in(args, kwargs)):
             return
         operand, follows = operands[0], self._follows_arguments(operands[0])
+        self.is_asked |= func in _READERS
         if func in _READERS or (follows and not stack.READABLE):
             self._is_read |= follows
         elif func in _CHANGES:
