@@ -165,6 +165,7 @@ class _ManifestReader:
             traits=_traits(data, arguments, self.places),
             leeway=None if leeway is None else self._leeway(leeway, arguments),
             any_strides=None if any_strides is None else typed(any_strides, bool),
+            asks_layout=typed(data.get("asks_layout", False), bool),
             label=typed(data["label"], str),
             distinct=typed(data["distinct"], bool),
             overlap=frozenset(map(integers, data["overlap"])),  # type: ignore[arg-type]

@@ -205,6 +205,7 @@ class _ManifestWriter:
             "addresses": _addresses(trace.traits.addresses),
             "bare": list(trace.traits.attributes),
             "label": trace.label,
+            "asks_layout": trace.asks_layout,
             "distinct": trace.distinct,
             "overlap": sorted(trace.overlap),
             "generators": [str(generator.device) for generator in trace.generators],

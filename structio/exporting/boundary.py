@@ -76,7 +76,10 @@ class InputFlattener:
         with self._engine.lock:
             if changed := next(filter(None, (t.state.rematch() for t in self._unmet)), None):
                 raise self._refusal(f" Since then, {changed}. Export it again.")
-        if actual.node_keys == structure.node_keys and not any(t.distinct for t in self._unmet):
+        repeated = actual.same.keys() - structure.same.keys()
+        only_tensors = all(actual.nodes[index].kind is kinds.TENSOR for index in repeated)
+        tells = (t.distinct and (t.compares_tensors or not only_tensors) for t in self._unmet)
+        if actual.node_keys == structure.node_keys and not any(tells):
             call = call.with_structure(structure)  # One tensor may stand for two.
         fits = call.flat.structure == structure
         failed = [fits and unmet(*inputs_of(trace, call)) for trace, unmet in self._unmet.items()]

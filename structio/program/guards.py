@@ -41,7 +41,8 @@ def _statistics(named: dict[str, Any]) -> bool:
 
 def _attention(named: dict[str, Any]) -> bool:
     key, value = named["key"], named["value"]
-    return bool(key.shape[-2] == value.shape[-2])
+    has_heads = not named.get("enable_gqa") or 0 not in (*key.shape[-3:-2], *value.shape[-3:-2])
+    return bool(has_heads and key.shape[-2] == value.shape[-2])
 
 
 def _flash_attention(named: dict[str, Any]) -> bool:

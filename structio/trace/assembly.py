@@ -65,6 +65,8 @@ def assemble(attempt: Attempt, outcome: Outcome) -> Trace:
         traits=attempt.arguments.traits(),
         any_strides=not uses_layout,
         asks_layout=attempt.recorder.layout_use.is_asked or bool(attempt.recorder.generators),
+        compares_tensors=snapshot.compares_identity
+        and (attempt.monitor.compared_tensors or not memory.symbols.enabled),
         overwritten=narrowing.overwritten(snapshot, model_edits),
         outputs=[*attempt.outputs.values, *(memory.current(e.tensor) for e in memory.written())],
     )

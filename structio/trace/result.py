@@ -81,6 +81,8 @@ class Trace:
     any_strides: bool | None = False
     #: Whether it asks for any tensor's layout or draws numbers, which go by the order in memory.
     asks_layout: bool = False
+    #: False if it is known not to test whether two of its tensors are the same object.
+    compares_tensors: bool = True
     #: The modules whose edits no later call can see, such as `self.attention = scores`.
     overwritten: frozenset[Place] = frozenset()
 
@@ -98,6 +100,11 @@ class Trace:
     def _targets(self) -> list[Outside]:
         written = (self.inputs[index] for index in self.program.writes.values())
         return [*written, *(target for target, _ in self.edits)]
+
+    @property
+    def reads_strides(self) -> bool:
+        """Whether the model asks for a layout that an argument's may decide."""
+        return self.asks_layout and not self.any_strides
 
     @property
     def changes_model(self) -> bool:

@@ -336,6 +336,14 @@ TOLD_APART = {
         "x.scale",
     ),
     "identity": (lambda a, b: a + (a is b), [SQUARE, OTHER], [OTHER] * 2, "the same object"),
+    "id": (lambda a, b: a + (id(a) == id(b)), [SQUARE, OTHER], [OTHER] * 2, "the same object"),
+    "items": (lambda x: x[0] + (x[0] is x[1]), [[SQUARE, OTHER]], [[OTHER] * 2], "the same object"),
+    "an array": (
+        lambda a: torch.from_numpy(a) * a.strides[0],
+        [SQUARE.numpy()],
+        [OTHER.numpy().T],
+        "strides of a",
+    ),
     "overlap": (lambda a, b: a.add_(1) * b, [SQUARE, OTHER], [OTHER, OTHER[:]], "shares memory"),
     "keys": (
         lambda x: torch.cat([*x.values()]),
@@ -369,6 +377,16 @@ def test_flatten_inputs_takes_what_the_model_cannot_tell(dynamic):
         with torch.autocast("cpu"), torch.inference_mode():
             inputs = exported.flatten_inputs(c=c, b=b, a=a)
         assert_same(exported.program.module()(*inputs)[0], model(a, b=b, c=c))
+
+
+def test_flatten_inputs_takes_one_tensor_twice_and_strided_arrays():
+    def model(a, b, array, notes):
+        notes["last"] = a * 2
+        return a - b * (notes is not model) + torch.from_numpy(array * 2)
+
+    exported = export(model, SQUARE, OTHER, randn(4, 4).numpy(), {})
+    args = OTHER, OTHER, randn(4, 8).numpy()[:, :4].T, {}
+    assert_same(exported.program.module()(*exported.flatten_inputs(*args))[0], model(*args))
 
 
 def test_a_default_that_a_decorated_model_filled_in_cannot_change():

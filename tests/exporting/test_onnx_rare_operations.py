@@ -262,11 +262,30 @@ def test_a_recurrent_layer_reads_packed_sequences_to_their_lengths(tmp_path, kin
     run = as_file(tmp_path, model, randn(3, 5, 4), tensor([5, 3, 2]), dynamic=dynamic)
     calls = [(5, [4, 4, 1]), (5, [1, 1, 1]), (5, [5, 5, 5])]
     calls += [(9, [9, 2, 1]), (1, [1, 1, 1])] if dynamic else []
-    # The other layers read the batch size as a number, which fixes it.
-    calls += [(8, [7, 7, 3, 2]), (2, [2])] if dynamic and kind is nn.LSTM else []
+    calls += [(8, [7, 7, 3, 2]), (2, [2])] if dynamic else []
     for length, lengths in calls:
         args = randn(len(lengths), length, 4), tensor(lengths)
         assert_close(run(*args), model(*args))
     for lengths in ([1, 2, 3], [3, 2, 0], [6, 2, 1]):
         with pytest.raises(Exception, match="does not take lengths out of"):
             run(randn(3, 5, 4), tensor(lengths))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_nan_does_not_vanish_in_a_recurrent_layer(tmp_path, kind):
+    layer, x, state = kind(4, 3).requires_grad_(False).eval(), randn(5, 2, 4), randn(1, 2, 3)
+
+    def model(x, state):
+        return layer(x, (state, state * 2) if kind is nn.LSTM else state)
+
+    file = as_file(tmp_path, model, x, state)
+    executor = structio.inferenceModel(model, structio.Options("onnxruntime"))
+    assert_close(executor(x, state), model(x, state))
+    for faulty in range(2):
+        args = [x.clone(), state.clone()]
+        args[faulty][0, 1, 0] = torch.nan
+        assert_close(executor(*args), model(*args))
+        with pytest.raises(Exception, match="does not take NaN"):
+            file(*args)
+    layer.bias_hh_l0[0] = torch.nan
+    assert_close(executor(x, state), model(x, state))

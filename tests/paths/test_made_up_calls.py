@@ -65,6 +65,12 @@ CASES = IN_ONNX | {
         lambda q, k, v, mask: FLASH(q, k, v, attn_mask=mask)[0],
         lambda n: (randn(2, 4, 4, 8), randn(2, 2, n, 8), randn(2, 2, n, 8), randn(4, n)),
     ),
+    "shared heads": (
+        lambda q, k, v: F.scaled_dot_product_attention(
+            q, k[:, :1].mT.contiguous().mT, v[:, :1], is_causal=True, enable_gqa=True
+        ),
+        lambda n: (randn(2, 4, 5, 8), randn(2, 4, n + 1, 8), randn(2, 4, n + 1, 8)),
+    ),
     "lstm": (recurrent, lambda n: (randn(5, n, 4), randn(1, n, 3), randn(1, n, 3))),
     "segment_reduce": (
         lambda x, offsets: torch.segment_reduce(x, "max", offsets=offsets, axis=1),

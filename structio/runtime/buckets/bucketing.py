@@ -52,11 +52,12 @@ class Buckets:
             return self.run(args, kwargs)
         call = BucketedCall(self.engine, args, kwargs)
         padded = call.call.with_tensors(call.padded_tensors)
-        if call.actual == call.sizes:
+        strided = [node for node in call.padded_tensors if not call.tensors[node].is_contiguous()]
+        if call.actual == call.sizes and not strided:
             return self.run(*padded)
         try:
             with noting_runs() as runs:
-                flat = flatten_result(self.run(*padded), self.engine.options.namespace)
+                result = self.run(*padded)
         except Error:
             raise
         except Exception as error:
@@ -68,6 +69,15 @@ class Buckets:
                 f"{error!r}\nCheck that each Bucket names the right dimension of every argument "
                 "that has it."
             ) from error
+        if strided and any(run.variant.trace.reads_strides for run in runs):
+            path = call.call.flat.structure.node_paths[strided[0]]
+            raise SignatureError(
+                f"The model may depend on the strides of {path}, and a Bucket gives it a "
+                "contiguous copy. Pass it as .contiguous()."
+            )
+        if call.actual == call.sizes:
+            return result
+        flat = flatten_result(result, self.engine.options.namespace)
         trim = self._check.trim(call, runs, flat)
         return flat.structure.unflatten(trim.apply(flat.tensors, call.actual))["output"]
 

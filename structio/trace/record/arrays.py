@@ -107,9 +107,11 @@ class Arrays:
     def fix_sizes(self) -> None:
         """NumPy gives sizes as plain numbers, so those of all exposed tensors are fixed."""
         self.recorder.privately(self.recorder.sizes.fix, self.exposed)
+        self.recorder.privately(self.recorder.layout_use.note_array_use)
 
     def note_unseen_read(self, tensor: torch.Tensor) -> None:
         """Note that code which the trace cannot follow reads a tensor's values."""
+        self.recorder.privately(self.recorder.layout_use.note_array_use)
         is_float = tensor.is_floating_point() or tensor.is_complex()
         if is_float and not self.recorder.privately(self._seldom_changes, tensor):
             raise self.recorder.refuse(
@@ -200,6 +202,8 @@ class TracedArray(numpy.ndarray[Any, Any]):
         if not (arrays := self.owner()) or not result.dtype.isnative:
             _read(self)
             return result
+        if args or kwargs:  # The strides may decide whether there is a copy.
+            arrays.recorder.privately(arrays.recorder.layout_use.note_array_use)
         if numpy.may_share_memory(result, _plain(self)):  # With `copy=False`.
             return self
         # The copy has the order of dimensions in memory that NumPy chose.

@@ -103,6 +103,11 @@ class LayoutUse:
         elif op in _VIEW_OR_COPY:
             self._add_choice(operands[0], result)
 
+    def note_array_use(self) -> None:
+        """NumPy has done more with an array than the trace follows, and may have used strides."""
+        self._is_read |= any(map(self._follows_arguments, self._memory.exposed))
+        self.is_asked = True
+
     def note_hash(self, tensor: Tensor) -> None:
         self._hashed[id(vars(tensor))] = vars(tensor)
 
@@ -162,7 +167,7 @@ class LayoutUse:
                 return True
         if any(pair.depends_on_arguments for pair in self.told_apart()):
             return True
-        return self._is_read or any(map(self._follows_arguments, memory.exposed))
+        return self._is_read
 
 
 def may_test_identity(operand: Tensor) -> bool:

@@ -15,13 +15,14 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from torch import Size, Tensor
+from torch import Size, Tensor, nn
 
 from structio.locks import undone_in_a_child
 from structio.ops.hints import tracing
 from structio.program import CHECKS, Program, origin_of
 from structio.signature.varying import LARGEST_INTEGER
 from structio.state.readers import Original, original_code
+from structio.torch_private.dispatch import DIRECT_READERS
 from structio.trace.python import stack
 from structio.trace.python.stack import Body, Chain, body_of
 from structio.trace.sizes.numbers import is_varying
@@ -81,6 +82,8 @@ _CONVERSIONS: dict[str, tuple[object, Callable[[Any], Any]]] = {
     "sqrt": (math.sqrt, _sqrt),
     "prod": (None, _prod),
 }
+#: torch's own functions that would fix the batch of packed sequences.
+_TORCHS: Any = nn.RNNBase.get_expected_hidden_size, nn.LSTM.get_expected_cell_size
 
 
 def _sites(code: CodeType) -> Iterator[tuple[Chain, int]]:
@@ -108,7 +111,7 @@ def _lines(code: CodeType) -> set[tuple[str, int]]:
 def converting(program: Program, functions: Iterable[FunctionType]) -> list[FunctionType]:
     """List the functions that call a conversion, if any such call may have fixed a number.
 
-    That is so if the program has a check from the line of the call.
+    That is so if the program has a check from the line of the call, or has packed sequences.
     """
     checks = (origin_of(node) for node in program.operations if node.target in CHECKS)
     checked = {(origin.file, origin.line) for origin in checks}
@@ -116,6 +119,8 @@ def converting(program: Program, functions: Iterable[FunctionType]) -> list[Func
         return []
     lines = {each: _lines(original_code(each.__code__)) for each in functions}
     found = [function for function, own in lines.items() if own]
+    if any(node.target in DIRECT_READERS for node in program.operations):
+        return [*found, *_TORCHS]
     return found if any(checked & lines[function] for function in found) else []
 
 

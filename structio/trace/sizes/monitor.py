@@ -100,6 +100,8 @@ class Monitor:
         self.doubt: Origin | None = None
         #: The exceptions that a stand-in may have caused.
         self.errors: list[tuple[object, ...]] = []
+        #: Whether it may have tested if two tensors from outside are one, by `is` or `id`.
+        self.compared_tensors = False
         #: Whether the model has set a trace function of its own.
         self.displaced = False
         #: By the code of a cached function, the tensors of this call that were in its keys.
@@ -217,6 +219,9 @@ class Monitor:
         body = body_of(frame.f_code)
         values = [body.values(frame, chain)[-1] for chain in inspection.operands]
         known = [value for value in values if value is not UNKNOWN]
+        if inspection.identity or "id" in frame.f_code.co_names:
+            outside = self.memory.externals
+            self.compared_tensors |= all(self.memory.known(value) in outside for value in known)
         if inspection.identity and not all(map(self._may_be_stood_for, known)):
             return  # The test is false in every call.
         self._use(items_in(known) if inspection.deep else known)

@@ -5,7 +5,7 @@ import torch
 from torch import nn, randn
 
 from structio import Bucket, Options, SignatureError, inferenceModel
-from tests.helpers import Fn, assert_matches_eager
+from tests.helpers import Fn, assert_matches_eager, saved_and_loaded
 from tests.models import MODELS, text_calls
 
 TEXT = [
@@ -144,3 +144,15 @@ def test_forgotten_argument_and_forgotten_eval_are_explained():
         inferenceModel(lambda input, mask: input * mask, options)(randn(5), randn(5))
     with pytest.raises(SignatureError, match=r"changes model\.\w+.*eval\(\)"):
         inferenceModel(nn.BatchNorm1d(2), options)(randn(5, 2))
+
+
+@pytest.mark.parametrize("length", [8, 12])
+@pytest.mark.parametrize(
+    "model", [lambda x: x + x.stride(0), lambda x: x + x.as_strided((2,), (1,)).sum()]
+)
+def test_a_model_that_reads_strides_is_not_given_those_of_a_copy(model, length):
+    compiled, x = inferenceModel(model, Options(buckets=[Bucket({"x": 0}, [12])])), randn(24)
+    assert_matches_eager(compiled, model, x[:length].clone())
+    for each in (compiled, saved_and_loaded(compiled)):
+        with pytest.raises(SignatureError, match="may depend on the strides of x"):
+            each(x[: 2 * length : 2])

@@ -51,18 +51,26 @@ def _first_state(x: Value, state: Value, weights: Sequence[Value], *rest: Any) -
     return state.reshape(shape)
 
 
+def _refuse_nan(call: OpCall, *operands: Value) -> None:
+    """The runtime's LSTM and GRU clamp their gates, which turns NaN into a number."""
+    for x in operands:
+        call.refuse_unless_finite(x)
+
+
 @rule("lstm.input")
 def _lstm(call: OpCall, x: Value, state: Sequence[Value], *rest: Any) -> list[Value]:
     gates, width = rest[0][1].shape
     if gates != 4 * width:
         raise Unsupported("its LSTM has no projection")
     state = [_first_state(x, each, *rest) for each in state]
+    _refuse_nan(call, x, *state, *rest[0])
     return library.translate_call(torch.ops.aten.lstm.input, call.dtype, x.nonempty(), state, *rest)
 
 
 @rule("gru.input")
 def _gru(call: OpCall, x: Value, state: Value, *rest: Any) -> list[Value]:
     state = _first_state(x, state, *rest)
+    _refuse_nan(call, x, state, *rest[0])
     return library.translate_call(torch.ops.aten.gru.input, call.dtype, x.nonempty(), state, *rest)
 
 
