@@ -1,18 +1,15 @@
 """The two ends of an exported program: from a call to flat tensors, and from those to a result."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor
 
 from structio.archive.state import edits_of
 from structio.dims import ANY
 from structio.errors import SignatureError
-from structio.executors.portable.modules import example_of
 from structio.executors.portable.torch_export import plain
-from structio.program import spec_of
 from structio.program.layout import overlaps
 from structio.program.requirements import split_requirements
 from structio.runtime.engine import Engine
@@ -24,8 +21,7 @@ from structio.trace.conditions import Conditions
 from structio.trace.result import Outside, Returned, Trace
 from structio.tree import kinds
 from structio.tree.constants import same_constant
-from structio.tree.flatten import take_apart
-from structio.tree.structure import DATA, Arguments, Structure
+from structio.tree.structure import DATA, Structure
 
 #: A value that leaves the program: a node of the trace's result, a node of the arguments, or one
 #: of the trace's own outputs, which holds a number.
@@ -127,7 +123,7 @@ class ResultBuilder:
         firsts = {arguments.same.get(i, i) for i in inside}
         inside |= {i for first in firsts for i in range(first, arguments.ends[first])}
         #: For each node of the arguments, whether it has to be built.
-        self._needed = arguments.holding(inside.__contains__)
+        self.needed = arguments.holding(inside.__contains__)
         #: The nodes of the result that hold what the call stores in the model.
         self._in_model = {at for target, _, at in edits_of(trace) if isinstance(target, Place)}
 
@@ -135,7 +131,7 @@ class ResultBuilder:
         """Return the result, and the arguments that it holds or that the call changes."""
 
         def argument(index: int, build: object) -> object:
-            if not self._needed[index]:
+            if not self.needed[index]:
                 return None
             return _leaf(self._arguments, index, lambda: value_of((ARGUMENT, index)), build)
 
@@ -166,49 +162,3 @@ def _leaf(structure: Structure, index: int, tensor: Callable[[], Any], other: ob
     if (value := tensor()) is None or node.kind is kinds.TENSOR:
         return value
     return value.numpy(force=True) if node.kind is kinds.ARRAY else value.item()
-
-
-def find_paths(
-    arguments: Structure, trace: Trace, node_of: Callable[[Slot], fx.Node]
-) -> tuple[dict[Slot, str], dict[Slot, str]]:
-    """Return the values that the result needs, and those that the arguments get, with their paths.
-
-    An argument in the result shows its paths only once it has been edited, so this builds a result
-    with a marker, which is a new tensor, for each value.
-    """
-    markers: dict[Slot, Tensor] = {}
-
-    def marker(slot: Slot) -> Tensor:
-        return markers.setdefault(slot, example_of(spec_of(node_of(slot)).dense()))
-
-    def located(tree: Mapping[str, object]) -> dict[Slot, str]:
-        flat = take_apart(Arguments(tree), lenient=lambda _: True)
-        slots = {id(tensor): slot for slot, tensor in markers.items()}
-        found: dict[Slot, str] = {}
-        for path, tensor in zip(flat.structure.paths, flat.tensors, strict=True):
-            if id(tensor) in slots:
-                found.setdefault(slots[id(tensor)], path)
-        return found
-
-    result, edited = ResultBuilder(arguments, trace)(marker)
-    returned, stored = located({"output": result}), located(edited)
-    written = {(ARGUMENT, trace.inputs[index]) for index in trace.program.writes.values()}
-    replacing = {s: path for s, path in stored.items() if s[0] == RESULT or s in written}
-    # Building turns the marker of a number or an array into another object, and a parser may keep
-    # something else in a marker's place. Such values are named after their nodes.
-    parsed = any(node.kind.foreign for node in arguments.nodes)
-    for slot in [slot for slot in markers if slot not in returned and slot not in replacing]:
-        kind, index = slot
-        if kind == NUMBER:
-            nodes = enumerate(trace.result.nodes)
-            index = next(i for i, n in nodes if type(n.meta) is Returned and n.meta.output == index)
-        structure = arguments if kind == ARGUMENT else trace.result
-        if kind != ARGUMENT or parsed or structure.nodes[index].kind is not kinds.TENSOR:
-            returned[slot] = structure.node_paths[index]
-    return {slot: _short(path) for slot, path in returned.items()}, replacing
-
-
-def _short(path: str) -> str:
-    """Spell `output.logits` and `output['logits']` as `logits`, and leave `output[0]`."""
-    match = re.fullmatch(r"output(?:\.|\['([A-Za-z]\w*)'\])(.*)", path)
-    return "".join(match.groups("")) if match else path

@@ -107,6 +107,7 @@ class ExportedPaths:
         # A trace that follows the numbers read from tensors serves more inputs than a fixed one.
         found = engine.subject.trace(call, lambda: "it is exported", varying=not self._calibrated)
         found.outputs.clear()
+        found.state.forget("os.environ")  # The libraries that write a file add variables to it.
         if given := found.traits.addresses.arguments:
             raise ArchiveError(
                 f"The model tests the address of {call.flat.structure.node_paths[given[0]]}, which "

@@ -65,6 +65,14 @@ class Exported:
         if not interface.positions and not self.updates:
             text = "The call returns no tensor and changes none, so a file only makes its checks."
             warnings.warn(text, RuntimeWarning, 3)
+        if self.updates and interface.lost:
+            text = (
+                f"The call changes {interface.lost} in a way that `updates` cannot carry into "
+                "another call, so feeding those outputs back does not continue the model. Export "
+                "a call that changes only its tensors, or with dynamic=True its numbers too, and "
+                "in which no tensor stands twice."
+            )
+            warnings.warn(text, RuntimeWarning, 3)
         traces = [path.trace for path in paths.search.paths]
         self._flatten = InputFlattener(engine, paths.call, traces, interface.sources)
         self._rebuild = ResultBuilder(paths.call.flat.structure, paths.trace)

@@ -23,7 +23,8 @@ from structio.archive.state import (
 from structio.dims import ANY, Varying
 from structio.errors import ArchiveError, did_you_mean
 from structio.executors.portable.torch_export import identifiers, plain
-from structio.exporting.boundary import NUMBER, RESULT, Slot, find_paths
+from structio.exporting.boundary import NUMBER, RESULT, Slot
+from structio.exporting.feedback import find_paths
 from structio.exporting.views import Views
 from structio.program import Program, TensorSpec, spec_of
 from structio.program.passes import remove_dead_code
@@ -69,6 +70,8 @@ class Interface:
     positions: dict[Slot, int]
     #: By output, the input that it is the next value of.
     updates: dict[str, str]
+    #: A change to the arguments that is lost if only `updates` is fed back.
+    lost: str | None = None
 
     def renamed(self, names: Mapping[str, str]) -> "Interface":
         """Give some of the inputs and outputs other names."""
@@ -246,7 +249,7 @@ class _InterfaceBuilder:
         if len(set(paths)) < len(paths):
             raise ArchiveError("The call changes tensors of a loaded model that have no names.")
         inputs = dict(zip(paths, identifiers(paths), strict=True))
-        returned, replacing = find_paths(self.arguments, self.trace, self._node)
+        returned, replacing, lost = find_paths(self.arguments, self.trace, self._node)
         outputs = [_Output(path, slot, replacing.get(slot)) for slot, path in returned.items()]
         outputs += (_Output(p, slot, p) for slot, p in replacing.items() if slot not in returned)
         nodes = [self._node(output.slot) for output in outputs if output.slot]
@@ -281,6 +284,7 @@ class _InterfaceBuilder:
                 for name, output in zip(names, outputs, strict=True)
                 if output.replaces is not None and output.replaces in inputs
             },
+            lost,
         )
 
     def _assemble(self, outputs: Sequence[fx.Node]) -> Program:

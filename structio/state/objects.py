@@ -108,6 +108,11 @@ class State:
         """The tensors that the model looked at."""
         return self._specs.keys()
 
+    def forget(self, path: str) -> None:
+        """Stop comparing the contents of one place. This must come before `arm`."""
+        self._guards = {place: each for place, each in self._guards.items() if place.path != path}
+        self._table = GuardTable(self._guards)
+
     def only_appends_to(self, place: Place) -> bool:
         return place in self._appended
 

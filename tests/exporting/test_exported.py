@@ -389,6 +389,16 @@ def test_flatten_inputs_takes_one_tensor_twice_and_strided_arrays():
     assert_same(exported.program.module()(*exported.flatten_inputs(*args))[0], model(*args))
 
 
+def test_flatten_inputs_ignores_variables_that_are_added_to_the_environment(monkeypatch):
+    model = Fn(lambda self, x: x * int(os.environ.get("NO_SUCH_GAIN", self.gain)), gain=2)
+    exported = export(model, SQUARE)
+    monkeypatch.setenv("SET_BY_AN_IMPORT", "1")
+    assert_same(exported.flatten_inputs(OTHER), [OTHER])
+    model.gain = 3
+    with pytest.raises(SignatureError, match="gain changed"):
+        exported.flatten_inputs(OTHER)
+
+
 def test_a_default_that_a_decorated_model_filled_in_cannot_change():
     @torch.no_grad()
     def model(x, scale=2.0):
@@ -634,6 +644,49 @@ def test_state_that_a_file_would_not_take_back_is_refused(tmp_path, read):
 
     with pytest.raises(ArchiveError, match=r"gives model\.last the shape"):
         export(Fn(body, last=randn(2)), randn(2), dynamic=STEPS).save(tmp_path / "m.pt2")
+
+
+def _counting(x, cache):
+    cache["count"] += len(x)
+    cache["a"] = cache["a"] + x.sum(0)
+    return cache["a"] * cache["b"] * cache["count"]
+
+
+@pytest.mark.filterwarnings("error:The call changes")
+def test_a_number_in_a_cache_is_fed_back(tmp_path):
+    x, cache = randn(2, 3), {"a": randn(3), "b": randn(3), "count": 5}
+    file = Opened(tmp_path / "m.onnx", _counting, x, cache, dynamic=True)
+    exported = file.exported
+    assert exported.updates == {"new_cache_a": "cache_a", "new_cache_count": "cache_count"}
+    values = dict(zip(exported.input_names, exported.flatten_inputs(x, cache), strict=True))
+    for _ in range(3):
+        outputs = file.run(list(values.values()))
+        named = dict(zip(exported.output_names, outputs, strict=False))
+        values.update({name: named[output] for output, name in exported.updates.items()})
+        assert_same(exported.rebuild_outputs(outputs), _counting(x, cache))
+
+
+def _one_for_both(x, cache):
+    cache["a"] = cache["b"] = cache["a"] + cache["b"] + x
+
+
+def _written_for_both(x, cache):
+    cache["b"] = cache["a"].add_(cache["b"])[:]
+
+
+@pytest.mark.parametrize(
+    ("model", "shared", "dynamic", "path"),
+    [
+        (_counting, False, False, "count"),
+        (_counting, True, True, "b"),
+        (_one_for_both, False, False, "b"),
+        (_written_for_both, False, False, "b"),
+    ],
+)
+def test_a_change_that_cannot_be_fed_back_is_named(model, shared, dynamic, path):
+    cache = {"a": (a := randn(3)), "b": a if shared else randn(3), "count": 5}
+    with pytest.warns(RuntimeWarning, match=rf"changes cache\['{path}'\] in a way"):
+        export(model, randn(3), cache, dynamic=dynamic)
 
 
 def test_a_loaded_model_exports_its_state_by_name(tmp_path):
