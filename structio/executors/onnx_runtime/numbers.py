@@ -106,14 +106,10 @@ class Number:
         return _remainder(other, self)
 
     def __pow__(self, other: Numeric) -> Numeric:
-        if self.kind is int and kind_of(other) is int and other >= 0:
-            return math.prod([self] * other)
-        return _apply("Pow", self, other, kind=float)
+        return _power(self, other)
 
     def __rpow__(self, other: Numeric) -> Numeric:
-        if self.kind is int and kind_of(other) is int:
-            raise Unsupported("it has no integer power with an exponent that varies")
-        return _apply("Pow", other, self, kind=float)
+        return _power(other, self)
 
     def __ge__(self, other: Numeric) -> Numeric:
         if self.kind is int and not isinstance(other, Number) and self.least >= other:
@@ -215,6 +211,19 @@ def _quotient(a: Numeric, b: Numeric) -> Numeric:
     if min(low(a), low(b)) < 0 or (type(a) is int and a == 1):
         return _apply("Div", a - a % b, divisor)
     return _apply("Div", a, divisor, least=0 if isinstance(b, Number) else low(a) // b)
+
+
+def _power(a: Numeric, b: Numeric) -> Numeric:
+    are_integers = kind_of(a) is kind_of(b) is int
+    if are_integers and type(b) is int and b >= 0:
+        return math.prod([a] * b)
+    power = _apply("Pow", a, b, kind=float)
+    if not are_integers or type(b) is int:
+        return power
+    # A negative exponent would give a float, and a larger result would be rounded.
+    require(b >= 0)
+    require(abs(power) < 2.0**53)
+    return compute(round, power)
 
 
 def equal(a: Numeric, b: Numeric) -> Numeric:

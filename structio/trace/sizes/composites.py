@@ -6,6 +6,7 @@ symbols. Any other stays one step of the program, unless its parts are known to 
 neither is possible, its sizes are fixed.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -258,6 +259,23 @@ def _chunk(recorder: OperationSink, x: Tensor, named: Kwargs) -> Any:
 @_rule("split.sizes")
 def _split(recorder: OperationSink, x: Tensor, named: Kwargs) -> Any:
     return recorder.call(aten.split_with_sizes.default, x, named["split_size"], named["dim"])
+
+
+@_rule("tensor_split.indices tensor_split.sections")
+def _split_at(recorder: OperationSink, x: Tensor, named: Kwargs) -> Any:
+    symbols, dim, cuts = recorder.sizes.symbols, named["dim"], named.get("indices")
+    count = symbols.fix(named["sections"]) if cuts is None else len(cuts) + 1
+    aten.tensor_split.sections(x, count, dim)  # For eager's errors.
+    if cuts is None:
+        # The first parts each take one element of the remainder.
+        apply, size = symbols.apply, recorder.sizes.shape(x)[dim]
+        each, rest = apply(operator.floordiv, size, count), apply(operator.mod, size, count)
+        cuts = [
+            apply(operator.add, apply(operator.mul, each, i), apply(torch.sym_min, rest, i))
+            for i in range(1, count)
+        ]
+    ends = itertools.pairwise([0, *cuts, None])
+    return [recorder.call(aten.slice.Tensor, x, dim, start, end) for start, end in ends]
 
 
 @_rule("argwhere")

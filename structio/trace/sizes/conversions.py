@@ -20,6 +20,8 @@ from torch import Size, Tensor, nn
 from structio.locks import undone_in_a_child
 from structio.ops.hints import tracing
 from structio.program import CHECKS, Program, origin_of
+from structio.program.checks import CHECK_THAT
+from structio.program.requirements import fixes_number
 from structio.signature.varying import LARGEST_INTEGER
 from structio.state.readers import Original, original_code
 from structio.torch_private.dispatch import DIRECT_READERS
@@ -63,6 +65,19 @@ def _sqrt(value: Any, /) -> Any:
     return value**0.5 if is_real else math.sqrt(value)
 
 
+def _pow(base: Any, exponent: Any, /) -> Any:
+    are_numbers = all(number.__class__ in (int, float) for number in (base, exponent))
+    if are_numbers and (is_varying(base) or is_varying(exponent)) and base > 0:
+        return _float(base) ** _float(exponent)
+    return math.pow(base, exponent)
+
+
+def _numel(value: Any, /) -> Any:
+    """Stand for the method of any object, since that of a shape gives only a plain number."""
+    varies = type(value) is Size and any(map(is_varying, value))
+    return count if varies and abs(count := math.prod(value)) < LARGEST_INTEGER else value.numel()
+
+
 def _prod(value: Any, /) -> Any:
     """Stand for `numpy.prod` where `int` or `float` takes its result, which hides NumPy's type."""
     items = value if type(value) in (tuple, list, Size) else ()
@@ -74,12 +89,13 @@ def _prod(value: Any, /) -> Any:
 
 
 #: By name, each function and what is called in its place. NumPy may not be installed.
-_CONVERSIONS: dict[str, tuple[object, Callable[[Any], Any]]] = {
+_CONVERSIONS: dict[str, tuple[object, Callable[..., Any]]] = {
     "len": (len, _len),
     "int": (int, _int),
     "float": (float, _float),
     "type": (type, _type),
     "sqrt": (math.sqrt, _sqrt),
+    "pow": (math.pow, _pow),
     "prod": (None, _prod),
 }
 #: torch's own functions that would fix the batch of packed sequences.
@@ -87,13 +103,14 @@ _TORCHS: Any = nn.RNNBase.get_expected_hidden_size, nn.LSTM.get_expected_cell_si
 
 
 def _sites(code: CodeType) -> Iterator[tuple[Chain, int]]:
-    """Yield the steps that load a conversion, and the one that calls it with one argument."""
+    """Yield the steps that load a conversion, and the one that calls it."""
     if not stack.READABLE or _CONVERSIONS.keys().isdisjoint(code.co_names):
         return
     body = body_of(code)
     for at, chain in body.callees.items():
         loads, call = body.steps[chain.first : chain.last + 1], body.steps[at]
-        plain = call.op in ("CALL", "CALL_FUNCTION", "CALL_METHOD") and call.arguments == 1
+        count = 2 if loads[-1].value == "pow" else 1
+        plain = call.op in ("CALL", "CALL_FUNCTION", "CALL_METHOD") and call.arguments == count
         named = any(step.op == "KW_NAMES" for step in body.steps[max(at - 2, 0) : at])
         short = len(loads) <= 2 and all((load.instruction.arg or 0) < 256 for load in loads)
         is_global = short and loads[0].op == "LOAD_GLOBAL"
@@ -101,9 +118,25 @@ def _sites(code: CodeType) -> Iterator[tuple[Chain, int]]:
             yield chain, at
 
 
-def _lines(code: CodeType) -> set[tuple[str, int]]:
-    """Return the lines that call a conversion, in some code or the functions that it defines."""
-    own = {(code.co_filename, body_of(code).line(call)) for _, call in _sites(code)}
+def _numel_sites(code: CodeType) -> Iterator[int]:
+    """Yield each step that loads the method of a call `.numel()`. Python 3.10's is too short."""
+    if stack.READABLE and sys.version_info >= (3, 11) and "numel" in code.co_names:
+        body = body_of(code)
+        for at, step in enumerate(body.steps):
+            if step[:2] == ("LOAD_ATTR", "numel") and step.effect == 1:
+                is_short = body.steps[at - 1].op != "EXTENDED_ARG"
+                if is_short and body.steps[at + 1][:2] in (("PRECALL", 0), ("CALL", 0)):
+                    yield at
+
+
+def _lines(code: CodeType) -> set[tuple[str, int, bool]]:
+    """Return the lines that call a conversion, in some code or the functions that it defines.
+
+    Each comes with whether the call is of `numel`.
+    """
+    calls = [(call, False) for _, call in _sites(code)]
+    calls += [(load + 1, True) for load in _numel_sites(code)]
+    own = {(code.co_filename, body_of(code).line(at), is_numel) for at, is_numel in calls}
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return own.union(*map(_lines, inner))
 
@@ -111,12 +144,15 @@ def _lines(code: CodeType) -> set[tuple[str, int]]:
 def converting(program: Program, functions: Iterable[FunctionType]) -> list[FunctionType]:
     """List the functions that call a conversion, if any such call may have fixed a number.
 
-    That is so if the program has a check from the line of the call, or has packed sequences.
+    That is so if the program has a check from the line of the call, or has packed sequences. For
+    `numel` the check must fix a number, since models often test that of a tensor.
     """
-    checks = (origin_of(node) for node in program.operations if node.target in CHECKS)
-    checked = {(origin.file, origin.line) for origin in checks}
-    if not checked:
+    checks = [(origin_of(node), node) for node in program.operations if node.target in CHECKS]
+    if not checks:
         return []
+    fixing = (at for at, check in checks if check.target is CHECK_THAT and fixes_number(check))
+    checked = {(at.file, at.line, False) for at, _ in checks}
+    checked |= {(at.file, at.line, True) for at in fixing}
     lines = {each: _lines(original_code(each.__code__)) for each in functions}
     found = [function for function, own in lines.items() if own]
     if any(node.target in DIRECT_READERS for node in program.operations):
@@ -142,6 +178,16 @@ def _rewritten(code: CodeType, function: FunctionType) -> CodeType:
         _rewritten(c, function) if isinstance(c, CodeType) else c for c in code.co_consts
     ]
     raw, body = bytearray(code.co_code), body_of(code)
+
+    def replace(first: int, last: int, new: list[tuple[str, int]]) -> None:
+        start, end = (body.steps[at].instruction.offset for at in (first, last + 1))
+        new += [("NOP", 0)] * ((end - start) // 2 - len(new))
+        raw[start:end] = bytes(byte for op, arg in new for byte in (dis.opmap[op], arg))
+
+    for at in _numel_sites(code):
+        if len(constants) <= 255:  # The object goes above the function, as `self` does.
+            replace(at, at, [("LOAD_CONST", len(constants)), ("SWAP", 2)])
+            constants.append(_numel)
     sites = {call: (chain, _conversion(body, chain, function)) for chain, call in _sites(code)}
     for call, ((first, last), conversion) in sites.items():
         loads = body.steps[first : last + 1]
@@ -156,9 +202,7 @@ def _rewritten(code: CodeType, function: FunctionType) -> CodeType:
             raw[body.steps[call].instruction.offset] = dis.opmap["CALL_FUNCTION"]
         elif sum(load.effect for load in loads) == 2:  # They also push the NULL of a plain call.
             new.insert(1 if sys.version_info >= (3, 13) else 0, ("PUSH_NULL", 0))
-        start, end = loads[0].instruction.offset, body.steps[last + 1].instruction.offset
-        new += [("NOP", 0)] * ((end - start) // 2 - len(new))
-        raw[start:end] = bytes(byte for op, arg in new for byte in (dis.opmap[op], arg))
+        replace(first, last, new)
     return code.replace(co_code=bytes(raw), co_consts=(*constants, Original(code)))
 
 

@@ -218,6 +218,8 @@ class SymbolTable:
         if any(map(is_symbol, numbers)):
             self._decide_errors(function, *numbers)
             numbers = [self.resolve(number) for number in numbers]
+            if function is operator.pow and is_symbol(numbers[1]) and example(numbers[1]) < 0:
+                numbers[0] = self.apply(torch.sym_float, numbers[0])  # As Python does.
         try:
             value = function(*map(example, operands))
         except (OverflowError, ValueError):  # The model may catch it, and go another way.

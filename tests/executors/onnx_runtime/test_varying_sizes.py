@@ -91,6 +91,7 @@ CASES = {
         torch.arange(0.5, x.shape[3], 0.75),
         torch.eye(x.shape[0]),
     ),
+    "powers": lambda x: (x * 2 ** -len(x), x.new_ones(len(x) ** len(x)), x * (-3) ** len(x)),
     "definitions": lambda x: (F.softplus(x), x.addcmul(x[0], x[:, :1]), x.lerp(x[0], 0.7)),
     "folds": lambda x: [F.fold(y.flatten(2), x.shape[2:], 1) for y in (x, x.double())],
     "recurrent": lambda x: LSTM(x.flatten(2).mT)[0],
@@ -106,6 +107,12 @@ def test_one_session_serves_every_size(name, sessions):
     for a, b, c in [(1, 8, 3), (4, 2, 2), (2, 13, 10)]:
         assert_matches_eager(compiled, CASES[name], randn(a, 4, b, c))
     assert not sessions
+
+
+def test_a_power_that_a_float_would_round_is_exact():
+    compiled = wrap(lambda x: x.long() + 3 ** x.shape[0])
+    for rows in (2, 33, 39):
+        assert compiled(torch.zeros(rows))[0] == 3**rows
 
 
 def test_a_view_of_a_bfloat16_argument_needs_one_session(sessions):

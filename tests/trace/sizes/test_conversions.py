@@ -1,6 +1,7 @@
-"""`len`, `int`, `float`, `math.sqrt`, `numpy.prod` and repeated lists, of what varies."""
+"""`len`, `int`, `float`, `math.sqrt`, products and repeated lists, of what varies."""
 
 import math
+import sys
 import types
 from math import sqrt
 
@@ -28,6 +29,7 @@ FOLLOWED = {
         int(np.prod([len(x), 2])),
         int(np.prod([2])),
     ),
+    "power": lambda x: (x * math.pow(len(x), -0.5), math.pow(2, len(x)), math.pow(-2, 3)),
     "exact type": lambda x: x * len(x) if type(len(x)) is int else -x,
     "joined copies": lambda x: (
         torch.cat([x, x[:1] + 1] * len(x)),
@@ -50,7 +52,13 @@ FIXED = {
         [x.new_ones(2, 2, 2, 2).permute(0, 3, 1, 2)] * len(x)
     ).is_contiguous(),
     "range": lambda x: sum(x * i for i in range(len(x))),
+    "power of a negative number": lambda x: x * math.pow(-len(x), 3),
+    "count by a method that is kept": lambda x: x * [x.shape.numel][0](),
 }
+(FOLLOWED if sys.version_info >= (3, 11) else FIXED)["count"] = lambda x: (
+    x.expand(2, -1).reshape(x.expand(2, -1).shape.numel()) / x.size()[1:].numel(),
+    [each.numel() for each in (x, x.shape, types.SimpleNamespace(numel=lambda: 7))],
+)
 
 
 @pytest.mark.parametrize("name", FOLLOWED | FIXED)
@@ -91,3 +99,12 @@ def test_closure_and_a_name_of_the_users_own_are_respected():
     for rows, scale[0] in ((2, 1), (3, 1), (3, 5)):
         assert_matches_eager(compiled, model, randn(rows))
     assert compiled.cache_info().traces == 2
+
+
+def test_a_test_of_a_tensors_count_takes_no_other_run(capsys):
+    def model(x):
+        print("run")
+        return x if x.numel() == 0 else x + 1
+
+    inferenceModel(model, Options(dynamic=True))(randn(3))
+    assert capsys.readouterr().out == "run\n"

@@ -52,6 +52,8 @@ ONE_TRACE = {
     "factories": lambda x: (torch.arange(x.size(1)), torch.eye(x.size(0)), torch.ones(x.shape)),
     "from data": lambda x: (torch.tensor(x.shape), x.new_tensor([[x.size(0), 0.5]])),
     "pieces": lambda x: (*x.chunk(2, 1), *x.split([1, x.size(1) - 1], 1), x.narrow(1, 1, 2)),
+    "cuts": lambda x: (*x.tensor_split(3, 1), *x.tensor_split([2, -1, x.size(0), 9], -1)),
+    "writes to cuts": lambda x: x.tensor_split(torch.tensor(2))[0].mul_(2),
     "broadcasts": lambda x: (*torch.broadcast_tensors(x[:, :1], x[0]), x[0].expand_as(x) + 1),
     "meshgrid": lambda x: torch.stack(torch.meshgrid(x[0], x[:, 0], indexing="xy")),
     "composites": lambda x: (torch.einsum("ab,cb->ac", x, x), torch.einsum("ab->ba", x), x.diff()),
