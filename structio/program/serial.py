@@ -29,7 +29,9 @@ from structio.torch_private.operators import Operator, schema_of
 
 T = TypeVar("T")
 
-_SYMBOLS = (torch.dtype, torch.layout, torch.memory_format)
+#: By their names in a schema. torch takes any int for one of these, and may then crash.
+_ENUMS = {"ScalarType": torch.dtype, "Layout": torch.layout, "MemoryFormat": torch.memory_format}
+_SYMBOLS = tuple(_ENUMS.values())
 #: Scalars that are stored as their text, by the name of their class.
 _BY_TEXT: dict[str, Callable[[str], object]] = {
     cls.__name__: cls for cls in (float, complex, torch.device)
@@ -131,14 +133,18 @@ def decode_argument(data: object, tag: str, resolve: Callable[[int], object]) ->
 
 
 def _check_arguments(op: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-    """Refuse unknown keywords, and bools mixed up with ints, as only some ways to call `op` do."""
-    types = {each.name: str(each.type) for each in schema_of(op).arguments}
-    require(kwargs.keys() <= types.keys(), f"{op} does not take {list(kwargs)}")
-    for name, value in [*zip(types, args, strict=False), *kwargs.items()]:
+    """Refuse unknown keywords, and bools or enums mixed up with ints, which torch may let pass."""
+    parameters: dict[str, Any] = {each.name: each for each in schema_of(op).arguments}
+    require(kwargs.keys() <= parameters.keys(), f"{op} does not take {list(kwargs)}")
+    for name, value in [*zip(parameters, args, strict=False), *kwargs.items()]:
+        kind, default = str(parameters[name].type), parameters[name].default_value
         has_bool = bool in map(type, value if isinstance(value, list) else [value])
-        require(not (has_bool and "int" in types[name]), f"{op} takes no bool for {name}")
+        require(not (has_bool and "int" in kind), f"{op} takes no bool for {name}")
         is_bool = isinstance(value, bool | fx.Node)
-        require(is_bool or types[name] != "bool", f"{op} takes a bool for {name}")
+        require(is_bool or kind != "bool", f"{op} takes a bool for {name}")
+        real = str(parameters[name].real_type).removeprefix("Optional[").removesuffix("]")
+        if (cls := _ENUMS.get(real)) and value not in (None, default):
+            require(type(value) is cls, f"{op} takes a {cls.__name__} for {name}")
 
 
 def _is_numeric(value: object) -> bool:

@@ -32,8 +32,9 @@ from structio.tree.constants import same_constant
 
 _STATE_REMEDY = "Keep a value that changes in a tensor, or pass it as a tensor argument."
 _FIXED_REMEDY = (
-    "range(), a loop over a tensor, a list's index and a cache's key need a plain number. Use "
-    "tensor operations in place of the loop or the list, and compute what is cached each time."
+    "range(), a loop over a tensor, a list's index, a cache's key, NumPy, math.log and some "
+    "arguments of torch, such as the steps of linspace, need a plain number. Use tensor operations "
+    "in their place, such as arange, and compute what is cached each time."
 )
 _TEST_REMEDY = "Make the choice with torch.where, or outside the wrapped call."
 _OLD_FILE = (

@@ -246,6 +246,16 @@ def test_a_number_in_place_of_a_bool_is_refused(tmp_path):
         structio.load(path)
 
 
+@pytest.mark.parametrize("name", ["dtype", "layout", "memory_format"])
+@pytest.mark.parametrize("value", [-1, 99, {"node": 0}])
+def test_a_number_in_place_of_an_enum_is_refused(name, value, tmp_path):
+    path = tmp_path / "model.structio"
+    structio.inferenceModel(torch.ones_like).compileAndExport(path, torch.ones(3))
+    rewrite_manifest(path, lambda m: operator.setitem(operations_of(m)[0][2], name, value))
+    with pytest.raises(structio.ArchiveError, match=f"takes a {name} for {name}"):
+        structio.load(path)
+
+
 def test_a_returned_size_that_is_marked_as_a_constant_is_refused(tmp_path):
     def edit(manifest):
         for node in manifest["variants"][0]["result"]["nodes"]:
