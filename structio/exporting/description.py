@@ -126,7 +126,9 @@ class _Expression:
         if self._left < 0:
             return "..."
         if spelling := _POSTFIXES.get(name) or _spelling(value):
-            return spelling.format(*map(self.operand, value.args))
+            first, *rest = map(self.operand, value.args)
+            binds_tighter = _stem(name) == "pow" and first.startswith("-")
+            return spelling.format(f"({first})" if binds_tighter else first, *rest)
         return f"{_stem(name)}({', '.join(map(self.text, value.args))})"
 
     def operand(self, value: object) -> str:

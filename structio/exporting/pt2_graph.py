@@ -107,6 +107,9 @@ class ExportedGraph:
             self._copies[node] = _MISSING_ARITHMETIC[target](self._compute, *args)
         elif is_number(node):
             spec = node.meta["spec"]
+            if target is operator.pow and str(args[0]).startswith("-"):
+                # torch generates the code `-1 ** n`, which Python reads as `-(1 ** n)`.
+                args = self._compute(operator.neg, -args[0]), args[1]
             self._copies[node] = self._number(int(spec) if varies(spec) else spec, target, *args)
         elif target in DECOMPOSITIONS:
             self._copies[node] = self._decompose(node)

@@ -91,6 +91,11 @@ def test_all_arithmetic_on_sizes(check, name):
     check(model, (8,), *((n,) for n in range(1, 16)), tolerance=0)
 
 
+@pytest.mark.parametrize("base", [-1, -3, -0.5, -0.0])
+def test_a_negative_number_is_raised_to_a_power(check, base):
+    check(lambda x, n: 1 / (x * base**n), *([randn(2), n] for n in (3, 2, 0, 5)), tolerance=0)
+
+
 def test_a_size_is_scaled_and_rounded(check):
     def model(x):
         return x[: int(x.shape[0] * 0.5)] * 2, x[: math.ceil(x.shape[0] / 3)], x[abs(4 - len(x)) :]

@@ -109,6 +109,13 @@ def test_a_transposed_result_shows_its_sizes(shown, tmp_path):
     assert " output float32[x_1, x_2, x_0]\n" in shown(tmp_path / "m.structio")
 
 
+def test_a_negative_base_stands_in_brackets(shown, tmp_path):
+    options = structio.Options(dynamic=True)
+    compiled = structio.inferenceModel(lambda x: x * (-2) ** len(x), options)
+    structio.export(compiled, ones(3)).save(tmp_path / "m.pt2")
+    assert "(-2.0) ** x.shape[0]" in str(shown(tmp_path / "m.pt2"))
+
+
 def test_both_versions_of_archives(shown):
     text = shown(ARCHIVES / "version_1.structio")
     assert "Takes\n batch['x'] float32[2, 2]\n batch['scale'] = 2\n bias float32[2]\n" in text

@@ -217,13 +217,15 @@ def _power(a: Numeric, b: Numeric) -> Numeric:
     are_integers = kind_of(a) is kind_of(b) is int
     if are_integers and type(b) is int and b >= 0:
         return math.prod([a] * b)
-    power = _apply("Pow", a, b, kind=float)
     if not are_integers or type(b) is int:
-        return power
-    # A negative exponent would give a float, and a larger result would be rounded.
-    require(b >= 0)
-    require(abs(power) < 2.0**53)
-    return compute(round, power)
+        return _apply("Pow", a, b, kind=float)
+    require(b >= 0)  # A negative exponent would give a float.
+    # Runtimes round the powers of integers, so this squares and multiplies. The program checks that
+    # the result fits in 64 bits, which leaves only -1, 0 and 1 for a larger exponent.
+    b, power = choose(b < 64, b, 2 + b % 2), 1
+    for bit in range(6):
+        power, a = power * choose(equal(b // 2**bit % 2, 1), a, 1), a * a
+    return power
 
 
 def equal(a: Numeric, b: Numeric) -> Numeric:

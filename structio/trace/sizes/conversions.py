@@ -67,8 +67,10 @@ def _sqrt(value: Any, /) -> Any:
 
 def _pow(base: Any, exponent: Any, /) -> Any:
     are_numbers = all(number.__class__ in (int, float) for number in (base, exponent))
-    if are_numbers and (is_varying(base) or is_varying(exponent)) and base > 0:
-        return _float(base) ** _float(exponent)
+    varies = are_numbers and (is_varying(base) or is_varying(exponent))
+    if varies and (exponent.__class__ is int or base >= 0):
+        with contextlib.suppress(ArithmeticError):  # `math.pow` has errors of its own.
+            return _float(base) ** exponent
     return math.pow(base, exponent)
 
 

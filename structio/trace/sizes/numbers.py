@@ -58,8 +58,8 @@ class Repeated(list[torch.Tensor]):
     """`items * times`, where `times` varies. It goes straight to one of `JOINS`."""
 
     def __init__(self, items: Sequence[torch.Tensor], times: Any) -> None:
-        super().__init__(list(items) * example(number_in(times)))
-        self.items, self.times = items, times
+        self.items, self.times = list(items), times
+        super().__init__(self.items * example(number_in(times)))
 
 
 class SymbolNode:

@@ -109,10 +109,12 @@ def test_one_session_serves_every_size(name, sessions):
     assert not sessions
 
 
-def test_a_power_that_a_float_would_round_is_exact():
-    compiled = wrap(lambda x: x.long() + 3 ** x.shape[0])
-    for rows in (2, 33, 39):
-        assert compiled(torch.zeros(rows))[0] == 3**rows
+def test_a_power_that_a_float_would_round_is_exact(sessions):
+    compiled = wrap(lambda x, a, b: x.long() + a**b)
+    cases = [(3, 2), (3, 39), (-3, 35), (2, 61), (0, 0), (7, 0), (0, 64), (-1, 64), (-1, 2**53 + 1)]
+    for a, b in cases:
+        assert compiled(torch.zeros(2), a, b)[0] == a**b
+    assert len(sessions) == 1
 
 
 def test_a_view_of_a_bfloat16_argument_needs_one_session(sessions):

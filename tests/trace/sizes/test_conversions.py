@@ -30,6 +30,8 @@ FOLLOWED = {
         int(np.prod([2])),
     ),
     "power": lambda x: (x * math.pow(len(x), -0.5), math.pow(2, len(x)), math.pow(-2, 3)),
+    "signed power": lambda x: (math.pow(-len(x), 3), math.pow(-1, len(x)), math.pow(len(x) - 5, 2)),
+    "copies of a list that grows": lambda x: torch.cat((xs := [x]) * len(x), xs.append(-x) or 0),
     "exact type": lambda x: x * len(x) if type(len(x)) is int else -x,
     "joined copies": lambda x: (
         torch.cat([x, x[:1] + 1] * len(x)),
@@ -52,7 +54,7 @@ FIXED = {
         [x.new_ones(2, 2, 2, 2).permute(0, 3, 1, 2)] * len(x)
     ).is_contiguous(),
     "range": lambda x: sum(x * i for i in range(len(x))),
-    "power of a negative number": lambda x: x * math.pow(-len(x), 3),
+    "float power of a negative number": lambda x: x * math.pow(-len(x), 3.0),
     "count by a method that is kept": lambda x: x * [x.shape.numel][0](),
 }
 (FOLLOWED if sys.version_info >= (3, 11) else FIXED)["count"] = lambda x: (
@@ -77,6 +79,14 @@ def test_int_raises_as_in_eager(value, error):
     compiled(torch.tensor(2.5))
     with pytest.raises(error):
         compiled(torch.tensor(value))
+
+
+@pytest.mark.parametrize(("base", "error"), [(0, ValueError), (1e-200, OverflowError)])
+def test_a_power_raises_as_in_eager(base, error):
+    compiled = inferenceModel(lambda x, base: x * math.pow(base, -2), Options(dynamic=True))
+    compiled(randn(3), type(base)(2))
+    with pytest.raises(error, match="math"):
+        compiled(randn(3), base)
 
 
 def test_a_root_raises_as_in_eager_and_follows_its_name():
