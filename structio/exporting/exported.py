@@ -65,7 +65,7 @@ class Exported:
         if not interface.positions and not self.updates:
             text = "The call returns no tensor and changes none, so a file only makes its checks."
             warnings.warn(text, RuntimeWarning, 3)
-        if self.updates and interface.lost:
+        if interface.lost:
             text = (
                 f"The call changes {interface.lost} in a way that `updates` cannot carry into "
                 "another call, so feeding those outputs back does not continue the model. Export "

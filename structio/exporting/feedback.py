@@ -101,6 +101,8 @@ def _lost_change(
     """Name a part of the edited arguments that is not what the inputs would next stand for."""
     keys = dict(zip(after.node_paths, after.node_keys, strict=True))
     fed = {path: slot for slot, path in replacing.items()}
+    # Without state to carry, a container of inputs that gains an item only holds a result.
+    carries = not fed.keys().isdisjoint(before.node_paths)
     for index, path in [*enumerate(before.node_paths)][1:]:
         node, first = before.nodes[index], before.same.get(index, index)
         if node.kind in DATA or node.meta is ANY:
@@ -109,7 +111,9 @@ def _lost_change(
             if now != fed.get(before.node_paths[first], unchanged):
                 return path
         elif built[index] and keys.get(path) != before.node_keys[index]:
-            return path
+            is_leaf = before.ends[index] == index + 1
+            if carries or is_leaf:
+                return path
     return None
 
 

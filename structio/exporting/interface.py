@@ -268,6 +268,10 @@ class _InterfaceBuilder:
         names = identifiers((output.name(inputs) for output in outputs), inputs.values())
         for source, name in zip(self.sources, inputs.values(), strict=True):
             self.outside[source].meta["name"] = name
+        dtypes = dict(zip(paths, (x.dtype for x in self.examples.values()), strict=True))
+        for (_, _, replaces), node in zip(outputs, nodes, strict=True):
+            if replaces in dtypes and dtypes[replaces] != spec_of(node).dtype:
+                lost = lost or replaces
         program = self._assemble(nodes)
         remove_dead_code(program)
         return Interface(

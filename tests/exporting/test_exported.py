@@ -666,6 +666,12 @@ def test_a_number_in_a_cache_is_fed_back(tmp_path):
         assert_same(exported.rebuild_outputs(outputs), _counting(x, cache))
 
 
+@pytest.mark.filterwarnings("error:The call changes")
+def test_a_dict_that_only_gains_a_result_is_no_state():
+    exported = export(lambda given: given.update(y=-given["x"]) or given, {"x": randn(3)})
+    assert exported.updates == {}
+
+
 def _one_for_both(x, cache):
     cache["a"] = cache["b"] = cache["a"] + cache["b"] + x
 
@@ -681,6 +687,10 @@ def _written_for_both(x, cache):
         (_counting, True, True, "b"),
         (_one_for_both, False, False, "b"),
         (_written_for_both, False, False, "b"),
+        (lambda x, cache: cache.update(count=7) or -x, False, False, "count"),
+        (lambda x, cache: cache.update(count=7) or -x, False, True, "count"),
+        (lambda x, cache: cache.update(count=cache["count"] / 2), False, True, "count"),
+        (lambda x, cache: cache.update(a=cache["a"].double()), False, False, "a"),
     ],
 )
 def test_a_change_that_cannot_be_fed_back_is_named(model, shared, dynamic, path):
