@@ -59,6 +59,8 @@ class TracedPath:
         self._given = {at: spec_of(node).shape for node, at in sources.items() if at in tensors}
         #: The shapes of its inputs, and of the tensors that are computed from one.
         self._shapes = {spec_of(node).shape for node in on_values if _is_tensor(node)}
+        #: Results without values, by operation and operands. Layers repeat, and so do calls.
+        self._results: dict[object, Tensor] = {}
         #: By the model's line, the constants in its tests of sizes.
         self.thresholds: dict[object, set[float]] = collections.defaultdict(set)
         for check in self.tests:
@@ -92,10 +94,12 @@ class TracedPath:
         large = any(isinstance(x, Tensor) and x.numel() > _LARGE for x in args)
         if large and node in self._untested and _is_tensor(node) and "device" not in kwargs:
             with contextlib.suppress(NotImplementedError):
-                like = call_target(node, *fx.node.map_aggregate((args, kwargs), _without_values))
-                return torch.zeros((), dtype=like.dtype, device=spec_of(node).device).expand_as(
-                    like
-                )
+                key = node.target, repr(fx.node.map_aggregate((args, kwargs), _layout))
+                if (like := self._results.get(key)) is None:
+                    operands = fx.node.map_aggregate((args, kwargs), _without_values)
+                    like = self._results[key] = call_target(node, *operands)
+                zero = torch.zeros((), dtype=like.dtype, device=spec_of(node).device)
+                return zero.expand_as(like)
         return call_target(node, args, kwargs)
 
     def runs(self, call: Call, checked: bool = True) -> bool:
@@ -124,6 +128,10 @@ def failed_check(
             raise
         return min(check for check in checks if check not in values)
     return None
+
+
+def _layout(value: Any) -> Any:
+    return (value.shape, value.stride(), value.dtype) if isinstance(value, Tensor) else value
 
 
 def _without_values(value: Any) -> Any:

@@ -16,6 +16,7 @@ from torch.export import Dim
 
 import structio
 from structio import ArchiveError
+from structio.paths import traced
 from structio.signature.template import CallTemplate
 from tests.exporting.runners import open_file
 from tests.helpers import Fn, assert_same
@@ -441,3 +442,24 @@ def test_no_large_tensor_is_filled_for_a_call_that_a_known_path_takes(monkeypatc
     compiled = structio.inferenceModel(model, structio.Options(dynamic=True))
     assert len(structio.export(compiled, randn(2, 3, 10))._paths.search.paths) == 2
     assert max(map(max, filled)) <= 20
+
+
+def test_the_shape_of_a_repeated_large_layer_is_not_worked_out_again(monkeypatch):
+    def model(x):
+        for _ in range(4):
+            x = F.avg_pool2d(x, 1)
+        return x * (2 if x.shape[3] > 300 else 3)
+
+    shapes, call_target = [], traced.call_target
+
+    def noting(node, args, kwargs):
+        if "avg_pool2d" in str(node.target) and args[0].is_meta:
+            shapes.append((node.graph, args[0].shape))
+        return call_target(node, args, kwargs)
+
+    monkeypatch.setattr(traced, "call_target", noting)
+    options = structio.Options(dynamic={"x": {3: Dim("width", max=400)}})
+    exported = structio.export(structio.inferenceModel(model, options), randn(1, 1, 200, 100))
+    assert len(exported._paths.search.paths) == 2
+    # The first layer's operand may have other strides than those of the rest.
+    assert 0 < max(map(shapes.count, shapes)) <= 2
