@@ -52,6 +52,23 @@ def test_openvino_reports_a_failed_check(in_openvino):
             run(*bad)
 
 
+def test_small_and_large_images_are_averaged(in_openvino, tmp_path):
+    gate = nn.Conv2d(4, 4, 1)
+
+    @torch.no_grad()
+    def model(x):
+        halves = x.reshape(len(x), 2, 2 * x.shape[2], x.shape[3])
+        return gate(x.mean((2, 3), keepdim=True)) * x, halves.mean((2, 3)), F.group_norm(x, 2)
+
+    sizes = {dim: Dim(name, min=1) for dim, name in {0: "n", 2: "h", 3: "w"}.items()}
+    exported = export(model, randn(2, 4, 5, 6), dynamic={"x": sizes})
+    openvino, session = in_openvino(exported), open_file(tmp_path / "m.onnx")
+    for shape in ((1, 4, 1, 1), (3, 4, 7, 2), (1, 4, 64, 128), (2, 4, 3, 2731), (1, 4, 500, 600)):
+        x = torch.rand(shape)
+        for actual in (openvino(x), exported.rebuild_outputs(session([x]))):
+            assert_same(actual, model(x), 1e-4)
+
+
 def test_openvino_takes_each_path(in_openvino):
     layer = nn.Linear(3, 3)
 

@@ -87,11 +87,10 @@ def image_mean(x: Value) -> Value:
     """Average the last two of four axes in turn. That keeps the sums short, without float64."""
     # A small image is one row, since many short rows are slow.
     area = x.shape[2] * x.shape[3]
-    sides = (
-        numbers.choose(area > _LONGEST_ROW, *each)
-        for each in zip(x.shape[2:], (1, area), strict=True)
-    )
-    rows = x.reshape([*x.shape[:2], *sides])
+    pairs = zip(x.shape[2:], (1, area), strict=True)
+    sides = [numbers.choose(area > _LONGEST_ROW, *each) for each in pairs]
+    # A 0 keeps the operand's size, so that all images of one area share the nodes of this shape.
+    rows = x.reshape([*x.shape[:2], *sides]) if is_fixed(sides) else op.Reshape(x, [0, 0, *sides])
     return op.ReduceMean(op.ReduceMean(rows, [3]), [2, 3]).with_shape([*x.shape[:2], 1, 1])
 
 
